@@ -1,0 +1,5 @@
+alias(
+    name = "gpu_check",
+    testonly = True,
+    actual = "//tools/gpu_check:archive",
+)
