@@ -1,0 +1,49 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "device",
+    srcs = [
+        "matmul.cc",
+        "memory.cc",
+        "stream.cc",
+    ],
+    hdrs = [
+        "device.h",
+        "dtype.h",
+        "id.h",
+        "matmul.h",
+        "memory.h",
+        "stream.h",
+        "view.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = ["//third_party:absl"],
+)
+
+cc_library(
+    name = "back_ends",
+    hdrs = [
+        "back_ends.h",
+        "host_device.h",
+    ],
+    visibility = ["//:__subpackages__"],
+    deps = [
+        ":device",
+        "//third_party:absl",
+    ],
+)
+
+cc_library(
+    name = "split_mix",
+    hdrs = ["split_mix.h"],
+    visibility = ["//:__subpackages__"],
+)
+
+filegroup(
+    name = "text",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    visibility = ["//tools/train:__pkg__"],
+)

@@ -1,0 +1,108 @@
+#include "device/cpu/cpu_device.h"
+
+#include <cstdlib>
+#include <cstring>
+#include <string>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "device/cpu/convert.h"
+#include "device/cpu/gemm.h"
+#include "device/cpu/workers.h"
+
+namespace shard8::cpu {
+namespace {
+
+constexpr int64_t kCopyGrain = 1 << 18;
+
+class HeapAllocator final : public Allocator {
+ public:
+  absl::StatusOr<void*> Allocate(int64_t bytes) override {
+    void* data = std::aligned_alloc(kAlignment, bytes);
+    if (data == nullptr) return absl::ResourceExhaustedError("the system refused it");
+    return data;
+  }
+
+  void Free(void* data, int64_t /*bytes*/) override { std::free(data); }
+};
+
+class CpuEvent final : public Event {
+ public:
+  void* native_handle() const override { return nullptr; }
+};
+
+class CpuStream final : public Stream {
+ public:
+  CpuStream(Device& device, Workers& workers) : Stream(device), workers_(workers) {}
+
+  absl::Status Record(Event& /*event*/) override { return absl::OkStatus(); }
+  absl::Status WaitFor(const Event& /*event*/) override { return absl::OkStatus(); }
+  absl::Status Synchronize() override { return absl::OkStatus(); }
+  void* native_handle() const override { return &workers_; }
+
+ private:
+  absl::Status DoCopy(const void* from, void* to, int64_t bytes) override {
+    workers_.For(bytes, kCopyGrain, [&](Range range) {
+      std::memcpy(static_cast<char*>(to) + range.begin,
+                  static_cast<const char*>(from) + range.begin, range.size());
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status DoZero(void* data, int64_t bytes) override {
+    workers_.For(bytes, kCopyGrain, [&](Range range) {
+      std::memset(static_cast<char*>(data) + range.begin, 0, range.size());
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status DoMatmul(const MatmulArgs& args) override { return RunMatmul(*this, args); }
+
+  Workers& workers_;
+};
+
+class CpuDevice final : public Device {
+ public:
+  CpuDevice(const DeviceOptions& options, const std::shared_ptr<Allocator>& heap,
+            std::unique_ptr<Workers> workers)
+      : Device(MemoryAccount(options.allocator ? options.allocator : heap, options.memory_limit),
+               MemoryAccount(heap, options.memory_limit)),
+        workers_(std::move(workers)) {}
+
+  DeviceKind kind() const override { return DeviceKind::kCpu; }
+  int ordinal() const override { return 0; }
+
+  std::string description() const override {
+    return absl::StrFormat("CPU (%s), %d thread%s", InstructionSet(), workers_->size(),
+                           workers_->size() == 1 ? "" : "s");
+  }
+
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
+    return std::make_unique<CpuStream>(*this, *workers_);
+  }
+
+  absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {
+    return std::make_unique<CpuEvent>();
+  }
+
+  uint64_t BeginRange(const char* /*name*/) override { return 0; }
+  void EndRange(uint64_t /*range*/) override {}
+
+ private:
+  std::unique_ptr<Workers> workers_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> CreateDevice(const DeviceOptions& options) {
+  if (options.threads < 1 || options.threads > kMaxThreads) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("threads must be from 1 to %d, not %d", kMaxThreads, options.threads));
+  }
+  ABSL_ASSIGN_OR_RETURN(auto workers, Workers::Create(options.threads));
+  return std::make_unique<CpuDevice>(options, std::make_shared<HeapAllocator>(),
+                                     std::move(workers));
+}
+
+}  // namespace shard8::cpu

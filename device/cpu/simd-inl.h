@@ -1,0 +1,170 @@
+// Loads and stores of FP32 vectors from and to every float type. Highway includes this file once
+// for each instruction set, hence the unusual guard.
+
+#if defined(SHARD8_DEVICE_CPU_SIMD_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARD8_DEVICE_CPU_SIMD_INL_H_
+#undef SHARD8_DEVICE_CPU_SIMD_INL_H_
+#else
+#define SHARD8_DEVICE_CPU_SIMD_INL_H_
+#endif
+
+#include <cstddef>
+#include <cstdint>
+
+#include "device/cpu/targets.h"
+#include "device/cpu/workers.h"
+#include "device/dtype.h"
+#include "hwy/highway.h"
+
+#undef SHARD8_LAMBDA
+// Put after the parameters of a lambda that handles vectors.
+#define SHARD8_LAMBDA HWY_ATTR __attribute__((always_inline))
+
+HWY_BEFORE_NAMESPACE();
+namespace shard8::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Bf16 = hwy::bfloat16_t;
+using F16 = hwy::float16_t;
+
+inline constexpr hn::ScalableTag<float> kF;
+inline constexpr hn::ScalableTag<uint32_t> kU;
+inline constexpr hn::Rebind<uint16_t, hn::ScalableTag<float>> kU16;
+inline constexpr hn::Rebind<uint8_t, hn::ScalableTag<float>> kU8;
+inline constexpr hn::Rebind<F16, hn::ScalableTag<float>> kF16;
+inline constexpr int64_t kLanes = hn::MaxLanes(kF);
+using Floats = hn::Vec<hn::ScalableTag<float>>;
+using Words = hn::Vec<hn::ScalableTag<uint32_t>>;
+
+HWY_INLINE Floats Splat(float value) { return hn::Set(kF, value); }
+HWY_INLINE Words SplatBits(uint32_t value) { return hn::Set(kU, value); }
+
+// Calls `body(index, lanes)` for each vector of [0, count). The last one may be partial, and runs
+// the same instructions, so an element's result does not depend on its position.
+template <typename Body>
+HWY_INLINE void ForVectors(int64_t count, const Body& body) {
+  int64_t index = 0;
+  for (; index + kLanes <= count; index += kLanes) body(index, kLanes);
+  if (index < count) body(index, count - index);
+}
+
+// `ForVectors` on the stream's threads.
+template <typename Body>
+HWY_INLINE void ForElements(Stream& stream, int64_t count, const Body& body) {
+  Workers::Of(stream).For(count, kGrain, [&](Range range) HWY_ATTR {
+    const Body local = body;  // No store can alias this copy, so its fields stay in registers.
+    ForVectors(range.size(),
+               [&](int64_t i, int64_t n) SHARD8_LAMBDA { local(range.begin + i, n); });
+  });
+}
+
+// Lanes past `lanes` load as zero and are not stored.
+template <typename D>
+HWY_INLINE hn::Vec<D> LoadLanes(D d, const void* from, int64_t lanes) {
+  const auto* typed = static_cast<const hn::TFromD<D>*>(from);
+  return lanes == kLanes ? hn::LoadU(d, typed) : hn::LoadN(d, typed, lanes);
+}
+
+template <typename D>
+HWY_INLINE void StoreLanes(hn::Vec<D> values, D d, void* to, int64_t lanes) {
+  auto* typed = static_cast<hn::TFromD<D>*>(to);
+  if (lanes == kLanes) {
+    hn::StoreU(values, d, typed);
+  } else {
+    hn::StoreN(values, d, typed, lanes);
+  }
+}
+
+// Rounds to the nearest BF16 value, ties to even.
+HWY_INLINE Floats RoundToBf16(Floats values) {
+  const Words bits = hn::BitCast(kU, values);
+  const Words odd = hn::And(hn::ShiftRight<16>(bits), SplatBits(1));
+  const Words rounded =
+      hn::And(hn::Add(hn::Add(bits, SplatBits(0x7FFF)), odd), SplatBits(~0xFFFFU));
+  return hn::IfThenElse(hn::IsNaN(values), hn::BitCast(kF, SplatBits(0x7FFF0000)),
+                        hn::BitCast(kF, rounded));
+}
+
+// Without F16C, Highway's own FP16 conversions do not keep infinity and NaN.
+HWY_INLINE Floats FromF16Bits(Words bits) {
+  const Words magnitude = hn::ShiftLeft<13>(hn::And(bits, SplatBits(0x7FFF)));
+  // As a number of the smallest normal binade, a subnormal is too large by that binade's base.
+  const auto subnormal = hn::Lt(magnitude, SplatBits(1U << 23));
+  const auto special = hn::Ge(magnitude, SplatBits(31U << 23));
+  const Words rebias =
+      hn::IfThenElse(special, SplatBits(224U << 23),
+                     hn::IfThenElse(subnormal, SplatBits(113U << 23), SplatBits(112U << 23)));
+  const Floats value = hn::Sub(hn::BitCast(kF, hn::Add(magnitude, rebias)),
+                               hn::IfThenElseZero(hn::RebindMask(kF, subnormal), Splat(0x1p-14F)));
+  return hn::CopySignToAbs(value, hn::BitCast(kF, hn::ShiftLeft<16>(bits)));
+}
+
+// The code of the nearest value, ties to even, in a float format with these mantissa bits and this
+// exponent bias. `magnitude` is finite and not negative.
+template <int kMantissa, int kBias>
+HWY_INLINE Words RoundToCode(Floats magnitude) {
+  constexpr int kDropped = 23 - kMantissa;
+  // Adding a power of two whose last place is the format's spacing here lets the adder round. The
+  // sum's low bits then count those spacings.
+  const Floats binade =
+      hn::Max(hn::BitCast(kF, hn::And(hn::BitCast(kU, magnitude), SplatBits(0x7F800000))),
+              hn::BitCast(kF, SplatBits((128U - kBias) << 23)));
+  const Words magic = hn::Add(hn::BitCast(kU, binade), SplatBits(uint32_t{kDropped} << 23));
+  const Words steps = hn::Sub(hn::BitCast(kU, hn::Add(magnitude, hn::BitCast(kF, magic))), magic);
+  const Words below = hn::Sub(hn::BitCast(kU, binade), SplatBits((128U - kBias) << 23));
+  return hn::Add(hn::ShiftRight<kDropped>(below), steps);
+}
+
+HWY_INLINE Floats Load(const float* from, int64_t lanes) { return LoadLanes(kF, from, lanes); }
+
+HWY_INLINE Floats Load(const Bf16* from, int64_t lanes) {
+  return hn::BitCast(kF, hn::ShiftLeft<16>(hn::PromoteTo(kU, LoadLanes(kU16, from, lanes))));
+}
+
+HWY_INLINE Floats Load(const F16* from, int64_t lanes) {
+  return FromF16Bits(hn::PromoteTo(kU, LoadLanes(kU16, from, lanes)));
+}
+
+HWY_INLINE void Store(Floats values, float* to, int64_t lanes) {
+  StoreLanes(values, kF, to, lanes);
+}
+
+HWY_INLINE void Store(Floats values, Bf16* to, int64_t lanes) {
+  const Words bits = hn::ShiftRight<16>(hn::BitCast(kU, RoundToBf16(values)));
+  StoreLanes(hn::TruncateTo(kU16, bits), kU16, to, lanes);
+}
+
+HWY_INLINE void Store(Floats values, F16* to, int64_t lanes) {
+  // 65536 is one step past the largest value, which is where infinity's code lies.
+  const Words code = RoundToCode<10, 15>(hn::Min(hn::Abs(values), Splat(65536.0F)));
+  const Words sign = hn::And(hn::ShiftRight<16>(hn::BitCast(kU, values)), SplatBits(0x8000));
+  const Words bits =
+      hn::IfThenElse(hn::RebindMask(kU, hn::IsNaN(values)), SplatBits(0x7FFF), hn::Or(code, sign));
+  StoreLanes(hn::TruncateTo(kU16, bits), kU16, to, lanes);
+}
+
+// Calls `body` with a value of the C++ type that stands for `dtype`: FP32 or BF16.
+template <typename Body>
+HWY_INLINE void WithActivationType(DType dtype, const Body& body) {
+  if (dtype == DType::kBF16) {
+    body(Bf16{});
+  } else {
+    body(float{});
+  }
+}
+
+// The same, also for FP16.
+template <typename Body>
+HWY_INLINE void WithWideType(DType dtype, const Body& body) {
+  if (dtype == DType::kF16) {
+    body(F16{});
+  } else {
+    WithActivationType(dtype, body);
+  }
+}
+
+}  // namespace shard8::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // SHARD8_DEVICE_CPU_SIMD_INL_H_

@@ -1,0 +1,161 @@
+#include "device/cuda/cuda_device.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include <string>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "device/cuda/check.h"
+#include "device/cuda/memory_pool.h"
+#include "device/cuda/products.h"
+
+namespace shard8::cuda {
+namespace {
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(cudaEvent_t event) : event_(event) {}
+  ~CudaEvent() override { cudaEventDestroy(event_); }
+
+  void* native_handle() const override { return event_; }
+
+ private:
+  cudaEvent_t event_;
+};
+
+class CudaStream final : public Stream {
+ public:
+  CudaStream(Device& device, cudaStream_t stream, bool owned)
+      : Stream(device), ordinal_(device.ordinal()), stream_(stream), owned_(owned) {}
+
+  ~CudaStream() override {
+    CudaStream::Synchronize().IgnoreError();
+    if (owned_) cudaStreamDestroy(stream_);
+  }
+
+  absl::Status Record(Event& event) override {
+    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
+    return Check(cudaEventRecord(NativeEvent(event), stream_), "cudaEventRecord");
+  }
+
+  absl::Status WaitFor(const Event& event) override {
+    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
+    return Check(cudaStreamWaitEvent(stream_, NativeEvent(event), 0), "cudaStreamWaitEvent");
+  }
+
+  absl::Status Synchronize() override {
+    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
+    return Check(cudaStreamSynchronize(stream_), "work on the GPU failed");
+  }
+
+  void* native_handle() const override { return stream_; }
+
+ private:
+  absl::Status DoCopy(const void* from, void* to, int64_t bytes) override {
+    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
+    return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "cudaMemcpyAsync");
+  }
+
+  absl::Status DoZero(void* data, int64_t bytes) override {
+    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
+    return Check(cudaMemsetAsync(data, 0, bytes, stream_), "cudaMemsetAsync");
+  }
+
+  absl::Status DoMatmul(const MatmulArgs& args) override {
+    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
+    // Streams that only copy and communicate are spared the workspace.
+    if (products_ == nullptr) {
+      ABSL_ASSIGN_OR_RETURN(products_, Products::Create(device()));
+    }
+    return products_->Run(stream_, args);
+  }
+
+  const int ordinal_;
+  cudaStream_t stream_;
+  const bool owned_;
+  std::unique_ptr<Products> products_;
+};
+
+MemoryAccount Pooled(int ordinal, std::shared_ptr<Allocator> source) {
+  return {std::make_shared<MemoryPool>(ordinal, std::move(source)), /*limit=*/0};
+}
+
+class CudaDevice final : public Device {
+ public:
+  CudaDevice(int ordinal, std::shared_ptr<Allocator> allocator, std::string description)
+      : Device(Pooled(ordinal, std::move(allocator)), Pooled(ordinal, PinnedAllocator(ordinal))),
+        ordinal_(ordinal),
+        description_(std::move(description)) {}
+
+  DeviceKind kind() const override { return DeviceKind::kCuda; }
+  int ordinal() const override { return ordinal_; }
+  std::string description() const override { return description_; }
+
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
+    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
+    cudaStream_t stream = nullptr;
+    ABSL_RETURN_IF_ERROR(
+        Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate"));
+    return std::make_unique<CudaStream>(*this, stream, /*owned=*/true);
+  }
+
+  absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {
+    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
+    cudaEvent_t event = nullptr;
+    ABSL_RETURN_IF_ERROR(
+        Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate"));
+    return std::make_unique<CudaEvent>(event);
+  }
+
+  uint64_t BeginRange(const char* name) override { return nvtxRangeStartA(name); }
+  void EndRange(uint64_t range) override { nvtxRangeEnd(range); }
+
+ private:
+  const int ordinal_;
+  const std::string description_;
+};
+
+}  // namespace
+
+absl::StatusOr<int> CountDevices() {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result == cudaSuccess && count > 0) return count;
+  // A machine with no driver reports one that is too old.
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "no GPU was found: %s",
+      result == cudaErrorInsufficientDriver
+          ? absl::StrFormat("there is no NVIDIA driver, or it is too old for CUDA %d",
+                            CUDART_VERSION / 1000)
+          : cudaGetErrorString(result == cudaSuccess ? cudaErrorNoDevice : result)));
+}
+
+absl::StatusOr<std::unique_ptr<Device>> CreateDevice(const DeviceOptions& options) {
+  const int ordinal = options.ordinal;
+  ABSL_ASSIGN_OR_RETURN(const int count, CountDevices());
+  if (ordinal < 0 || ordinal >= count) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("there is no GPU %d; this process sees %d", ordinal, count));
+  }
+  cudaDeviceProp gpu = {};
+  ABSL_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&gpu, ordinal), "cudaGetDeviceProperties"));
+  std::string description = absl::StrFormat("%s (sm_%d%d)", gpu.name, gpu.major, gpu.minor);
+  if (std::pair(gpu.major, gpu.minor) < std::pair(8, 9)) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "GPU %d is a %s, but shard8 needs compute capability 8.9 or later", ordinal, description));
+  }
+  return std::make_unique<CudaDevice>(
+      ordinal, options.allocator ? options.allocator : DeviceAllocator(ordinal),
+      std::move(description));
+}
+
+absl::StatusOr<std::unique_ptr<Stream>> BorrowStream(Device& device, cudaStream_t stream) {
+  if (device.kind() != DeviceKind::kCuda) {
+    return absl::InvalidArgumentError("a CUDA stream needs a CUDA device");
+  }
+  return std::make_unique<CudaStream>(device, stream, /*owned=*/false);
+}
+
+}  // namespace shard8::cuda

@@ -1,0 +1,38 @@
+#ifndef SHARD8_DEVICE_CUDA_CUDA_DEVICE_H_
+#define SHARD8_DEVICE_CUDA_CUDA_DEVICE_H_
+
+#include <cuda_runtime_api.h>
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "device/device.h"
+
+namespace shard8::cuda {
+
+struct DeviceOptions {
+  int ordinal = 0;
+  // Optional: where device memory comes from, in place of cudaMalloc.
+  std::shared_ptr<Allocator> allocator;
+};
+
+// The number of GPUs. Having none is an error that says why.
+absl::StatusOr<int> CountDevices();
+
+// A GPU of compute capability 8.9 or later. Using the device or its streams makes it the calling
+// thread's current CUDA device. Released memory is pooled until the device and its buffers are
+// gone.
+absl::StatusOr<std::unique_ptr<Device>> CreateDevice(const DeviceOptions& options = {});
+
+// Wraps a stream of yours on `device`. Destroying the wrapper waits for the stream and leaves it
+// alive.
+absl::StatusOr<std::unique_ptr<Stream>> BorrowStream(Device& device, cudaStream_t stream);
+
+// For a stream of a CUDA device.
+inline cudaStream_t NativeStream(const Stream& stream) {
+  return static_cast<cudaStream_t>(stream.native_handle());
+}
+
+}  // namespace shard8::cuda
+
+#endif  // SHARD8_DEVICE_CUDA_CUDA_DEVICE_H_

@@ -1,0 +1,42 @@
+#ifndef SHARD8_DEVICE_CUDA_PRODUCTS_H_
+#define SHARD8_DEVICE_CUDA_PRODUCTS_H_
+
+#include <cublasLt.h>
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "device/device.h"
+
+namespace shard8::cuda {
+
+// Not thread-safe. The device must be current.
+//
+// One stream's cuBLASLt handle and workspace, and the descriptors and algorithm of each kind of
+// product that it has run.
+class Products {
+ public:
+  static absl::StatusOr<std::unique_ptr<Products>> Create(Device& device);
+  Products(const Products&) = delete;
+  Products& operator=(const Products&) = delete;
+  ~Products();
+
+  absl::Status Run(cudaStream_t stream, const MatmulArgs& args);
+
+ private:
+  struct Plan;
+
+  Products();
+  absl::StatusOr<std::unique_ptr<Plan>> MakePlan(const MatmulArgs& args) const;
+
+  cublasLtHandle_t handle_ = nullptr;
+  Buffer workspace_;
+  std::map<std::array<int64_t, 14>, std::unique_ptr<Plan>> plans_;
+};
+
+}  // namespace shard8::cuda
+
+#endif  // SHARD8_DEVICE_CUDA_PRODUCTS_H_

@@ -1,0 +1,68 @@
+#ifndef SHARD8_DEVICE_DEVICE_H_
+#define SHARD8_DEVICE_DEVICE_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "device/memory.h"
+#include "device/stream.h"
+
+namespace shard8 {
+
+enum class DeviceKind : uint8_t { kCpu, kCuda };
+
+// Thread-safe.
+//
+// One rank's processor and memory. It must outlive everything that was created on it, except
+// buffers and events.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual DeviceKind kind() const = 0;
+
+  // Which GPU of the process this is; 0 for a CPU.
+  virtual int ordinal() const = 0;
+
+  bool SharesMemoryWith(const Device& other) const {
+    return kind() == other.kind() && ordinal() == other.ordinal();
+  }
+
+  // For people, as in "CPU (AVX2), 4 threads".
+  virtual std::string description() const = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
+  virtual absl::StatusOr<std::unique_ptr<Event>> CreateEvent() = 0;
+
+  // Marks a stretch of host time for a profiler: an NVTX range on CUDA. Ranges may overlap.
+  virtual uint64_t BeginRange(const char* name) = 0;
+  virtual void EndRange(uint64_t range) = 0;
+
+  // Uninitialised device memory. Releasing it is safe even while queued work uses it.
+  absl::StatusOr<Buffer> Allocate(DType dtype, int64_t count, Purpose purpose) {
+    return memory_.Allocate(dtype, count, purpose);
+  }
+
+  // Uninitialised host memory that streams can copy from and to without blocking.
+  absl::StatusOr<Buffer> AllocateHost(DType dtype, int64_t count) {
+    return host_memory_.Allocate(dtype, count, Purpose::kWorkspace);
+  }
+
+  // Covers `Allocate` only.
+  MemoryStats memory_stats() const { return memory_.stats(); }
+
+ protected:
+  Device(MemoryAccount memory, MemoryAccount host_memory)
+      : memory_(std::move(memory)), host_memory_(std::move(host_memory)) {}
+
+ private:
+  MemoryAccount memory_;
+  MemoryAccount host_memory_;
+};
+
+}  // namespace shard8
+
+#endif  // SHARD8_DEVICE_DEVICE_H_

@@ -1,0 +1,73 @@
+#include "device/matmul.h"
+
+#include <string>
+#include <string_view>
+
+#include "absl/strings/str_format.h"
+
+namespace shard8 {
+namespace {
+
+std::string Describe(const Matrix& matrix) {
+  return absl::StrFormat("%s [%d, %d]%s", Name(matrix.view.dtype), matrix.rows, matrix.cols,
+                         matrix.transposed ? " transposed" : "");
+}
+
+bool Holds(View view, int64_t batch, int64_t rows, int64_t cols) {
+  return view.data != nullptr && view.count / batch / rows >= cols;
+}
+
+bool IsAligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
+
+std::string_view BrokenFp8Rule(const MatmulArgs& args) {
+  const DType a = args.a.view.dtype;
+  const DType b = args.b.view.dtype;
+  if (!IsFp8(b)) return "FP8 multiplies only FP8";
+  if (a == DType::kE5M2 && b == DType::kE5M2) return "one operand must be e4m3";
+  if (!IsWideFloat(args.out.dtype)) return "the output must be fp32, bf16 or fp16";
+  if (args.a.transposed || !args.b.transposed) return "FP8 needs b transposed and a not";
+  if (args.n() % kFp8Multiple != 0 || args.k() % kFp8Multiple != 0) {
+    return "FP8 needs both dimensions of b to be multiples of 16";
+  }
+  if (args.a_scale == nullptr || args.b_scale == nullptr) return "FP8 needs both scales";
+  if (!IsAligned(args.a_scale) || !IsAligned(args.b_scale) || !IsAligned(args.a.view.data) ||
+      !IsAligned(args.b.view.data) || !IsAligned(args.out.data) || !IsAligned(args.addend.data)) {
+    return "FP8 needs matrices and scales aligned to 16 bytes";
+  }
+  return args.batch == 1 ? "" : "FP8 takes no batch";
+}
+
+std::string_view BrokenRule(const MatmulArgs& args) {
+  if (args.batch <= 0 || args.m() <= 0 || args.n() <= 0 || args.k() <= 0) {
+    return "every size must be positive";
+  }
+  if (args.k() != args.b.logical_rows()) return "the inner dimensions differ";
+  if (!Holds(args.a.view, args.batch, args.m(), args.k()) ||
+      !Holds(args.b.view, args.batch, args.k(), args.n()) ||
+      !Holds(args.out, args.batch, args.m(), args.n())) {
+    return "a view is smaller than its matrix";
+  }
+  if (!args.addend.empty() && (args.addend.dtype != args.out.dtype ||
+                               !Holds(args.addend, args.batch, args.m(), args.n()))) {
+    return "the addend must have the output's type and size";
+  }
+  const DType dtype = args.a.view.dtype;
+  if (IsFp8(dtype)) return BrokenFp8Rule(args);
+  if (!IsWideFloat(dtype) || args.b.view.dtype != dtype) return "a and b need one float type";
+  if (args.out.dtype != dtype && args.out.dtype != DType::kF32) {
+    return "the output must be fp32 or have the operands' type";
+  }
+  return args.a_scale == nullptr && args.b_scale == nullptr ? "" : "only FP8 takes scales";
+}
+
+}  // namespace
+
+absl::Status CheckMatmul(const MatmulArgs& args) {
+  const std::string_view rule = BrokenRule(args);
+  if (rule.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat("product of %s and %s into %s: %s",
+                                                    Describe(args.a), Describe(args.b),
+                                                    Name(args.out.dtype), rule));
+}
+
+}  // namespace shard8

@@ -1,0 +1,54 @@
+#include "device/stream.h"
+
+#include <cstring>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "device/device.h"
+
+namespace shard8 {
+
+absl::Status Stream::Copy(View from, View to) {
+  if (from.bytes() != to.bytes() || from.count < 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("cannot copy %d bytes into %d", from.bytes(), to.bytes()));
+  }
+  if (from.empty() || from.data == to.data) return absl::OkStatus();
+  return DoCopy(from.data, to.data, from.bytes());
+}
+
+absl::Status Stream::Zero(View view) {
+  return view.count <= 0 ? absl::OkStatus() : DoZero(view.data, view.bytes());
+}
+
+absl::Status Stream::Matmul(const MatmulArgs& args) {
+  ABSL_RETURN_IF_ERROR(CheckMatmul(args));
+  return DoMatmul(args);
+}
+
+absl::Status Stream::Upload(const void* from, View to) {
+  if (to.empty()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const Buffer staging, device_.AllocateHost(to.dtype, to.count));
+  std::memcpy(staging.view().data, from, to.bytes());
+  ABSL_RETURN_IF_ERROR(Copy(staging.view(), to));
+  return Synchronize();
+}
+
+absl::Status Stream::Download(View from, void* to) {
+  if (from.empty()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const Buffer staging, device_.AllocateHost(from.dtype, from.count));
+  ABSL_RETURN_IF_ERROR(Copy(from, staging.view()));
+  ABSL_RETURN_IF_ERROR(Synchronize());
+  std::memcpy(to, staging.view().data, from.bytes());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<View> Stream::Scratch(DType dtype, int64_t count) {
+  if (scratch_.view().bytes() / SizeOf(dtype) < count) {
+    scratch_ = {};
+    ABSL_ASSIGN_OR_RETURN(scratch_, device_.Allocate(dtype, count, Purpose::kWorkspace));
+  }
+  return View{scratch_.view().data, dtype, count};
+}
+
+}  // namespace shard8
