@@ -1,0 +1,195 @@
+#include "comm/communicator.h"
+
+#include <cstdint>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "comm/transport.h"
+
+namespace shard8::comm {
+namespace {
+
+using Kind = Collective::Kind;
+
+bool IsValid(View view) { return view.count == 0 || (view.count > 0 && view.data != nullptr); }
+
+std::string_view BrokenPieceRule(View piece, View whole, Rank rank, int size) {
+  if (whole.count != piece.count * size) return "the whole must hold one piece for each rank";
+  const bool in_place = piece.data == whole.Slice(rank.value() * piece.count, 0).data;
+  return in_place || !Overlap(piece, whole) ? "" : "only this rank's own piece may overlap";
+}
+
+std::string_view BrokenRule(const Collective& call, Rank rank, int size) {
+  if (!IsValid(call.send) || !IsValid(call.receive)) return "a view is null or has a negative size";
+  if (call.send.dtype != call.receive.dtype) return "the two views differ in type";
+  const bool reduces = call.kind == Kind::kReduceScatter || call.kind == Kind::kAllReduce;
+  if (reduces && SizeOf(call.send.dtype) == 1) return "8-bit values cannot be reduced";
+  switch (call.kind) {
+    case Kind::kAllGather:
+      return BrokenPieceRule(call.send, call.receive, rank, size);
+    case Kind::kReduceScatter:
+      return BrokenPieceRule(call.receive, call.send, rank, size);
+    case Kind::kBroadcast:
+      return call.root.value() >= 0 && call.root.value() < size ? "" : "there is no such rank";
+    case Kind::kAllToAll:
+      if (call.send.count != call.receive.count || call.send.count % size != 0) {
+        return "both views must hold one piece for each rank";
+      }
+      return Overlap(call.send, call.receive) ? "the two views overlap" : "";
+    case Kind::kAllReduce:
+      break;
+  }
+  return "";
+}
+
+std::string_view BrokenRule(const Message& message, Rank rank, int size) {
+  if (!IsValid(message.view)) return "the view is null or has a negative size";
+  const bool exists = message.peer.value() >= 0 && message.peer.value() < size;
+  return exists && message.peer != rank ? "" : "the peer must be another rank";
+}
+
+void Count(const Collective& call, int size, Traffic& traffic) {
+  const int64_t others = call.receive.bytes() * (size - 1);
+  if (call.kind == Kind::kAllGather) {
+    ++traffic.all_gathers;
+    traffic.bytes_sent += others / size;
+  } else if (call.kind == Kind::kReduceScatter) {
+    ++traffic.reduce_scatters;
+    traffic.bytes_sent += others;
+  } else if (call.kind == Kind::kAllReduce) {
+    ++traffic.all_reduces;
+    traffic.bytes_sent += 2 * others / size;
+  } else if (call.kind == Kind::kAllToAll) {
+    ++traffic.all_to_alls;
+    traffic.bytes_sent += others / size;
+  }
+}
+
+template <typename Call>
+absl::Status Check(const Call& call, const Stream& stream, const Transport& transport) {
+  const std::string_view rule = &stream.device() == &transport.device()
+                                    ? BrokenRule(call, transport.rank(), transport.size())
+                                    : "the stream belongs to another device";
+  if (rule.empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "rank ", transport.rank(), " of ", transport.size(), ", ", Signature(call), ": ", rule));
+}
+
+}  // namespace
+
+// Reusing a result only on the stream that last used it needs no event.
+struct Communicator::Result {
+  const Stream* stream = nullptr;
+  Buffer buffer;
+};
+
+Communicator::Communicator(std::unique_ptr<Transport> transport)
+    : transport_(std::move(transport)) {}
+
+Communicator::~Communicator() = default;
+
+Device& Communicator::device() const { return transport_->device(); }
+Rank Communicator::rank() const { return transport_->rank(); }
+int Communicator::size() const { return transport_->size(); }
+
+absl::StatusOr<Future> Communicator::Start(Stream& stream, const Collective& collective) {
+  ABSL_RETURN_IF_ERROR(Check(collective, stream, *transport_));
+  ABSL_ASSIGN_OR_RETURN(auto work, transport_->Start(stream, collective));
+  Count(collective, size(), traffic_);
+  return Future(std::move(work), stream, collective.receive);
+}
+
+absl::StatusOr<Future> Communicator::AllGather(Stream& stream, View send, View receive,
+                                               std::string_view label) {
+  return Start(stream,
+               {.kind = Kind::kAllGather, .send = send, .receive = receive, .label = label});
+}
+
+absl::StatusOr<Future> Communicator::ReduceScatter(Stream& stream, View send, View receive,
+                                                   ReduceOp op, std::string_view label) {
+  return Start(
+      stream,
+      {.kind = Kind::kReduceScatter, .send = send, .receive = receive, .op = op, .label = label});
+}
+
+absl::StatusOr<Future> Communicator::AllReduceInPlace(Stream& stream, View data, ReduceOp op,
+                                                      std::string_view label) {
+  return Start(stream,
+               {.kind = Kind::kAllReduce, .send = data, .receive = data, .op = op, .label = label});
+}
+
+absl::StatusOr<std::shared_ptr<Communicator::Result>> Communicator::TakeResult(Stream& stream,
+                                                                               View like) {
+  const auto is_free = [&](const std::shared_ptr<Result>& result) {
+    return result.use_count() == 1 && result->stream == &stream;
+  };
+  for (const auto& result : results_) {
+    if (is_free(result) && result->buffer.view().bytes() >= like.bytes()) return result;
+  }
+  std::erase_if(results_, is_free);  // All too small, and the new one will serve in their place.
+  ABSL_ASSIGN_OR_RETURN(Buffer buffer,
+                        device().Allocate(like.dtype, like.count, Purpose::kWorkspace));
+  return results_.emplace_back(std::make_shared<Result>(&stream, std::move(buffer)));
+}
+
+absl::StatusOr<Future> Communicator::AllReduce(Stream& stream, View input, ReduceOp op,
+                                               std::string_view label) {
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Result> result, TakeResult(stream, input));
+  const View output = {result->buffer.view().data, input.dtype, input.count};
+  ABSL_ASSIGN_OR_RETURN(
+      Future future,
+      Start(
+          stream,
+          {.kind = Kind::kAllReduce, .send = input, .receive = output, .op = op, .label = label}));
+  future.result_owner_ = std::move(result);
+  return future;
+}
+
+absl::StatusOr<Future> Communicator::Broadcast(Stream& stream, View data, Rank root,
+                                               std::string_view label) {
+  return Start(
+      stream,
+      {.kind = Kind::kBroadcast, .send = data, .receive = data, .root = root, .label = label});
+}
+
+absl::StatusOr<Future> Communicator::AllToAll(Stream& stream, View send, View receive,
+                                              std::string_view label) {
+  return Start(stream, {.kind = Kind::kAllToAll, .send = send, .receive = receive, .label = label});
+}
+
+absl::StatusOr<Future> Communicator::Send(Stream& stream, View data, Rank peer,
+                                          std::string_view label) {
+  return Exchange(stream, {Message{Message::Direction::kSend, data, peer, label}});
+}
+
+absl::StatusOr<Future> Communicator::Receive(Stream& stream, View data, Rank peer,
+                                             std::string_view label) {
+  ABSL_ASSIGN_OR_RETURN(
+      Future future, Exchange(stream, {Message{Message::Direction::kReceive, data, peer, label}}));
+  future.result_ = data;
+  return future;
+}
+
+absl::StatusOr<Future> Communicator::Exchange(Stream& stream, absl::Span<const Message> messages) {
+  for (const Message& message : messages) {
+    ABSL_RETURN_IF_ERROR(Check(message, stream, *transport_));
+  }
+  ABSL_ASSIGN_OR_RETURN(auto work, transport_->Exchange(stream, messages));
+  return Future(std::move(work), stream, {});
+}
+
+absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Split(std::optional<int> color,
+                                                                  int key) {
+  if (color.value_or(0) < 0 || color.value_or(0) > kMaxColor) {
+    return absl::InvalidArgumentError("a color cannot be negative, or above 2^30");
+  }
+  ABSL_ASSIGN_OR_RETURN(auto child, transport_->Split(color.value_or(-1), key));
+  return child == nullptr ? nullptr : std::make_unique<Communicator>(std::move(child));
+}
+
+absl::Status Communicator::Await(Stream& stream) { return transport_->Await(stream); }
+
+void Communicator::Abort(const absl::Status& cause) { transport_->Abort(cause); }
+
+}  // namespace shard8::comm

@@ -1,0 +1,35 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//third_party:cuda.bzl", "NEEDS_CUDA_CONFIG")
+
+cc_library(
+    name = "nccl",
+    hdrs = ["nccl_communicator.h"],
+    target_compatible_with = NEEDS_CUDA_CONFIG,
+    visibility = ["//visibility:public"],
+    deps = [
+        ":unlinked",
+        "//device/cuda",
+        "//third_party:nccl",
+    ],
+)
+
+# Without NVIDIA's libraries, so that tests can link stand-ins.
+cc_library(
+    name = "unlinked",
+    srcs = [
+        "nccl_communicator.cc",
+        "supervisor.cc",
+        "supervisor.h",
+    ],
+    hdrs = ["nccl_communicator.h"],
+    visibility = ["//:__subpackages__"],
+    deps = [
+        "//comm",
+        "//comm:transport",
+        "//device",
+        "//device/cuda:kernel_support",
+        "//device/cuda:unlinked",
+        "//third_party:absl",
+        "//third_party:cuda_headers",
+    ],
+)

@@ -1,0 +1,118 @@
+#ifndef SHARD8_COMM_NCCL_SUPERVISOR_H_
+#define SHARD8_COMM_NCCL_SUPERVISOR_H_
+
+#include <nccl.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <thread>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "comm/types.h"
+#include "device/device.h"
+
+namespace shard8::comm::nccl {
+
+// Thread-safe. The first failure among ranks of one process, which all of them watch. Ranks in
+// other processes learn of one from NCCL, or at their deadline.
+class Alarm {
+ public:
+  void Raise(const absl::Status& error);
+  absl::Status status() const;
+
+ private:
+  mutable std::mutex mutex_;
+  absl::Status status_;
+};
+
+// One NCCL communicator.
+struct Handle {
+  ncclComm_t comm = nullptr;
+  bool owned = true;
+  // NCCL may write `comm` at any time until the parent's split is complete or aborted.
+  bool awaits_split = false;
+};
+
+// `Abort` and `status` are thread-safe; all else belongs to the rank's own thread.
+//
+// Looks after one rank's communicators, and gives their operations one order on the GPU, as NCCL
+// requires. NCCL has no timeout, so one thread notes what completes and another keeps the
+// deadlines. The second makes no CUDA call, since a stuck GPU can block those. On a failure it
+// aborts the communicators, which frees the streams that wait for them.
+class Supervisor {
+ public:
+  // `rank` is for messages.
+  Supervisor(Device& device, Rank rank, absl::Duration timeout, std::shared_ptr<Alarm> alarm);
+  // Destroys the owned communicators. Doing so earlier would free GPU memory, which can deadlock
+  // with a collective of another rank in this process.
+  ~Supervisor();
+
+  Device& device() const { return device_; }
+  // An aborted rank's peers may complete with wrong data, so this is the alarm of them all.
+  absl::Status status() const { return alarm_->status(); }
+
+  Handle& Add(Handle handle);
+  // Waits for the operations in flight, and lets go of the communicator if it is borrowed.
+  void Release(Handle& handle);
+
+  // Makes a call on `handle`, and polls until NCCL has finished with it on the host.
+  absl::Status Call(Handle& handle, std::string_view what, absl::FunctionRef<ncclResult_t()> call);
+
+  // The same for a call that queues work on `stream`. Returns the event at that work's end.
+  absl::StatusOr<std::shared_ptr<Event>> Enqueue(Handle& handle, Stream& stream, std::string what,
+                                                 absl::FunctionRef<ncclResult_t()> call);
+
+  void Abort(const absl::Status& cause);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct InFlight {
+    std::shared_ptr<Event> done;
+    Clock::time_point deadline;
+    std::string what;
+  };
+
+  // Returns the first failure.
+  absl::Status Fail(const absl::Status& error);
+  absl::Status Failure(std::string_view what, ncclResult_t result, ncclComm_t comm) const;
+  absl::Status Late(std::string_view what) const;
+
+  std::optional<InFlight> Oldest();
+  // Sleeps a moment. Returns false when the threads should end.
+  bool Pause();
+  absl::Status NoteProgress();
+  void KeepDeadlines();
+  // Takes the communicators that are or are not awaiting a split, and ends them all at once.
+  void End(bool awaiting_split);
+
+  Device& device_;
+  const int ordinal_;
+  const Rank rank_;
+  const absl::Duration timeout_;
+  const std::shared_ptr<Alarm> alarm_;
+  std::shared_ptr<Event> latest_;
+
+  std::mutex nccl_mutex_;  // Held for every call on a communicator in `handles_`.
+  std::list<Handle> handles_;
+
+  std::mutex mutex_;  // Held for no NCCL or CUDA call.
+  std::condition_variable wake_;
+  std::deque<InFlight> in_flight_;
+  bool stopping_ = false;
+
+  std::thread progress_;
+  std::thread deadlines_;
+};
+
+}  // namespace shard8::comm::nccl
+
+#endif  // SHARD8_COMM_NCCL_SUPERVISOR_H_

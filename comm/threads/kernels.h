@@ -1,0 +1,33 @@
+#ifndef SHARD8_COMM_THREADS_KERNELS_H_
+#define SHARD8_COMM_THREADS_KERNELS_H_
+
+#include "absl/base/attributes.h"
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "comm/types.h"
+#include "device/back_ends.h"
+
+namespace shard8::comm::threads {
+
+inline constexpr int kMaxInputs = 256;
+
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  // Reduces the inputs, which have the type and size of `out`, in their order. Floats are combined
+  // in FP32 and rounded once. `out` may be one of the inputs.
+  virtual absl::Status Reduce(Stream& stream, absl::Span<const void* const> inputs, ReduceOp op,
+                              View out) const = 0;
+};
+
+ABSL_ATTRIBUTE_WEAK const Kernels* CpuKernels();
+ABSL_ATTRIBUTE_WEAK const Kernels* CudaKernels();
+
+inline absl::StatusOr<const Kernels*> KernelsFor(const Device& device) {
+  return ChooseKernels(device, CpuKernels, CudaKernels);
+}
+
+}  // namespace shard8::comm::threads
+
+#endif  // SHARD8_COMM_THREADS_KERNELS_H_

@@ -1,0 +1,39 @@
+#ifndef SHARD8_COMM_THREADS_TASK_H_
+#define SHARD8_COMM_THREADS_TASK_H_
+
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "comm/threads/kernels.h"
+#include "comm/transport.h"
+
+namespace shard8::comm::threads {
+
+// The stream on which one rank's share of each operation runs, whichever thread queues it.
+struct Lane {
+  std::mutex mutex;
+  std::unique_ptr<Stream> stream;
+  const Kernels* kernels = nullptr;
+};
+
+// What one rank brings to an operation.
+struct Seat {
+  Collective call;  // Its label is not kept; `signature` is.
+  std::string signature;
+  Lane* lane = nullptr;  // Null for a split, which moves no data.
+  std::unique_ptr<Event> ready;
+  std::unique_ptr<Event> done;
+  int color = 0;
+  int key = 0;
+};
+
+// Queues seat `task`'s share of the operation on its lane, after every seat's `ready`, and records
+// its `done`. No task writes what another one reads or writes.
+absl::Status QueueTask(absl::Span<const Seat> seats, int task);
+
+}  // namespace shard8::comm::threads
+
+#endif  // SHARD8_COMM_THREADS_TASK_H_

@@ -1,0 +1,154 @@
+#include "comm/threads/threads.h"
+
+#include <algorithm>
+#include <numeric>
+#include <string>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "comm/threads/meeting.h"
+#include "comm/transport.h"
+
+namespace shard8::comm::threads {
+namespace {
+
+static_assert(kMaxRanks <= kMaxInputs);
+
+class ThreadWork final : public Work {
+ public:
+  ThreadWork(std::shared_ptr<Group> group, std::shared_ptr<Lane> lane)
+      : group_(std::move(group)), lane_(std::move(lane)) {}
+
+  void Add(Ticket ticket) { tickets_.push_back(std::move(ticket)); }
+
+  absl::Status Wait(Stream& stream) override {
+    // Even after an error, no task may use this rank's buffers once the stream has passed this.
+    absl::Status status;
+    for (const Ticket& ticket : tickets_) status.Update(group_->Complete(ticket));
+    for (const Ticket& ticket : tickets_) {
+      if (!group_->HasQueuedTasks(ticket)) continue;
+      for (const Seat& seat : ticket.meeting->seats) status.Update(stream.WaitFor(*seat.done));
+    }
+    return status;
+  }
+
+ private:
+  std::shared_ptr<Group> group_;
+  std::shared_ptr<Lane> lane_;  // Other ranks may use it until this work is complete.
+  std::vector<Ticket> tickets_;
+};
+
+class ThreadTransport final : public Transport {
+ public:
+  ThreadTransport(std::shared_ptr<Group> group, int rank, std::shared_ptr<Lane> lane)
+      : group_(std::move(group)), rank_(rank), lane_(std::move(lane)) {}
+  ~ThreadTransport() override { group_->Leave(rank_); }
+
+  Device& device() const override { return lane_->stream->device(); }
+  Rank rank() const override { return Rank(rank_); }
+  int size() const override { return group_->size(); }
+
+  absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream,
+                                              const Collective& collective) override {
+    ABSL_ASSIGN_OR_RETURN(Seat seat, MakeSeat(stream, collective, Signature(collective)));
+    ABSL_ASSIGN_OR_RETURN(Ticket ticket, group_->JoinCollective(rank_, std::move(seat)));
+    auto work = std::make_unique<ThreadWork>(group_, lane_);
+    work->Add(std::move(ticket));
+    return work;
+  }
+
+  absl::StatusOr<std::unique_ptr<Work>> Exchange(Stream& stream,
+                                                 absl::Span<const Message> messages) override {
+    auto work = std::make_unique<ThreadWork>(group_, lane_);
+    for (const Message& message : messages) {
+      absl::StatusOr<Ticket> ticket = JoinTransfer(stream, message);
+      if (!ticket.ok()) {
+        Abort(ticket.status());  // The earlier messages cannot be taken back.
+        work->Wait(stream).IgnoreError();
+        return ticket.status();
+      }
+      work->Add(*std::move(ticket));
+    }
+    return work;
+  }
+
+  absl::StatusOr<std::unique_ptr<Transport>> Split(int color, int key) override {
+    ABSL_ASSIGN_OR_RETURN(
+        const Ticket ticket,
+        group_->JoinCollective(rank_, {.signature = "split", .color = color, .key = key}));
+    ABSL_RETURN_IF_ERROR(group_->Complete(ticket));
+    if (color < 0) return nullptr;
+    const std::vector<Seat>& seats = ticket.meeting->seats;
+    std::vector<int> members;
+    for (int member = 0; member < size(); ++member) {
+      if (seats[member].color == color) members.push_back(member);
+    }
+    std::ranges::stable_sort(members, {}, [&](int member) { return seats[member].key; });
+    const auto rank = static_cast<int>(std::ranges::find(members, rank_) - members.begin());
+    return std::make_unique<ThreadTransport>(group_->Child(*ticket.meeting, color, members), rank,
+                                             lane_);
+  }
+
+  // A stream waits for an operation only once all of its tasks are queued, so it cannot be stuck.
+  absl::Status Await(Stream& stream) override { return stream.Synchronize(); }
+
+  void Abort(const absl::Status& cause) override { group_->Abort(rank_, cause); }
+
+ private:
+  absl::StatusOr<Seat> MakeSeat(Stream& stream, const Collective& call, std::string signature) {
+    Seat seat = {.call = call, .signature = std::move(signature), .lane = lane_.get()};
+    seat.call.label = {};
+    ABSL_ASSIGN_OR_RETURN(seat.ready, device().CreateEvent());
+    ABSL_ASSIGN_OR_RETURN(seat.done, device().CreateEvent());
+    ABSL_RETURN_IF_ERROR(stream.Record(*seat.ready));
+    return seat;
+  }
+
+  // A transfer is a broadcast in a meeting of two.
+  absl::StatusOr<Ticket> JoinTransfer(Stream& stream, const Message& message) {
+    const Collective call = {
+        .kind = Collective::Kind::kBroadcast, .send = message.view, .receive = message.view};
+    ABSL_ASSIGN_OR_RETURN(Seat seat, MakeSeat(stream, call, Signature(message)));
+    const int peer = message.peer.value();
+    const bool sends = message.direction == Message::Direction::kSend;
+    return group_->JoinTransfer(rank_, sends ? rank_ : peer, sends ? peer : rank_, std::move(seat));
+  }
+
+  std::shared_ptr<Group> group_;
+  int rank_;
+  std::shared_ptr<Lane> lane_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> CreateCommunicators(
+    absl::Span<Device* const> devices, const Options& options) {
+  ABSL_RETURN_IF_ERROR(CheckOptions(options));
+  if (devices.empty() || devices.size() > kMaxRanks) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a process runs from 1 to %d ranks, not %d", kMaxRanks, devices.size()));
+  }
+  auto family = std::make_shared<Family>();
+  family->timeout = options.timeout;
+  std::vector<int> ranks(devices.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  const auto group = std::make_shared<Group>(family, ranks);
+
+  std::vector<std::unique_ptr<Communicator>> communicators;
+  for (const int rank : ranks) {
+    Device* device = devices[rank];
+    if (device == nullptr || !device->SharesMemoryWith(*devices.front())) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "rank %d needs a device that shares memory with rank 0's: all CPUs, or one GPU", rank));
+    }
+    auto lane = std::make_shared<Lane>();
+    ABSL_ASSIGN_OR_RETURN(lane->stream, device->CreateStream());
+    ABSL_ASSIGN_OR_RETURN(lane->kernels, KernelsFor(*device));
+    communicators.push_back(std::make_unique<Communicator>(
+        std::make_unique<ThreadTransport>(group, rank, std::move(lane))));
+  }
+  return communicators;
+}
+
+}  // namespace shard8::comm::threads

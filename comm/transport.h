@@ -1,0 +1,67 @@
+#ifndef SHARD8_COMM_TRANSPORT_H_
+#define SHARD8_COMM_TRANSPORT_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "comm/types.h"
+#include "device/device.h"
+
+namespace shard8::comm {
+
+inline constexpr int kMaxColor = 1 << 30;
+
+struct Collective {
+  enum class Kind : uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast, kAllToAll };
+
+  Kind kind = Kind::kAllGather;
+  View send;
+  View receive;
+  ReduceOp op = ReduceOp::kSum;
+  Rank root;
+  std::string_view label;
+};
+
+// All that ranks must agree on, in words: `all-gather of 512 bf16 for "layers.3"`.
+std::string Signature(const Collective& collective);
+std::string Signature(const Message& message);
+
+absl::Status CheckOptions(const Options& options);
+
+// The error that other ranks get when `rank` aborts.
+absl::Status AbortedBy(Rank rank, const absl::Status& cause);
+
+// An operation in flight. `Future` waits for it at least once before destroying it.
+class Work {
+ public:
+  virtual ~Work() = default;
+  virtual absl::Status Wait(Stream& stream) = 0;
+};
+
+// What a back end implements. `Communicator` checks the arguments and documents the contracts.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  virtual Device& device() const = 0;
+  virtual Rank rank() const = 0;
+  virtual int size() const = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream,
+                                                      const Collective& collective) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Work>> Exchange(Stream& stream,
+                                                         absl::Span<const Message> messages) = 0;
+  // A negative `color` gives null.
+  virtual absl::StatusOr<std::unique_ptr<Transport>> Split(int color, int key) = 0;
+  virtual absl::Status Await(Stream& stream) = 0;
+  virtual void Abort(const absl::Status& cause) = 0;
+};
+
+}  // namespace shard8::comm
+
+#endif  // SHARD8_COMM_TRANSPORT_H_
