@@ -1,0 +1,52 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//third_party:cuda.bzl", "if_cuda")
+
+cc_library(
+    name = "fp8",
+    srcs = [
+        "linear.cc",
+        "scaler.cc",
+        "tensor.cc",
+    ],
+    hdrs = [
+        "linear.h",
+        "recipe.h",
+        "scaler.h",
+        "tensor.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":kernels",
+        "//comm",
+        "//device",
+        "//fp8/cpu",
+        "//third_party:absl",
+    ] + if_cuda(["//fp8/cuda"]),
+)
+
+cc_library(
+    name = "kernels",
+    hdrs = [
+        "kernels.h",
+        "slot_state.h",
+        "tensor.h",
+    ],
+    visibility = [
+        "//fp8:__subpackages__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        "//device",
+        "//device:back_ends",
+        "//third_party:absl",
+    ],
+)
+
+filegroup(
+    name = "text",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    visibility = ["//tools/train:__pkg__"],
+)

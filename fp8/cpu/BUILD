@@ -1,0 +1,12 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "cpu",
+    srcs = ["kernels.cc"],
+    visibility = ["//fp8:__pkg__"],
+    deps = [
+        "//device/cpu:kernel_support",
+        "//fp8:kernels",
+    ],
+    alwayslink = True,
+)
