@@ -1,0 +1,206 @@
+#include "fsdp/gather_pool.h"
+
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+
+namespace shard8::fsdp {
+namespace {
+
+View Place(const Buffer& buffer, int64_t byte_offset, DType dtype, int64_t count) {
+  return {buffer.view().Slice(byte_offset, 0).data, dtype, count};
+}
+
+}  // namespace
+
+GatherPool::GatherPool(Stream& gather_stream, const Layout& layout, ShardStore& store,
+                       comm::Communicator& ranks, int prefetch_depth)
+    : stream_(gather_stream),
+      layout_(layout),
+      store_(store),
+      ranks_(ranks),
+      prefetch_depth_(prefetch_depth),
+      units_(layout.units.size()) {}
+
+absl::StatusOr<std::unique_ptr<GatherPool>> GatherPool::Create(Stream& gather_stream,
+                                                               const Layout& layout,
+                                                               ShardStore& store,
+                                                               comm::Communicator& ranks,
+                                                               const Options& options) {
+  std::unique_ptr<GatherPool> pool(
+      new GatherPool(gather_stream, layout, store, ranks, options.prefetch_depth));
+  const auto allocate = [&](int64_t bytes) {
+    return ranks.device().Allocate(DType::kU8, bytes, Purpose::kGatheredWeights);
+  };
+  pool->own_.resize(std::ranges::count_if(layout.units, &UnitLayout::has_own_buffer));
+  auto own = pool->own_.begin();
+  for (size_t unit = 0; unit < layout.units.size(); ++unit) {
+    if (!layout.units[unit].has_own_buffer()) continue;
+    ABSL_ASSIGN_OR_RETURN(own->buffer, allocate(layout.units[unit].gathered_bytes));
+    pool->units_[unit].own_slot = &*own++;
+  }
+  const Pool shared = layout.SharedWeights(options);
+  pool->shared_.resize(shared.buffers);
+  for (Slot& slot : pool->shared_) {
+    ABSL_ASSIGN_OR_RETURN(slot.buffer, allocate(shared.bytes));
+  }
+  return pool;
+}
+
+// Prefers a free slot, and else evicts a prefetch of a unit outside [spare_from, spare_to].
+GatherPool::Slot* GatherPool::FindSlot(int unit, int spare_from, int spare_to) {
+  if (units_[unit].slot != nullptr) return units_[unit].slot;
+  if (units_[unit].own_slot != nullptr) return units_[unit].own_slot;
+  if (const auto free = std::ranges::find(shared_, -1, &Slot::unit); free != shared_.end()) {
+    return &*free;
+  }
+  for (Slot& slot : shared_) {
+    if (units_[slot.unit].held() || (slot.unit >= spare_from && slot.unit <= spare_to)) continue;
+    Reshard(slot.unit);
+    return &slot;
+  }
+  return nullptr;
+}
+
+absl::Status GatherPool::Gather(int unit, Slot& slot) {
+  if (slot.unit == unit && slot.version == store_.version()) return absl::OkStatus();
+  slot.gathers.clear();  // Orders the stream after the slot's previous gathers.
+  ABSL_RETURN_IF_ERROR(store_.Refresh(stream_));
+  ABSL_RETURN_IF_ERROR(slot.readers.Guard(stream_));
+  const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
+  for (int i = 0; i < std::ssize(flats); ++i) {
+    const FlatLayout& flat = flats[i];
+    const View whole = Place(slot.buffer, flat.gathered_offset, flat.dtype, flat.count);
+    ABSL_ASSIGN_OR_RETURN(comm::Future gather,
+                          ranks_.AllGather(stream_, store_.flat(unit, i).wire, whole, flat.label));
+    slot.gathers.push_back(std::move(gather));
+  }
+  slot.unit = unit;
+  slot.version = store_.version();
+  slot.transposed = false;
+  units_[unit].slot = &slot;
+  return absl::OkStatus();
+}
+
+absl::Status GatherPool::Require(int unit) {
+  if (Slot* slot = FindSlot(unit, unit, unit); slot != nullptr) return Gather(unit, *slot);
+  const std::string holders = absl::StrJoin(shared_, ", ", [&](std::string* out, const Slot& slot) {
+    absl::StrAppend(out, "\"", layout_.units[slot.unit].spec.name, "\"");
+  });
+  return absl::ResourceExhaustedError(absl::StrCat(
+      "no buffer to gather unit \"", layout_.units[unit].spec.name, "\" into: they are held by ",
+      holders, "; reshard one or raise max_open_passes"));
+}
+
+absl::Status GatherPool::Prefetch(int unit, Direction direction) {
+  const int step = direction == Direction::kForward ? 1 : -1;
+  const int last = std::clamp<int>(unit + step * prefetch_depth_, 0, std::ssize(units_) - 1);
+  for (int next = unit + step; next != last + step; next += step) {
+    if (direction == Direction::kBackward && !layout_.units[next].spec.needs_backward()) continue;
+    Slot* slot = FindSlot(next, std::min(unit, last), std::max(unit, last));
+    if (slot == nullptr) break;
+    ABSL_RETURN_IF_ERROR(Gather(next, *slot));
+    units_[next].prefetched = !units_[next].held();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status GatherPool::Transpose(int unit, Stream& stream) {
+  Slot& slot = *units_[unit].slot;
+  if (slot.transposed) return slot.transposes.Guard(stream);
+  const std::vector<ParamLayout>& params = layout_.units[unit].params;
+  slot.transposed = true;
+  for (int param = 0; param < std::ssize(params); ++param) {
+    if (params[param].product < 0) continue;
+    ABSL_RETURN_IF_ERROR(fp8::Transpose(stream, Fp8Param(unit, param)));
+  }
+  return slot.transposes.Mark(stream);
+}
+
+absl::Status GatherPool::Open(int unit, Direction direction, Stream& stream) {
+  ABSL_RETURN_IF_ERROR(Require(unit));
+  ABSL_RETURN_IF_ERROR(Prefetch(unit, direction));
+  Residency& residency = units_[unit];
+  for (comm::Future& gather : residency.slot->gathers) ABSL_RETURN_IF_ERROR(gather.Wait(stream));
+  if (direction == Direction::kBackward) {
+    ABSL_RETURN_IF_ERROR(Transpose(unit, stream));
+  }
+  const UnitSpec& spec = layout_.units[unit].spec;
+  residency.keeps =
+      direction == Direction::kForward ? !spec.reshard_after_forward : !spec.reshard_after_backward;
+  residency.prefetched = false;
+  ++residency.passes;
+  ++residency.unreleased;
+  return absl::OkStatus();
+}
+
+absl::Status GatherPool::Release(int unit, Stream& stream) {
+  --units_[unit].unreleased;
+  return units_[unit].slot->readers.Mark(stream);
+}
+
+void GatherPool::Close(int unit) {
+  --units_[unit].passes;
+  VacateIfUnheld(unit);
+}
+
+void GatherPool::VacateIfUnheld(int unit) {
+  Residency& residency = units_[unit];
+  if (residency.held() || residency.prefetched || residency.slot == nullptr) return;
+  std::exchange(residency.slot, nullptr)->unit = -1;
+}
+
+absl::Status GatherPool::Unshard(int unit) {
+  ABSL_RETURN_IF_ERROR(Require(unit));
+  units_[unit].pinned = true;
+  return absl::OkStatus();
+}
+
+void GatherPool::Reshard(int unit) {
+  Residency& residency = units_[unit];
+  residency.keeps = residency.pinned = residency.prefetched = false;
+  VacateIfUnheld(unit);
+}
+
+bool GatherPool::IsUnsharded(int unit) const {
+  const Residency& residency = units_[unit];
+  if (residency.slot == nullptr || residency.slot->version != store_.version()) return false;
+  return residency.unreleased > 0 || residency.keeps || residency.pinned || residency.prefetched;
+}
+
+absl::Status GatherPool::Drain(Stream& stream) {
+  for (std::vector<Slot>* slots : {&shared_, &own_}) {
+    for (Slot& slot : *slots) {
+      for (comm::Future& gather : slot.gathers) ABSL_RETURN_IF_ERROR(gather.Wait(stream));
+      ABSL_RETURN_IF_ERROR(slot.readers.Guard(stream));
+      if (slot.unit < 0) continue;
+      units_[slot.unit].prefetched = false;
+      VacateIfUnheld(slot.unit);
+    }
+  }
+  return absl::OkStatus();
+}
+
+View GatherPool::Param(int unit, int param) const {
+  const ParamLayout& place = layout_.units[unit].params[param];
+  const FlatLayout& flat = layout_.units[unit].flats[place.flat];
+  return Place(units_[unit].slot->buffer, flat.gathered_offset, flat.dtype, flat.count)
+      .Slice(place.offset, place.count);
+}
+
+fp8::Tensor GatherPool::Fp8Param(int unit, int param) const {
+  const ParamLayout& place = layout_.units[unit].params[param];
+  const std::vector<int64_t>& shape = layout_.units[unit].spec.params[param].shape;
+  return {.rows = shape[0],
+          .cols = shape[1],
+          .bytes = Param(unit, param),
+          .transposed =
+              Place(units_[unit].slot->buffer, place.transposed_offset, DType::kE4M3, place.count),
+          .state = store_.weight_states() + place.product};
+}
+
+}  // namespace shard8::fsdp

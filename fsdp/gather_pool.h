@@ -1,0 +1,96 @@
+#ifndef SHARD8_FSDP_GATHER_POOL_H_
+#define SHARD8_FSDP_GATHER_POOL_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "comm/communicator.h"
+#include "fp8/tensor.h"
+#include "fsdp/fence.h"
+#include "fsdp/layout.h"
+#include "fsdp/options.h"
+#include "fsdp/shard_store.h"
+
+namespace shard8::fsdp {
+
+enum class Direction : uint8_t { kForward, kBackward };
+
+// The buffers of gathered weights, and which unit is in which.
+//
+// Whether to gather depends only on logical residency, which changes in `Open`, `Close`, `Unshard`
+// and `Reshard`: calls that all ranks make alike. `Release` is local. It lets a later gather
+// overwrite the buffer from that point of the stream on, but decides nothing.
+class GatherPool {
+ public:
+  static absl::StatusOr<std::unique_ptr<GatherPool>> Create(Stream& gather_stream,
+                                                            const Layout& layout, ShardStore& store,
+                                                            comm::Communicator& ranks,
+                                                            const Options& options);
+
+  // Holds the unit, with its weights ready on `stream`, and prefetches the next units.
+  absl::Status Open(int unit, Direction direction, Stream& stream);
+  // Each `Open` is followed by one `Release`, and then one `Close`.
+  absl::Status Release(int unit, Stream& stream);
+  void Close(int unit);
+
+  absl::Status Unshard(int unit);
+  void Reshard(int unit);
+
+  // Whether a pass, a policy, `Unshard` or a prefetch keeps current weights of the unit.
+  bool IsUnsharded(int unit) const;
+
+  // Orders `stream` after every gather and every released pass, and drops unused prefetches.
+  absl::Status Drain(Stream& stream);
+
+  // For a unit that is open.
+  View Param(int unit, int param) const;
+  fp8::Tensor Fp8Param(int unit, int param) const;
+
+ private:
+  struct Slot {
+    Buffer buffer;
+    int unit = -1;
+    int64_t version = 0;  // Of the weights in it.
+    bool transposed = false;
+    Fence transposes;
+    Fence readers;
+    std::vector<comm::Future> gathers;
+  };
+
+  struct Residency {
+    Slot* slot = nullptr;
+    Slot* own_slot = nullptr;
+    int passes = 0;
+    int unreleased = 0;   // Passes that still read the weights.
+    bool keeps = false;   // What the policy says for the latest pass.
+    bool pinned = false;  // By `Unshard`.
+    bool prefetched = false;
+
+    bool held() const { return passes > 0 || keeps || pinned; }
+  };
+
+  GatherPool(Stream& gather_stream, const Layout& layout, ShardStore& store,
+             comm::Communicator& ranks, int prefetch_depth);
+
+  Slot* FindSlot(int unit, int spare_from, int spare_to);
+  absl::Status Require(int unit);
+  absl::Status Gather(int unit, Slot& slot);
+  absl::Status Prefetch(int unit, Direction direction);
+  absl::Status Transpose(int unit, Stream& stream);
+  void VacateIfUnheld(int unit);
+
+  Stream& stream_;
+  const Layout& layout_;
+  ShardStore& store_;
+  comm::Communicator& ranks_;
+  const int prefetch_depth_;
+  std::vector<Slot> shared_;
+  std::vector<Slot> own_;
+  std::vector<Residency> units_;
+};
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_GATHER_POOL_H_

@@ -1,0 +1,75 @@
+#ifndef SHARD8_FSDP_KERNELS_H_
+#define SHARD8_FSDP_KERNELS_H_
+
+#include <cstdint>
+
+#include "absl/base/attributes.h"
+#include "absl/status/status.h"
+#include "device/back_ends.h"
+#include "device/host_device.h"
+
+namespace shard8::fsdp {
+
+inline constexpr int kSquareBins = 256;
+
+SHARD8_HOST_DEVICE inline uint32_t BinOf(uint32_t bits) { return (bits >> 23) & 0xFF; }
+SHARD8_HOST_DEVICE inline uint32_t SignificandOf(uint32_t bits) {
+  return (bits & 0x7FFFFF) | (BinOf(bits) == 0 ? 0 : 0x800000);
+}
+
+// With g = gradient * gradient_scale, for each element:
+//   mean += (1 - beta1) * (g - mean)
+//   square = beta2 * square + (1 - beta2) * g * g
+//   weight = weight * decay - step_size * mean / (sqrt(square) * square_correction + epsilon)
+struct AdamWArgs {
+  View weights;  // FP32, like the other three, which are as long.
+  const float* gradients = nullptr;
+  float* means = nullptr;
+  float* squares = nullptr;
+  float gradient_scale = 1;
+  float one_minus_beta1 = 0;
+  float beta2 = 0;
+  float one_minus_beta2 = 0;
+  float decay = 1;
+  float step_size = 0;
+  float square_correction = 1;
+  float epsilon = 0;
+};
+
+// The arguments of `SumSquares` and `AdamW` are aligned to 16 bytes.
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  // to = from / divisor. `from` is FP32; `to` is any wide float, and may be `from`.
+  virtual absl::Status DivideAndCast(Stream& stream, View from, float divisor, View to) const = 0;
+
+  // to = from, or to += from. Both are any wide float.
+  virtual absl::Status Accumulate(Stream& stream, View from, bool add, View to) const = 0;
+
+  // Writes the sum of the squares of FP32 `values` to one float in device memory.
+  virtual absl::Status SumSquares(Stream& stream, View values, float* sum) const = 0;
+
+  // Starting from `to` if `add`, and else from zero, adds piece / divisor for each piece of `to`'s
+  // size in turn. All are FP32.
+  virtual absl::Status AddInOrder(Stream& stream, View pieces, float divisor, bool add,
+                                  View to) const = 0;
+
+  // Rounds the square of each FP32 value to FP32, and adds its significand to the bin of its
+  // exponent field. Integer sums are exact, so the bins do not depend on order. There are
+  // `kSquareBins`.
+  virtual absl::Status BinSquares(Stream& stream, View values, uint64_t* bins) const = 0;
+
+  virtual absl::Status AdamW(Stream& stream, const AdamWArgs& args) const = 0;
+};
+
+ABSL_ATTRIBUTE_WEAK const Kernels* CpuKernels();
+ABSL_ATTRIBUTE_WEAK const Kernels* CudaKernels();
+
+inline absl::StatusOr<const Kernels*> KernelsFor(const Device& device) {
+  return ChooseKernels(device, CpuKernels, CudaKernels);
+}
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_KERNELS_H_

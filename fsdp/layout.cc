@@ -1,0 +1,175 @@
+#include "fsdp/layout.h"
+
+#include <algorithm>
+#include <set>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "device/view.h"
+#include "fp8/linear.h"
+
+namespace shard8::fsdp {
+namespace {
+
+constexpr int64_t kMaxUnitElements = int64_t{1} << 44;
+
+absl::StatusOr<int64_t> CountElements(const ParamSpec& param) {
+  const auto invalid = [&](std::string_view rule) {
+    return absl::InvalidArgumentError(absl::StrCat("parameter \"", param.name, "\" [",
+                                                   absl::StrJoin(param.shape, ", "), "]: ", rule));
+  };
+  int64_t count = 1;
+  for (const int64_t size : param.shape) {
+    if (size <= 0) return invalid("every size must be positive");
+    if (size > kMaxUnitElements / count) return invalid("it has more than 2^44 elements");
+    count *= size;
+  }
+  if (param.dtype == DType::kE4M3) {
+    if (param.shape.size() != 2 || !fp8::SupportsWeight(param.shape[0], param.shape[1])) {
+      return invalid("an FP8 weight needs two sizes that are multiples of 16; use bf16");
+    }
+  } else if (!IsWideFloat(param.dtype)) {
+    return invalid("its type must be fp32, bf16, fp16 or e4m3");
+  }
+  if (param.uses < 1) return invalid("`uses` must be at least 1");
+  if (param.group < 0) return invalid("its optimizer group cannot be negative");
+  if (!param.init) return invalid("it has no initialiser");
+  return count;
+}
+
+int FindOrAddFlat(UnitLayout& unit, const ParamSpec& param) {
+  const auto found = std::ranges::find_if(unit.flats, [&](const FlatLayout& flat) {
+    return flat.dtype == param.dtype && flat.trainable == param.trainable;
+  });
+  const auto index = static_cast<int>(found - unit.flats.begin());
+  if (found == unit.flats.end()) {
+    unit.flats.push_back({.label = absl::StrCat(unit.spec.name, param.trainable ? "" : " (frozen)"),
+                          .dtype = param.dtype,
+                          .trainable = param.trainable});
+  }
+  return index;
+}
+
+// Elements that make 256 bytes in the flat's type, and so also in its FP32 master and gradient.
+int64_t AlignmentOf(const FlatLayout& flat) { return kAlignment / SizeOf(flat.dtype); }
+
+void FindGradientPadding(UnitLayout& unit) {
+  int64_t covered = 0;
+  const auto reach = [&](int64_t offset) {
+    if (offset > covered) unit.gradient_padding.push_back({covered, offset - covered});
+  };
+  for (int flat = 0; flat < std::ssize(unit.flats); ++flat) {
+    if (!unit.flats[flat].trainable) continue;
+    for (const ParamLayout& param : unit.params) {
+      if (param.flat != flat) continue;
+      const int64_t begin = unit.flats[flat].gradient_offset + param.offset;
+      reach(begin);
+      covered = begin + param.count;
+    }
+  }
+  reach(unit.gradient_count);
+}
+
+absl::Status PlaceParams(UnitLayout& unit, int ranks, std::vector<std::string>& product_names) {
+  for (const ParamSpec& spec : unit.spec.params) {
+    ABSL_ASSIGN_OR_RETURN(const int64_t count, CountElements(spec));
+    const int index = FindOrAddFlat(unit, spec);
+    FlatLayout& flat = unit.flats[index];
+    ParamLayout& param = unit.params.emplace_back(index, flat.count, count);
+    flat.count += RoundUp(count, AlignmentOf(flat));
+    if (flat.count > kMaxUnitElements) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("unit \"", unit.spec.name, "\" has more than 2^44 elements"));
+    }
+    if (spec.dtype != DType::kE4M3) continue;
+    param.product = static_cast<int>(product_names.size());
+    product_names.push_back(spec.name);
+    param.transposed_offset = unit.gathered_bytes;
+    unit.gathered_bytes += RoundUp(count, kAlignment);
+  }
+  for (FlatLayout& flat : unit.flats) {
+    flat.shard_count = RoundUp(CeilDiv(flat.count, ranks), AlignmentOf(flat));
+    flat.count = flat.shard_count * ranks;
+    flat.gathered_offset = unit.gathered_bytes;
+    unit.gathered_bytes += flat.count * SizeOf(flat.dtype);
+    flat.gradient_offset = unit.gradient_count;
+    if (flat.trainable) unit.gradient_count += flat.count;
+  }
+  FindGradientPadding(unit);
+  return absl::OkStatus();
+}
+
+absl::Status ClaimName(std::set<std::string_view>& taken, std::string_view kind,
+                       const std::string& name) {
+  if (!name.empty() && taken.insert(name).second) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("every ", kind, " needs a name of its own, but got \"", name, "\""));
+}
+
+}  // namespace
+
+absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int ranks) {
+  if (specs.empty()) return absl::InvalidArgumentError("the model has no units");
+  Layout layout;
+  std::set<std::string_view> unit_names;
+  std::set<std::string_view> param_names;
+  for (const UnitSpec& spec : specs) {
+    ABSL_RETURN_IF_ERROR(ClaimName(unit_names, "unit", spec.name));
+    for (const ParamSpec& param : spec.params) {
+      ABSL_RETURN_IF_ERROR(ClaimName(param_names, "parameter", param.name));
+    }
+    if (spec.params.empty() || spec.inputs < 0 || spec.inputs > kMaxInputs) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "unit \"", spec.name, "\" needs a parameter, and from 0 to ", kMaxInputs, " inputs"));
+    }
+    UnitLayout unit = {.spec = spec, .first_param = layout.param_count};
+    ABSL_RETURN_IF_ERROR(PlaceParams(unit, ranks, layout.product_names));
+    layout.param_count += static_cast<int>(spec.params.size());
+    for (const FlatLayout& flat : unit.flats) {
+      layout.master_count += flat.shard_count;
+      if (flat.trainable) layout.gradient_count += flat.shard_count;
+      if (flat.dtype != DType::kF32) layout.cast_bytes += flat.shard_count * SizeOf(flat.dtype);
+    }
+    layout.units.push_back(std::move(unit));
+  }
+  return layout;
+}
+
+Pool Layout::SharedWeights(const Options& options) const {
+  Pool pool;
+  for (const UnitLayout& unit : units) {
+    if (unit.has_own_buffer()) continue;
+    pool.buffers =
+        std::min<int64_t>(pool.buffers + 1, options.max_open_passes + options.prefetch_depth);
+    pool.bytes = std::max(pool.bytes, unit.gathered_bytes);
+  }
+  return pool;
+}
+
+Pool Layout::SharedGradients(const Options& options) const {
+  Pool pool = {.buffers = options.max_open_passes + 1};
+  for (const UnitLayout& unit : units) {
+    if (!unit.spec.tied) {
+      pool.bytes = std::max(pool.bytes, unit.gradient_count * SizeOf(DType::kF32));
+    }
+  }
+  return pool;
+}
+
+int64_t Layout::WireCount(const Options& options) const {
+  if (options.reduce_dtype == DType::kF32 && !options.reproducible) return 0;
+  return std::ranges::max_element(units, {}, &UnitLayout::gradient_count)->gradient_count;
+}
+
+LocalSlice SliceOf(const FlatLayout& flat, const ParamLayout& param, int rank) {
+  const int64_t shard_begin = flat.shard_count * rank;
+  const int64_t begin = std::max(shard_begin, param.offset);
+  const int64_t end = std::min(shard_begin + flat.shard_count, param.offset + param.count);
+  if (begin >= end) return {};
+  return {begin - param.offset, begin - shard_begin, end - begin};
+}
+
+}  // namespace shard8::fsdp

@@ -1,0 +1,90 @@
+#ifndef SHARD8_FSDP_LAYOUT_H_
+#define SHARD8_FSDP_LAYOUT_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "fsdp/options.h"
+#include "fsdp/spec.h"
+
+namespace shard8::fsdp {
+
+inline constexpr int kMaxInputs = 1 << 16;
+
+// The parameters of one unit that share a type and trainability, padded and cut into equal shards.
+struct FlatLayout {
+  std::string label;  // For collectives.
+  DType dtype = DType::kF32;
+  bool trainable = true;
+  int64_t count = 0;  // With padding.
+  int64_t shard_count = 0;
+  int64_t gathered_offset = 0;  // Bytes into the unit's gathered buffer.
+  int64_t gradient_offset = 0;  // Elements into the unit's full gradient, if trainable.
+};
+
+struct ParamLayout {
+  int flat = 0;
+  int64_t offset = 0;  // Elements into the flat.
+  int64_t count = 0;
+  int product = -1;               // For an FP8 weight.
+  int64_t transposed_offset = 0;  // Its transpose, in bytes into the unit's gathered buffer.
+};
+
+struct Interval {
+  int64_t offset = 0;
+  int64_t count = 0;
+};
+
+struct UnitLayout {
+  UnitSpec spec;
+  std::vector<FlatLayout> flats;
+  std::vector<ParamLayout> params;
+  int first_param = 0;  // In the order of all the model's parameters.
+  int64_t gathered_bytes = 0;
+  int64_t gradient_count = 0;
+  std::vector<Interval> gradient_padding;
+
+  bool has_own_buffer() const {
+    return spec.tied || !spec.reshard_after_forward || !spec.reshard_after_backward;
+  }
+};
+
+struct Pool {
+  int64_t buffers = 0;
+  int64_t bytes = 0;  // Of each.
+};
+
+// Where everything lies. It is the same on all ranks, and allocates no device memory.
+struct Layout {
+  static absl::StatusOr<Layout> Create(absl::Span<const UnitSpec> specs, int ranks);
+
+  // The shared pool of gathered weights, and that of full gradients, which tied units stay out of.
+  Pool SharedWeights(const Options& options) const;
+  Pool SharedGradients(const Options& options) const;
+  // Elements of `reduce_dtype` for gradients that are compressed, or received piece by piece.
+  int64_t WireCount(const Options& options) const;
+
+  std::vector<UnitLayout> units;
+  int param_count = 0;
+  // This rank's shards of all units.
+  int64_t master_count = 0;
+  int64_t gradient_count = 0;
+  int64_t cast_bytes = 0;
+  std::vector<std::string> product_names;
+};
+
+// The part of a parameter that one rank owns, which may be empty.
+struct LocalSlice {
+  int64_t param_offset = 0;
+  int64_t shard_offset = 0;
+  int64_t count = 0;
+};
+
+LocalSlice SliceOf(const FlatLayout& flat, const ParamLayout& param, int rank);
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_LAYOUT_H_

@@ -1,0 +1,68 @@
+#ifndef SHARD8_FSDP_OPTIONS_H_
+#define SHARD8_FSDP_OPTIONS_H_
+
+#include <cstdint>
+#include <optional>
+
+#include "absl/types/span.h"
+#include "device/stream.h"
+#include "fp8/recipe.h"
+#include "fsdp/reduce_hook.h"
+
+namespace shard8::fsdp {
+
+enum class Reduce : uint8_t {
+  kEveryMicrobatch,  // The least memory.
+  kOncePerStep,      // The least traffic. Every rank keeps a whole gradient of the model.
+};
+
+// For a `ShardManager`. They must be the same on all ranks, but for the streams.
+struct Options {
+  // How many units ahead a pass starts gathering. 0 leaves that to `Unshard`.
+  int prefetch_depth = 1;
+  // How many passes may be open at once. The shared pool holds this many gathered units, plus the
+  // prefetch depth, and one more full gradient than this.
+  int max_open_passes = 1;
+  // Whether gradients that are missing when a backward pass closes count as zeros, or are an error.
+  bool allow_unused = false;
+  Reduce reduce = Reduce::kEveryMicrobatch;
+  // What gradients are kept as between microbatches under `kOncePerStep`: FP32 or BF16.
+  DType accumulate_dtype = DType::kF32;
+  // What gradients travel as within a shard group: FP32, or compressed to BF16 or FP16.
+  DType reduce_dtype = DType::kF32;
+  // In place of `DivideAndSum`. The sum across replicas follows it, in FP32.
+  ReduceHook reduce_hook;
+  // Gives gradients and their norm the same bits at any rank count, if each microbatch's own
+  // gradient has them. A unit's backward passes must close in the order of their microbatches.
+  // Replicas, `kOncePerStep`, compression and hooks regroup the sum, and are refused.
+  bool reproducible = false;
+  // For the parameters of type E4M3.
+  fp8::Recipe fp8;
+  // Optional borrowed streams for gathers and reductions.
+  Stream* gather_stream = nullptr;
+  Stream* reduce_stream = nullptr;
+};
+
+// Says what `ShardManager::Create` would refuse on a mesh with this many replicas, if anything.
+absl::Status CheckOptions(const Options& options, int replicas = 1);
+
+// For one step. They must be the same on all ranks.
+struct StepOptions {
+  // Microbatch k goes to rank k modulo the number of ranks, which need not divide this.
+  int global_microbatches = 1;
+  // What the sum of the gradients is divided by. By default it is the number of microbatches that
+  // really ran a backward pass, on all ranks. Pass `global_microbatches` for the nominal number.
+  std::optional<float> divisor;
+};
+
+// For a backward pass that differs from its unit's spec.
+struct BackwardOptions {
+  // How many inputs need a gradient.
+  std::optional<int> inputs;
+  // How often the forward pass used each of the unit's parameters, from 0.
+  absl::Span<const int> uses;
+};
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_OPTIONS_H_

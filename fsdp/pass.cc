@@ -1,0 +1,68 @@
+#include "fsdp/pass.h"
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "fsdp/runtime.h"
+
+namespace shard8::fsdp {
+
+Pass::Pass(std::shared_ptr<PassState> state) : state_(std::move(state)) {}
+
+Pass& Pass::operator=(Pass&& other) noexcept {
+  if (this == &other) return *this;
+  Close().IgnoreError();
+  state_ = std::move(other.state_);
+  return *this;
+}
+
+Pass::~Pass() { Close().IgnoreError(); }
+
+bool Pass::IsOpen() const { return state_ != nullptr && state_->runtime != nullptr; }
+
+bool Pass::CanRead(int index) const {
+  return IsOpen() && !state_->released && index >= 0 && index < std::ssize(state_->layout->params);
+}
+
+View Pass::param(int index) const {
+  return CanRead(index) ? state_->runtime->pool().Param(state_->unit, index) : View{};
+}
+
+Fp8Weight Pass::fp8_weight(int index) const {
+  if (!CanRead(index) || state_->layout->params[index].product < 0) return {};
+  Fp8Weight weight = {state_->runtime->pool().Fp8Param(state_->unit, index),
+                      state_->runtime->store().scaler(),
+                      fp8::ProductId(state_->layout->params[index].product)};
+  if (!state_->trigger.has_value()) weight.tensor.transposed = {};
+  return weight;
+}
+
+Gradient Pass::grad(int index) const {
+  if (!CanRead(index) || !state_->trigger.has_value() ||
+      !state_->layout->spec.params[index].trainable) {
+    return {};
+  }
+  return {state_->GradientOf(index), state_->trigger->arrivals(index) > 0};
+}
+
+absl::Status Pass::CheckBackward() const {
+  if (!IsOpen()) return absl::FailedPreconditionError("a gradient arrived for a closed pass");
+  if (state_->trigger.has_value()) return absl::OkStatus();
+  return state_->Locate(absl::FailedPreconditionError("a gradient arrived in a forward pass"));
+}
+
+absl::Status Pass::GradReady(int index) {
+  ABSL_RETURN_IF_ERROR(CheckBackward());
+  ABSL_RETURN_IF_ERROR(state_->Locate(state_->trigger->ParamArrived(index)));
+  return state_->runtime->NoteArrival(*state_);
+}
+
+absl::Status Pass::InputGradReady(int input) {
+  ABSL_RETURN_IF_ERROR(CheckBackward());
+  ABSL_RETURN_IF_ERROR(state_->Locate(state_->trigger->InputArrived(input)));
+  return state_->runtime->NoteArrival(*state_);
+}
+
+absl::Status Pass::Close() { return IsOpen() ? state_->runtime->Close(*state_) : absl::OkStatus(); }
+
+}  // namespace shard8::fsdp

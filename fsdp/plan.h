@@ -1,0 +1,37 @@
+#ifndef SHARD8_FSDP_PLAN_H_
+#define SHARD8_FSDP_PLAN_H_
+
+#include <array>
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "device/memory.h"
+#include "fsdp/options.h"
+#include "fsdp/spec.h"
+
+namespace shard8::fsdp {
+
+struct PlanShape {
+  int shards = 1;
+  int replicas = 1;
+  int global_microbatches = 1;
+};
+
+// For one rank.
+struct Plan {
+  // Indexed by `Purpose`: the manager's memory, and AdamW's on a rank that owns no padding.
+  std::array<int64_t, kPurposeCount> memory_bytes = {};
+  // Sent in one step whose units run in their order, as a ring would send them.
+  int64_t gather_bytes = 0;
+  int64_t reduce_bytes = 0;
+  int64_t replica_bytes = 0;
+};
+
+// Needs no device and no communicator, so it answers for any number of ranks.
+absl::StatusOr<Plan> PlanShards(absl::Span<const UnitSpec> units, const PlanShape& shape,
+                                const Options& options = {});
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_PLAN_H_

@@ -1,0 +1,41 @@
+// What an optimizer reads.
+
+#ifndef SHARD8_FSDP_RESULTS_H_
+#define SHARD8_FSDP_RESULTS_H_
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "device/view.h"
+#include "fp8/scaler.h"
+#include "fsdp/spec.h"
+
+namespace shard8::fsdp {
+
+// This rank's slice of a parameter, without padding. It may be empty.
+struct ParamShard {
+  const ParamSpec* spec = nullptr;
+  int64_t offset = 0;  // Of its first element in the whole parameter.
+  View weights;        // FP32. Change them only while a `ShardWriter` is open.
+  View gradients;      // FP32, reduced, from the last finished step. Empty if frozen.
+};
+
+// What a finished step found. It is the same on all ranks.
+struct StepResult {
+  int64_t number = 0;   // Counts finished steps, from 1.
+  float grad_norm = 0;  // Over all ranks and parameters.
+  // False if a gradient or an amax was infinite or NaN. The weights should then stay as they are.
+  bool finite = true;
+  int contributions = 0;    // Microbatches that ran a backward pass.
+  std::vector<bool> used;   // Whether any rank produced a gradient, for each `ParamShard`.
+  std::vector<float> sums;  // The values given to `Finish`, added over the ranks.
+  std::vector<fp8::SlotReport> fp8;
+
+  // What to multiply the gradients by so that their norm is at most `max_norm`, as PyTorch does.
+  float ClipFactor(float max_norm) const { return std::min(1.0F, max_norm / (grad_norm + 1e-6F)); }
+};
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_RESULTS_H_

@@ -1,0 +1,68 @@
+#include "fsdp/shard_manager.h"
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "fsdp/runtime.h"
+
+namespace shard8::fsdp {
+
+ShardWriter::ShardWriter(ShardWriter&& other) noexcept
+    : runtime_(std::exchange(other.runtime_, nullptr)), stream_(other.stream_) {}
+
+ShardWriter::~ShardWriter() { Close().IgnoreError(); }
+
+absl::Status ShardWriter::Close() {
+  if (runtime_ == nullptr) return absl::OkStatus();
+  return std::exchange(runtime_, nullptr)->EndWrite(*stream_);
+}
+
+ShardManager::ShardManager(std::unique_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
+
+ShardManager::~ShardManager() = default;
+
+absl::StatusOr<std::unique_ptr<ShardManager>> ShardManager::Create(const comm::Mesh& mesh,
+                                                                   absl::Span<const UnitSpec> units,
+                                                                   const Options& options) {
+  ABSL_ASSIGN_OR_RETURN(auto runtime, Runtime::Create(mesh, units, options));
+  return std::unique_ptr<ShardManager>(new ShardManager(std::move(runtime)));
+}
+
+Device& ShardManager::device() const { return runtime_->mesh().shard->device(); }
+
+absl::StatusOr<Step> ShardManager::BeginStep(const StepOptions& options) {
+  ABSL_RETURN_IF_ERROR(runtime_->BeginStep(options));
+  return Step(*runtime_, options.global_microbatches);
+}
+
+absl::StatusOr<Pass> ShardManager::Evaluate(UnitId unit, Stream& stream) {
+  ABSL_ASSIGN_OR_RETURN(auto state, runtime_->OpenForward(unit, std::nullopt, stream));
+  return Pass(std::move(state));
+}
+
+absl::Status ShardManager::Unshard(UnitId unit) { return runtime_->Unshard(unit); }
+
+absl::Status ShardManager::Reshard(UnitId unit) {
+  ABSL_RETURN_IF_ERROR(runtime_->CheckUnit(unit));
+  runtime_->pool().Reshard(unit.value());
+  return absl::OkStatus();
+}
+
+bool ShardManager::IsUnsharded(UnitId unit) const {
+  return runtime_->CheckUnit(unit).ok() && runtime_->pool().IsUnsharded(unit.value());
+}
+
+absl::Span<const ParamShard> ShardManager::params() const { return runtime_->store().params(); }
+
+const StepResult& ShardManager::last_step() const { return runtime_->last_step(); }
+
+absl::StatusOr<ShardWriter> ShardManager::Write(Stream& stream) {
+  ABSL_RETURN_IF_ERROR(runtime_->BeginWrite(stream));
+  return ShardWriter(*runtime_, stream);
+}
+
+absl::Span<const std::string> ShardManager::fp8_products() const {
+  return runtime_->layout().product_names;
+}
+
+}  // namespace shard8::fsdp

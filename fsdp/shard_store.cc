@@ -1,0 +1,125 @@
+#include "fsdp/shard_store.h"
+
+#include <algorithm>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace shard8::fsdp {
+namespace {
+
+// Elements that are initialised on the host at a time.
+constexpr int64_t kInitChunk = 1 << 20;
+
+// Takes `count` elements off the front of `rest`.
+View Take(View& rest, DType dtype, int64_t count) {
+  const View front = {rest.data, dtype, count};
+  const int64_t taken = front.bytes() / SizeOf(rest.dtype);
+  rest = rest.Slice(taken, rest.count - taken);
+  return front;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Create(Stream& stream, const Layout& layout,
+                                                               comm::Communicator& ranks,
+                                                               const fp8::Recipe& recipe) {
+  ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
+  std::unique_ptr<ShardStore> store(new ShardStore(*kernels, ranks));
+  if (const auto products = static_cast<int>(layout.product_names.size()); products > 0) {
+    ABSL_ASSIGN_OR_RETURN(store->scaler_, fp8::Scaler::Create(stream, products, recipe));
+    ABSL_ASSIGN_OR_RETURN(
+        store->weight_states_,
+        stream.device().Allocate(DType::kU8, products * int64_t{sizeof(fp8::TensorState)},
+                                 Purpose::kCastShards));
+  }
+  ABSL_RETURN_IF_ERROR(store->Allocate(stream, layout));
+  store->FindParams(layout);
+  ABSL_RETURN_IF_ERROR(store->Initialize(stream));
+  return store;
+}
+
+absl::Status ShardStore::Allocate(Stream& stream, const Layout& layout) {
+  Device& device = stream.device();
+  ABSL_ASSIGN_OR_RETURN(masters_,
+                        device.Allocate(DType::kF32, layout.master_count, Purpose::kMasterWeights));
+  ABSL_ASSIGN_OR_RETURN(
+      gradients_, device.Allocate(DType::kF32, layout.gradient_count, Purpose::kGradientShards));
+  ABSL_ASSIGN_OR_RETURN(casts_,
+                        device.Allocate(DType::kU8, layout.cast_bytes, Purpose::kCastShards));
+
+  View masters = masters_.view();
+  View gradients = gradients_.view();
+  View casts = casts_.view();
+  for (const View view : {masters, gradients, casts}) ABSL_RETURN_IF_ERROR(stream.Zero(view));
+  for (const UnitLayout& unit : layout.units) {
+    std::vector<FlatShard>& shards = flats_.emplace_back();
+    for (const FlatLayout& flat : unit.flats) {
+      const View master = Take(masters, DType::kF32, flat.shard_count);
+      shards.push_back(
+          {.master = master,
+           .gradients = Take(gradients, DType::kF32, flat.trainable ? flat.shard_count : 0),
+           .wire = flat.dtype == DType::kF32 ? master : Take(casts, flat.dtype, flat.shard_count)});
+    }
+  }
+  return absl::OkStatus();
+}
+
+void ShardStore::FindParams(const Layout& layout) {
+  for (int index = 0; index < std::ssize(layout.units); ++index) {
+    const UnitLayout& unit = layout.units[index];
+    for (size_t i = 0; i < unit.params.size(); ++i) {
+      const ParamLayout& param = unit.params[i];
+      const ParamSpec& spec = unit.spec.params[i];
+      const FlatShard& shard = flat(index, param.flat);
+      const LocalSlice slice = SliceOf(unit.flats[param.flat], param, ranks_.rank().value());
+      const auto of = [&](View view) { return view.Slice(slice.shard_offset, slice.count); };
+      params_.push_back({.spec = &spec,
+                         .offset = slice.param_offset,
+                         .weights = of(shard.master),
+                         .gradients = spec.trainable ? of(shard.gradients) : View{}});
+      if (param.product >= 0) weight_slices_.push_back({of(shard.master), of(shard.wire)});
+    }
+  }
+}
+
+absl::Status ShardStore::Initialize(Stream& stream) {
+  std::vector<float> values;
+  for (const ParamShard& param : params_) {
+    for (int64_t done = 0; done < param.weights.count; done += kInitChunk) {
+      values.resize(std::min(kInitChunk, param.weights.count - done));
+      const absl::Status status = param.spec->init(param.offset + done, absl::MakeSpan(values));
+      if (!status.ok()) {
+        return {status.code(),
+                absl::StrCat("cannot initialise \"", param.spec->name, "\": ", status.message())};
+      }
+      ABSL_RETURN_IF_ERROR(
+          stream.Upload(values.data(), param.weights.Slice(done, std::ssize(values))));
+    }
+  }
+  return stream.Synchronize();
+}
+
+absl::Status ShardStore::MarkWritten(Stream& stream) {
+  ++version_;
+  return MarkUse(stream);
+}
+
+absl::Status ShardStore::Refresh(Stream& stream) {
+  ABSL_RETURN_IF_ERROR(Guard(stream));
+  if (cast_version_ == version_) return absl::OkStatus();
+  for (const std::vector<FlatShard>& unit : flats_) {
+    for (const FlatShard& shard : unit) {
+      if (SizeOf(shard.wire.dtype) != 2) continue;
+      ABSL_RETURN_IF_ERROR(kernels_.DivideAndCast(stream, shard.master, 1, shard.wire));
+    }
+  }
+  if (scaler_ != nullptr) {
+    ABSL_RETURN_IF_ERROR(
+        scaler_->CastWeightSlices(stream, ranks_, weight_slices_, weight_states()));
+  }
+  cast_version_ = version_;
+  return MarkUse(stream);
+}
+
+}  // namespace shard8::fsdp

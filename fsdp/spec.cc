@@ -1,0 +1,38 @@
+#include "fsdp/spec.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "device/split_mix.h"
+
+namespace shard8::fsdp {
+
+bool UnitSpec::needs_backward() const {
+  return inputs > 0 || std::ranges::any_of(params, &ParamSpec::trainable);
+}
+
+Initializer Constant(float value) {
+  return [value](int64_t /*offset*/, absl::Span<float> values) {
+    std::ranges::fill(values, value);
+    return absl::OkStatus();
+  };
+}
+
+Initializer Normal(uint64_t seed, std::string_view name, float stddev) {
+  uint64_t key = SplitMix(seed, 0);
+  for (const char letter : name) key = SplitMix(key, static_cast<uint8_t>(letter));
+  return [key, stddev](int64_t offset, absl::Span<float> values) {
+    for (float& value : values) {
+      // The Box-Muller transform, on the two halves of one output.
+      const uint64_t bits = SplitMix(key, offset++);
+      const float above_zero = (static_cast<float>(bits >> 32) + 1) * 0x1p-32F;
+      const float turns = static_cast<float>(bits & 0xFFFFFFFFU) * 0x1p-32F;
+      value = stddev * std::sqrt(-2 * std::log(above_zero)) *
+              std::cos(2 * std::numbers::pi_v<float> * turns);
+    }
+    return absl::OkStatus();
+  };
+}
+
+}  // namespace shard8::fsdp

@@ -1,0 +1,68 @@
+// How a model describes its parameters.
+
+#ifndef SHARD8_FSDP_SPEC_H_
+#define SHARD8_FSDP_SPEC_H_
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "device/dtype.h"
+#include "device/id.h"
+
+namespace shard8::fsdp {
+
+// An index into the units given to `ShardManager::Create`.
+using UnitId = Id<struct UnitTag>;
+// A microbatch of one step, counted over all ranks from 0.
+using MicrobatchId = Id<struct MicrobatchTag>;
+
+// Fills host memory with the elements of a parameter from `offset` on, in row-major order. A rank
+// asks only for its own slice.
+using Initializer = std::function<absl::Status(int64_t offset, absl::Span<float> values)>;
+
+Initializer Constant(float value);
+
+// Normal values around 0 that depend only on the seed, the name and the element's index, and so not
+// on how the parameter is sharded.
+Initializer Normal(uint64_t seed, std::string_view name, float stddev);
+
+struct ParamSpec {
+  std::string name;  // Unique in the model.
+  std::vector<int64_t> shape;
+  // What the parameter is gathered and used as; its master copy is always FP32. E4M3 makes it the
+  // weight of an FP8 product, and needs a shape that `fp8::SupportsWeight`.
+  DType dtype = DType::kF32;
+  bool trainable = true;
+  int group = 0;  // For the optimizer.
+  int uses = 1;   // How often a backward pass produces its gradient.
+  Initializer init;
+};
+
+// Parameters that are gathered together. Declare units in the order of the forward pass, which is
+// the order of prefetching.
+struct UnitSpec {
+  std::string name;
+  std::vector<ParamSpec> params;
+  // How many inputs need a gradient. The weights are read until those exist.
+  int inputs = 1;
+  // A unit that stays gathered after either pass has a buffer of its own, outside the shared pool.
+  bool reshard_after_forward = true;
+  bool reshard_after_backward = true;
+  // For weights that several places in the model use: count those in `ParamSpec::uses`. Open tied
+  // units in their order before the others of a forward or backward, and close them in reverse
+  // after them, as `Step::Idle` does. Each has its own buffers, and its own `max_open_passes`.
+  bool tied = false;
+
+  // False for a frozen unit with nothing to train before it. `Step::Idle` skips its backward pass,
+  // so the model must too.
+  bool needs_backward() const;
+};
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_SPEC_H_

@@ -1,0 +1,44 @@
+#ifndef SHARD8_FSDP_TRIGGER_H_
+#define SHARD8_FSDP_TRIGGER_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "fsdp/spec.h"
+
+namespace shard8::fsdp {
+
+// The counter of one unit and microbatch. Its target is fixed when it is made. It fires on the last
+// expected arrival, whatever the order.
+class ReshardTrigger {
+ public:
+  // Expects each trainable parameter `uses[i]` times, or as its spec says if `uses` is empty.
+  ReshardTrigger(const UnitSpec& unit, absl::Span<const int> uses, int inputs);
+
+  // An unknown or surplus arrival is an error, and counts for nothing.
+  absl::Status ParamArrived(int param);
+  absl::Status InputArrived(int input);
+
+  bool fired() const { return remaining_ == 0; }
+  int arrivals(int param) const { return arrived_[param]; }
+
+  // As in "2 gradients missing (mlp.up_proj.weight, input 0)".
+  std::string DescribeMissing() const;
+
+ private:
+  int params() const { return static_cast<int>(unit_->params.size()); }
+  std::string NameOf(int index) const;
+  absl::Status Arrive(int index);
+
+  const UnitSpec* unit_;
+  std::vector<int> expected_;  // Parameters, then inputs.
+  std::vector<int> arrived_;
+  int64_t remaining_ = 0;
+};
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_TRIGGER_H_
