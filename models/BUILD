@@ -1,0 +1,78 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//third_party:cuda.bzl", "if_cuda")
+
+cc_library(
+    name = "llama",
+    srcs = [
+        "arena.h",
+        "linear.cc",
+        "linear.h",
+        "llama.cc",
+        "llama_config.cc",
+        "llama_layers.cc",
+        "llama_layers.h",
+        "llama_spec.cc",
+        "workspace.cc",
+        "workspace.h",
+    ],
+    hdrs = [
+        "llama.h",
+        "llama_config.h",
+        "llama_spec.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":input_file",
+        ":kernels",
+        "//device",
+        "//fp8",
+        "//fsdp",
+        "//models/cpu",
+        "//third_party:absl",
+        "//third_party:json",
+    ] + if_cuda(["//models/cuda"]),
+)
+
+cc_library(
+    name = "safetensors",
+    srcs = ["safetensors.cc"],
+    hdrs = ["safetensors.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":input_file",
+        "//fsdp",
+        "//third_party:absl",
+        "//third_party:json",
+    ],
+)
+
+cc_library(
+    name = "input_file",
+    srcs = ["input_file.cc"],
+    hdrs = ["input_file.h"],
+    visibility = ["//tools:__subpackages__"],
+    deps = ["//third_party:absl"],
+)
+
+cc_library(
+    name = "kernels",
+    hdrs = ["kernels.h"],
+    visibility = [
+        "//models:__subpackages__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        "//device",
+        "//device:back_ends",
+        "//third_party:absl",
+    ],
+)
+
+filegroup(
+    name = "text",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    visibility = ["//tools/train:__pkg__"],
+)

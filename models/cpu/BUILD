@@ -1,0 +1,17 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "cpu",
+    srcs = [
+        "attention.cc",
+        "attention.h",
+        "kernels.cc",
+        "softmax-inl.h",
+    ],
+    visibility = ["//models:__pkg__"],
+    deps = [
+        "//device/cpu:kernel_support",
+        "//models:kernels",
+    ],
+    alwayslink = True,
+)

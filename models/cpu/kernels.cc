@@ -1,0 +1,245 @@
+#include "models/kernels.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "device/cpu/targets.h"
+#include "device/cpu/workers.h"
+#include "models/cpu/attention.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "models/cpu/kernels.cc"
+#include "hwy/foreach_target.h"
+// Per-target headers come after foreach_target.h.
+#include "models/cpu/softmax-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shard8::models::HWY_NAMESPACE {
+namespace {
+
+using cpu::Range;
+using cpu::Workers;
+
+// Calls `body(T{}, row, part)` for each row, on the stream's threads.
+template <typename Body>
+HWY_INLINE void ForEachRow(Stream& stream, DType dtype, int64_t rows, int64_t cols,
+                           const Body& body) {
+  Workers::Of(stream).ForRows(rows, cols, [&](Range range) HWY_ATTR {
+    WithActivationType(dtype, [&](auto type) SHARD8_LAMBDA {
+      for (int64_t row = range.begin; row < range.end; ++row) body(type, row, range.part);
+    });
+  });
+}
+
+template <typename T>
+HWY_INLINE void AddTo(float* to, const T* from, int64_t count) {
+  ForVectors(count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+    Store(hn::Add(Load(to + i, n), Load(from + i, n)), to + i, n);
+  });
+}
+
+template <typename T>
+HWY_INLINE float InverseRms(const T* x, int64_t width, float epsilon) {
+  return 1 / std::sqrt(Dot(x, x, width) / static_cast<float>(width) + epsilon);
+}
+
+// With u = x / rms and g = dy * weight: dx = (g - u * mean(g * u)) / rms, and dweight += dy * u.
+template <typename T>
+HWY_INLINE void RmsNormRowBackward(const RmsNormGradientArgs& args, int64_t row, float* dweight) {
+  const int64_t width = args.weight.count;
+  const T* weight = args.weight.as<T>();
+  const T* x = args.x.as<T>() + row * width;
+  const T* dy = args.dy.as<T>() + row * width;
+  T* dx = args.dx.as<T>() + row * width;
+  const Floats inverse = Splat(InverseRms(x, width, args.epsilon));
+  Floats sum = hn::Zero(kF);
+  ForVectors(width, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+    const Floats product = hn::Mul(Load(dy + i, n), hn::Mul(Load(x + i, n), inverse));
+    sum = hn::MulAdd(product, Load(weight + i, n), sum);
+    Store(hn::Add(Load(dweight + i, n), product), dweight + i, n);
+  });
+  const Floats mean = Splat(hn::ReduceSum(kF, sum) / static_cast<float>(width));
+  ForVectors(width, [=, add = args.add_to_dx](int64_t i, int64_t n) SHARD8_LAMBDA {
+    const Floats g = hn::Mul(Load(dy + i, n), Load(weight + i, n));
+    const Floats own = hn::Mul(hn::NegMulAdd(hn::Mul(Load(x + i, n), inverse), mean, g), inverse);
+    Store(add ? hn::Add(Load(dx + i, n), own) : own, dx + i, n);
+  });
+}
+
+template <typename T>
+HWY_INLINE void RotateHeads(T* row, int64_t heads, int64_t half, const float* angles, float sign) {
+  ForVectors(half, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+    const Floats cos = Load(angles + i, n);
+    const Floats sin = hn::Mul(Load(angles + half + i, n), Splat(sign));
+    for (T* x = row + i; x < row + heads * 2 * half; x += 2 * half) {
+      const Floats first = Load(x, n);
+      const Floats second = Load(x + half, n);
+      Store(hn::Sub(hn::Mul(first, cos), hn::Mul(second, sin)), x, n);
+      Store(hn::Add(hn::Mul(second, cos), hn::Mul(first, sin)), x + half, n);
+    }
+  });
+}
+
+HWY_INLINE Floats Sigmoid(Floats x) {
+  const Floats small = ExpOfNegative(hn::Neg(hn::Abs(x)));
+  return hn::Div(hn::IfNegativeThenElse(x, small, Splat(1)), hn::Add(Splat(1), small));
+}
+
+class VectorKernels final : public Kernels {
+ public:
+  absl::Status Embed(Stream& /*stream*/, View tokens, View table, View y) const override {
+    const int64_t width = y.count / tokens.count;
+    for (int64_t row = 0; row < tokens.count; ++row) {
+      const View from = table.Slice(tokens.as<uint32_t>()[row] * width, width);
+      std::memcpy(y.Slice(row * width, width).data, from.data, from.bytes());
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status EmbedBackward(Stream& stream, const EmbeddingGradientArgs& args) const override {
+    if (!args.accumulate) {
+      ABSL_RETURN_IF_ERROR(stream.Zero(args.table_gradient));
+    }
+    const int64_t width = args.dy.count / args.tokens.count;
+    WithActivationType(args.dy.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
+      for (int64_t row = 0; row < args.tokens.count; ++row) {
+        const int64_t token = args.tokens.as<uint32_t>()[row];
+        if (token == args.pad_token) continue;
+        AddTo(args.table_gradient.as<float>() + token * width, args.dy.as<T>() + row * width,
+              width);
+      }
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status RmsNorm(Stream& stream, View x, View weight, float epsilon, View y) const override {
+    const int64_t width = weight.count;
+    ForEachRow(stream, x.dtype, x.count / width, width,
+               [&]<typename T>(T, int64_t row, int /*part*/) SHARD8_LAMBDA {
+                 const T* in = x.as<T>() + row * width;
+                 T* out = y.as<T>() + row * width;
+                 const Floats inverse = Splat(InverseRms(in, width, epsilon));
+                 ForVectors(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+                   const Floats unit = hn::Mul(Load(in + i, n), inverse);
+                   Store(hn::Mul(unit, Load(weight.as<T>() + i, n)), out + i, n);
+                 });
+               });
+    return absl::OkStatus();
+  }
+
+  absl::Status RmsNormBackward(Stream& stream, const RmsNormGradientArgs& args) const override {
+    const int64_t width = args.weight.count;
+    const int64_t stride = RoundUp(width, 16);
+    const int parts = Workers::Of(stream).size();
+    ABSL_ASSIGN_OR_RETURN(const View sums, stream.Scratch(DType::kF32, parts * stride));
+    ABSL_RETURN_IF_ERROR(stream.Zero(sums));
+    ForEachRow(stream, args.x.dtype, args.x.count / width, width,
+               [&]<typename T>(T, int64_t row, int part) SHARD8_LAMBDA {
+                 RmsNormRowBackward<T>(args, row, sums.as<float>() + part * stride);
+               });
+    if (!args.accumulate) {
+      ABSL_RETURN_IF_ERROR(stream.Zero(args.weight_gradient));
+    }
+    for (int part = 0; part < parts; ++part) {
+      AddTo(args.weight_gradient.as<float>(), sums.as<float>() + part * stride,
+            args.weight_gradient.count);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Rope(Stream& stream, const AttentionShape& shape, const float* table, bool inverse,
+                    View q, View k) const override {
+    const int64_t dim = shape.head_dim;
+    const float sign = inverse ? -1 : 1;
+    ForEachRow(stream, q.dtype, shape.sequences * shape.length, shape.heads * dim,
+               [&]<typename T>(T, int64_t row, int /*part*/) SHARD8_LAMBDA {
+                 const float* angles = table + row % shape.length * dim;
+                 RotateHeads(q.as<T>() + row * shape.heads * dim, shape.heads, dim / 2, angles,
+                             sign);
+                 RotateHeads(k.as<T>() + row * shape.key_heads * dim, shape.key_heads, dim / 2,
+                             angles, sign);
+               });
+    return absl::OkStatus();
+  }
+
+  absl::Status Attention(Stream& stream, const AttentionShape& shape, const Qkv& in,
+                         View y) const override {
+    return CpuAttention(stream, shape, in, y, nullptr);
+  }
+
+  absl::Status AttentionBackward(Stream& stream, const AttentionShape& shape, const Qkv& in,
+                                 View dy, const Qkv& gradients) const override {
+    return CpuAttention(stream, shape, in, dy, &gradients);
+  }
+
+  absl::Status SwiGlu(Stream& stream, View gate, View up, View y) const override {
+    WithActivationType(y.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
+      ForElements(stream, y.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+        const Floats g = Load(gate.as<T>() + i, n);
+        Store(hn::Mul(hn::Mul(g, Sigmoid(g)), Load(up.as<T>() + i, n)), y.as<T>() + i, n);
+      });
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status SwiGluBackward(Stream& stream, View dy, View gate, View up) const override {
+    WithActivationType(dy.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
+      ForElements(stream, dy.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+        const Floats g = Load(gate.as<T>() + i, n);
+        const Floats sigmoid = Sigmoid(g);
+        const Floats scaled = hn::Mul(Load(dy.as<T>() + i, n), sigmoid);
+        const Floats slope = hn::MulAdd(g, hn::Sub(Splat(1), sigmoid), Splat(1));
+        Store(hn::Mul(hn::Mul(scaled, Load(up.as<T>() + i, n)), slope), gate.as<T>() + i, n);
+        Store(hn::Mul(scaled, g), up.as<T>() + i, n);
+      });
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status CrossEntropy(Stream& stream, const CrossEntropyArgs& args) const override {
+    const int64_t rows = args.targets.count;
+    const int64_t width = args.logits.count / rows;
+    const int64_t stride = RoundUp(width, 16);
+    std::vector<double> losses(Workers::Of(stream).size());
+    ABSL_ASSIGN_OR_RETURN(const View scratch,
+                          stream.Scratch(DType::kF32, std::ssize(losses) * stride));
+    ForEachRow(stream, args.logits.dtype, rows, width,
+               [&]<typename T>(T, int64_t row, int part) SHARD8_LAMBDA {
+                 T* logits = args.logits.as<T>() + row * width;
+                 float* exps = scratch.as<float>() + part * stride;
+                 const int64_t target = args.targets.as<uint32_t>()[row];
+                 const auto [max, sum] = Exponentiate(logits, width, exps);
+                 losses[part] += std::log(sum) + (max - hn::GetLane(Load(logits + target, 1)));
+                 exps[target] -= sum;
+                 const Floats scale = Splat(1 / (sum * static_cast<float>(rows)));
+                 ForVectors(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+                   Store(hn::Mul(Load(exps + i, n), scale), logits + i, n);
+                 });
+               });
+    *args.loss += static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) /
+                                     static_cast<double>(rows));
+    return absl::OkStatus();
+  }
+};
+
+const Kernels* GetKernels() {
+  static const VectorKernels kKernels;
+  return &kKernels;
+}
+
+}  // namespace
+}  // namespace shard8::models::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shard8::models {
+
+HWY_EXPORT(GetKernels);
+const Kernels* CpuKernels() { return HWY_DYNAMIC_DISPATCH(GetKernels)(); }
+
+}  // namespace shard8::models
+#endif

@@ -1,0 +1,61 @@
+// Exponentials and row maxima. Highway includes this file once for each instruction set.
+
+#if defined(SHARD8_MODELS_CPU_SOFTMAX_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARD8_MODELS_CPU_SOFTMAX_INL_H_
+#undef SHARD8_MODELS_CPU_SOFTMAX_INL_H_
+#else
+#define SHARD8_MODELS_CPU_SOFTMAX_INL_H_
+#endif
+
+#include <cstdint>
+#include <limits>
+
+#include "device/cpu/simd-inl.h"
+#include "hwy/contrib/math/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shard8::models::HWY_NAMESPACE {
+
+using namespace cpu::HWY_NAMESPACE;
+
+// For x <= 0. Keeps NaN, and gives zero below e^-60, since subnormals would slow later products.
+HWY_INLINE Floats ExpOfNegative(Floats x) {
+  const Floats floor = Splat(-60.0F);
+  return hn::IfThenElse(hn::Ge(x, floor), hn::Exp(kF, hn::Max(x, floor)),
+                        hn::IfThenElseZero(hn::IsNaN(x), x));
+}
+
+struct SoftmaxSums {
+  float max = 0;
+  float sum = 0;
+};
+
+// Writes exp(x - max) of a row to `to`, which may be the row.
+template <typename T>
+HWY_INLINE SoftmaxSums Exponentiate(const T* row, int64_t count, float* to) {
+  Floats largest = Splat(std::numeric_limits<float>::lowest());
+  ForVectors(count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+    largest = hn::Max(largest, hn::IfThenElse(hn::FirstN(kF, n), Load(row + i, n), largest));
+  });
+  const float max = hn::ReduceMax(kF, largest);
+  Floats sum = hn::Zero(kF);
+  ForVectors(count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+    const Floats value = ExpOfNegative(hn::Sub(Load(row + i, n), Splat(max)));
+    sum = hn::Add(sum, hn::IfThenElseZero(hn::FirstN(kF, n), value));
+    Store(value, to + i, n);
+  });
+  return {max, hn::ReduceSum(kF, sum)};
+}
+
+template <typename A, typename B>
+HWY_INLINE float Dot(const A* a, const B* b, int64_t count) {
+  Floats sum = hn::Zero(kF);
+  ForVectors(count, [&](int64_t i, int64_t n)
+                        SHARD8_LAMBDA { sum = hn::MulAdd(Load(a + i, n), Load(b + i, n), sum); });
+  return hn::ReduceSum(kF, sum);
+}
+
+}  // namespace shard8::models::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // SHARD8_MODELS_CPU_SOFTMAX_INL_H_

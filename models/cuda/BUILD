@@ -1,0 +1,11 @@
+load("//third_party:cuda.bzl", "cuda_kernels")
+
+cuda_kernels(
+    name = "cuda",
+    srcs = glob([
+        "*.cu",
+        "*.h",
+    ]),
+    visibility = ["//models:__pkg__"],
+    deps = ["//models:kernels"],
+)

@@ -1,0 +1,108 @@
+#ifndef SHARD8_MODELS_LLAMA_LAYERS_H_
+#define SHARD8_MODELS_LLAMA_LAYERS_H_
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "absl/status/statusor.h"
+#include "fp8/linear.h"
+#include "fsdp/pass.h"
+#include "models/arena.h"
+#include "models/kernels.h"
+#include "models/linear.h"
+#include "models/llama_config.h"
+#include "models/llama_spec.h"
+
+namespace shard8::models {
+
+enum BlockParam : uint8_t {
+  kAttentionNorm,
+  kQuery,
+  kKey,
+  kValue,
+  kOutput,
+  kMlpNorm,
+  kGate,
+  kUp,
+  kDown,
+  kBlockParams,
+};
+enum HeadParam : uint8_t { kFinalNorm, kHead };
+
+constexpr bool RunsInFp8(Precision precision, int64_t out, int64_t in) {
+  return precision == Precision::kFp8 && fp8::SupportsWeight(out, in);
+}
+
+// What a block's backward pass needs from its forward pass, beside its input.
+struct BlockActivations {
+  LinearInput attention_in, attention_out, mlp_in, mlp_hidden;
+  Qkv qkv;
+  View middle, gate, up;
+};
+
+// The forward and backward computation of each kind of unit, and the temporaries that they share.
+// Views may be longer than the batch needs.
+class LlamaLayers {
+ public:
+  // One unit's turn with one batch.
+  struct Call {
+    Stream& stream;
+    fsdp::Pass& pass;
+    int64_t sequences = 0;
+    int64_t length = 0;
+    bool trains_without_backward = false;
+
+    int64_t tokens() const { return sequences * length; }
+  };
+
+  // Allocates from `arena`, whose status the caller checks.
+  LlamaLayers(const Kernels* kernels, const LlamaConfig& config, Precision precision,
+              int64_t max_sequences, int64_t max_length, Arena& arena);
+  absl::Status UploadRopeTable(Stream& stream) const;
+
+  View NewResidual() { return New(config_.hidden_size); }
+  BlockActivations NewBlockActivations();
+
+  absl::Status Embed(const Call& call, View tokens, View y) const;
+  absl::Status EmbedBackward(const Call& call, View tokens, View dy) const;
+
+  absl::Status Block(const Call& call, View x, const BlockActivations& saved, View y) const;
+  // Replaces the gradient of the block's output by that of its input.
+  absl::Status BlockBackward(const Call& call, View x, const BlockActivations& saved,
+                             View gradient) const;
+
+  // Returns the logits. The backward expects their gradient in their place.
+  // `tied` is the embedding's pass if that holds the head's weight, and else null.
+  absl::StatusOr<View> Head(const Call& call, const fsdp::Pass* tied, View x) const;
+  absl::Status HeadBackward(const Call& call, fsdp::Pass* tied, View x, View dx) const;
+
+ private:
+  View New(int64_t width) { return arena_.New(ActivationType(precision_), max_tokens_ * width); }
+  fp8::Tensor NewCast(int64_t width);
+  LinearInput NewInput(int64_t width, std::initializer_list<int64_t> outputs);
+
+  AttentionShape ShapeOf(const Call& call) const;
+  absl::Status Norm(const Call& call, int param, View x, const LinearInput& y) const;
+  absl::Status NormBackward(const Call& call, int param, View x, View dx, bool add) const;
+  absl::Status Backward(const Call& call, const LinearInput& x,
+                        absl::Span<const LinearOutput> outputs) const;
+
+  const Kernels* kernels_;
+  const LlamaConfig config_;
+  const Precision precision_;
+  const int64_t max_length_;
+  const int64_t max_tokens_;
+  Arena& arena_;
+
+  View rope_table_;
+  // An input of FP8 products on its way to the cast, or the gradient of any product's input.
+  View passing_;
+  fp8::Tensor passing_cast_;
+  Qkv qkv_gradients_;
+  LinearInput head_in_;
+  View logits_;
+};
+
+}  // namespace shard8::models
+
+#endif  // SHARD8_MODELS_LLAMA_LAYERS_H_

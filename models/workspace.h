@@ -1,0 +1,18 @@
+// How far a stream's scratch grows under the Llama's kernels. The estimates need neither back end
+// to be linked, and tests hold them to what the back ends allocate.
+
+#ifndef SHARD8_MODELS_WORKSPACE_H_
+#define SHARD8_MODELS_WORKSPACE_H_
+
+#include <cstdint>
+
+#include "models/llama.h"
+
+namespace shard8::models {
+
+int64_t CpuWorkspaceBytes(const LlamaConfig& config, const LlamaOptions& options, int threads);
+int64_t GpuWorkspaceBytes(const LlamaConfig& config, const LlamaOptions& options);
+
+}  // namespace shard8::models
+
+#endif  // SHARD8_MODELS_WORKSPACE_H_
