@@ -1,0 +1,76 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+
+package(default_testonly = True)
+
+cc_library(
+    name = "benchmarks",
+    srcs = ["benchmarks.cc"],
+    hdrs = ["benchmarks.h"],
+    visibility = ["//tests/cuda_sim:__pkg__"],
+    deps = [
+        "//comm/threads",
+        "//device:split_mix",
+        "//device/cuda:unlinked",
+        "//fp8",
+        "//models:llama",
+        "//tests/cuda:bare_product",
+        "//tests/support:expect",
+        "//third_party:absl",
+        "//tools/train:parts",
+    ],
+)
+
+cc_binary(
+    name = "gpu_benchmarks",
+    srcs = ["main.cc"],
+    deps = [
+        ":benchmarks",
+        "//device/cuda",
+    ],
+)
+
+cc_binary(
+    name = "gpu_tests",
+    deps = [
+        "//comm/nccl",
+        "//tests/comm:conformance_suite",
+        "//tests/comm:threads_suite",
+        "//tests/cuda:cuda_suite",
+        "//tests/device:device_suite",
+        "//tests/fp8:fp8_suite",
+        "//tests/fp8:vendor_suite",
+        "//tests/fsdp:fsdp_suite",
+        "//tests/models:kernels_suite",
+        "//tests/support:cuda_back_end",
+        "//tests/train:parity_suite",
+        "//tests/train:plan_suite",
+        "//tests/train:reproducible_suite",
+    ],
+)
+
+BINARIES = [
+    ":gpu_benchmarks",
+    ":gpu_tests",
+    "//tools/train",
+]
+
+genrule(
+    name = "archive",
+    srcs = BINARIES + [
+        "pack.sh",
+        "run.sh",
+        "//tests/train:fixtures",
+    ],
+    outs = ["gpu_check.tar.gz"],
+    cmd = "$(location pack.sh) $@ $(location run.sh) tests/train/parity " +
+          " ".join(["$(location %s)" % binary for binary in BINARIES]),
+    visibility = ["//tools:__pkg__"],
+)
+
+sh_test(
+    name = "archive_test",
+    size = "small",
+    srcs = ["archive_test.sh"],
+    args = ["$(rootpath :archive)"],
+    data = [":archive"],
+)

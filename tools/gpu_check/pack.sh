@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# usage: pack.sh ARCHIVE SCRIPT FIXTURES_FOLDER BINARY...
+set -euo pipefail
+
+stage=$(mktemp -d)
+trap 'rm -rf "$stage"' EXIT
+root=$stage/gpu_check
+mkdir -p "$root/bin" "$root/lib" "$root/tests/train"
+install "$2" "$root/run"
+cp -rL "$3" "$root/tests/train/"
+install "${@:4}" "$root/bin"
+
+# All that comes from the pinned environment, which is where oneDNN is; nothing of NVIDIA's or the
+# system's.
+needed=$(ldd "${@:4}" | awk '$2 == "=>" { print $3 }' | sed 's|\(/\.\)*/|/|g' | sort -u)
+environment=$(dirname "$(grep -m1 /libdnnl <<<"$needed")")
+grep -F "$environment/" <<<"$needed" | xargs install -t "$root/lib"
+
+tar -C "$stage" --sort=name --mtime=@0 --owner=0 --group=0 -c gpu_check | gzip -n >"$1"

@@ -1,0 +1,126 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("//third_party:cuda.bzl", "if_cuda")
+
+cc_binary(
+    name = "train",
+    srcs = [
+        "built_in_text.cc",
+        "built_in_text.h",
+        "main.cc",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":flags",
+        ":trainer",
+        "//third_party:absl",
+    ],
+)
+
+cc_library(
+    name = "trainer",
+    srcs = [
+        "console.cc",
+        "console.h",
+        "sample.cc",
+        "sample.h",
+        "trainer.cc",
+    ],
+    hdrs = [
+        "options.h",
+        "trainer.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":parts",
+        "//comm",
+        "//device:split_mix",
+        "//models:llama",
+        "//third_party:absl",
+    ] + if_cuda([
+        ":cuda_ranks",
+        "//comm/nccl",
+    ]),
+)
+
+cc_library(
+    name = "parts",
+    srcs = [
+        "dataset.cc",
+        "job.cc",
+        "local_ranks.cc",
+        "machine.cc",
+        "options.cc",
+        "rank_trainer.cc",
+        "records.cc",
+        "run_folder.cc",
+    ],
+    hdrs = [
+        "dataset.h",
+        "job.h",
+        "local_ranks.h",
+        "machine.h",
+        "options.h",
+        "rank_trainer.h",
+        "records.h",
+        "run_folder.h",
+    ],
+    visibility = [
+        "//tests:__subpackages__",
+        "//tools:__subpackages__",
+    ],
+    deps = [
+        "//comm/threads",
+        "//device:split_mix",
+        "//device/cpu",
+        "//fsdp",
+        "//models:input_file",
+        "//models:llama",
+        "//models:safetensors",
+        "//third_party:absl",
+        "//third_party:json",
+    ],
+)
+
+cc_library(
+    name = "cuda_ranks",
+    srcs = ["cuda_ranks.cc"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        ":parts",
+        "//comm/nccl:unlinked",
+        "//comm/threads",
+        "//device/cuda:unlinked",
+        "//third_party:absl",
+    ],
+    alwayslink = True,
+)
+
+cc_library(
+    name = "flags",
+    srcs = ["flags.cc"],
+    hdrs = ["flags.h"],
+    visibility = ["//tools:__subpackages__"],
+    deps = [
+        ":parts",
+        "//third_party:absl",
+    ],
+)
+
+genrule(
+    name = "built_in_text",
+    srcs = [
+        "//:text",
+        "//comm:text",
+        "//device:text",
+        "//fp8:text",
+        "//fsdp:text",
+        "//models:text",
+    ],
+    outs = ["built_in_text.cc"],
+    cmd = r"""{
+      echo '#include "tools/train/built_in_text.h"'
+      echo 'static constexpr char kText[] ='
+      cat $(SRCS) | od -An -v -to1 | sed 's/ /\\/g; s/.*/"&"/'
+      echo '; std::string_view shard8::train::BuiltInText() { return {kText, sizeof(kText) - 1}; }'
+    } >$@""",
+)

@@ -1,0 +1,92 @@
+#include "tools/train/console.h"
+
+#include <set>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
+
+namespace shard8::train {
+namespace {
+
+std::string Mebibytes(int64_t bytes) {
+  return absl::StrFormat("%10.1f MiB", static_cast<double>(bytes) / (1 << 20));
+}
+
+// As in "k_proj [24, 64]", once for all blocks.
+std::set<std::string> LayersNotInFp8(const Job& job) {
+  std::set<std::string> layers;
+  for (const fsdp::ParamSpec& param : job.units[1].params) {
+    if (param.shape.size() != 2 || IsFp8(param.dtype)) continue;
+    const std::vector<std::string_view> parts = absl::StrSplit(param.name, '.');
+    layers.insert(
+        absl::StrCat(parts[parts.size() - 2], " [", absl::StrJoin(param.shape, ", "), "]"));
+  }
+  return layers;
+}
+
+}  // namespace
+
+void Console::EndLine() {
+  if (std::exchange(line_is_open_, false)) out_ << '\n' << std::flush;
+}
+
+void Console::Say(std::string_view text) {
+  EndLine();
+  out_ << Printable(text) << '\n' << std::flush;
+}
+
+void Console::DescribeRun(const Job& job, const Device& device, std::string_view placement) {
+  const Options& options = job.options;
+  Say(absl::StrFormat("Model: %s, %.2fM parameters, in %s", options.model,
+                      static_cast<double>(job.config.parameter_count()) / 1e6, options.precision));
+  Say(absl::StrFormat("Data: %s, %d tokens",
+                      options.data.empty() ? "shard8's own docs and sources" : options.data,
+                      job.data.text().size()));
+  Say(absl::StrFormat("Ranks: %d, %s %s", options.ranks, placement, device.description()));
+  Say("Memory per rank:");
+  const MemoryStats memory = device.memory_stats();
+  for (int purpose = 0; purpose < kPurposeCount; ++purpose) {
+    Say(absl::StrFormat("  %-17s%s", Name(static_cast<Purpose>(purpose)),
+                        Mebibytes(memory.bytes_by_purpose[purpose])));
+  }
+  Say(absl::StrFormat("  %-17s%s", "total", Mebibytes(memory.bytes)));
+  if (const auto layers = LayersNotInFp8(job); options.precision == "fp8" && !layers.empty()) {
+    Say(absl::StrCat("Note: FP8 needs sizes that are multiples of 16, so these run in bf16: ",
+                     absl::StrJoin(layers, ", ")));
+  }
+  if (options.seq_len > job.config.max_position_embeddings) {
+    Say(absl::StrCat("Note: --seq_len is above the model's max_position_embeddings of ",
+                     job.config.max_position_embeddings));
+  }
+}
+
+void Console::ShowProgress(const StepMetrics& metrics, int64_t steps) {
+  const absl::Time now = absl::Now();
+  if (metrics.step == 1) first_step_end_ = now;
+  const bool keep = metrics.step == steps || metrics.skipped || metrics.val_loss.has_value();
+  const absl::Duration pause = is_terminal_ ? absl::Milliseconds(100) : absl::Seconds(2);
+  if (!keep && now - last_shown_ < pause) return;
+  last_shown_ = now;
+
+  std::string line = absl::StrFormat("step %d/%d  loss %.4f  %.0f tokens/s", metrics.step, steps,
+                                     metrics.loss, metrics.tokens_per_s);
+  if (metrics.step > 1 && metrics.step < steps) {
+    const absl::Duration left =
+        (now - first_step_end_) / (metrics.step - 1) * (steps - metrics.step);
+    absl::StrAppend(&line, "  ", absl::Ceil(left, absl::Seconds(1)), " left");
+  }
+  if (metrics.val_loss.has_value()) {
+    absl::StrAppendFormat(&line, "  val_loss %.4f", *metrics.val_loss);
+  }
+  if (metrics.skipped) line += "  skipped: a gradient or an amax is not finite";
+  out_ << (is_terminal_ ? "\r\x1b[K" : "") << line << std::flush;
+  line_is_open_ = true;
+  if (keep || !is_terminal_) EndLine();
+}
+
+}  // namespace shard8::train

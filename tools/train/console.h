@@ -1,0 +1,40 @@
+#ifndef SHARD8_TOOLS_TRAIN_CONSOLE_H_
+#define SHARD8_TOOLS_TRAIN_CONSOLE_H_
+
+#include <cstdint>
+#include <ostream>
+#include <string_view>
+
+#include "absl/time/time.h"
+#include "device/device.h"
+#include "tools/train/job.h"
+#include "tools/train/records.h"
+
+namespace shard8::train {
+
+// Not thread-safe.
+//
+// What a run tells the person who watches it.
+class Console {
+ public:
+  // On a terminal, progress rewrites one line.
+  Console(std::ostream& out, bool is_terminal) : out_(out), is_terminal_(is_terminal) {}
+
+  void Say(std::string_view text);
+  void DescribeRun(const Job& job, const Device& device, std::string_view placement);
+  void ShowProgress(const StepMetrics& metrics, int64_t steps);
+
+  // Moves past a progress line that would be rewritten, so that other output can follow.
+  void EndLine();
+
+ private:
+  std::ostream& out_;
+  bool is_terminal_;
+  bool line_is_open_ = false;
+  absl::Time first_step_end_;
+  absl::Time last_shown_;
+};
+
+}  // namespace shard8::train
+
+#endif  // SHARD8_TOOLS_TRAIN_CONSOLE_H_

@@ -1,0 +1,30 @@
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+#include "comm/nccl/nccl_communicator.h"
+#include "comm/threads/threads.h"
+#include "device/cuda/cuda_device.h"
+#include "tools/train/local_ranks.h"
+
+namespace shard8::train {
+
+absl::StatusOr<LocalRanks> CreateCudaRanks(int count, const comm::Options& options) {
+  ABSL_ASSIGN_OR_RETURN(const int gpus, cuda::CountDevices());
+  if (gpus > 1 && count > gpus) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%d ranks need a GPU each, but there are %d; to share one, set CUDA_VISIBLE_DEVICES to it",
+        count, gpus));
+  }
+  const bool one_gpu = gpus == 1 || count == 1;
+  LocalRanks ranks;
+  for (int rank = 0; rank < count; ++rank) {
+    ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(),
+                          cuda::CreateDevice({.ordinal = one_gpu ? 0 : rank}));
+  }
+  ranks.placement = one_gpu ? "on one" : "each on its own";
+  const auto connect =
+      one_gpu ? comm::threads::CreateCommunicators : comm::nccl::CreateCommunicators;
+  ABSL_ASSIGN_OR_RETURN(ranks.communicators, connect(ranks.DevicePointers(), options));
+  return ranks;
+}
+
+}  // namespace shard8::train

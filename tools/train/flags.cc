@@ -1,0 +1,128 @@
+#include "tools/train/flags.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <iostream>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/reflection.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+
+using shard8::train::Options;
+
+ABSL_FLAG(std::string, model, Options().model,
+          "tiny, small, wide, a Hugging Face config.json, or a folder with that and safetensors");
+ABSL_FLAG(std::string, data, Options().data,
+          "A text file; a byte is a token. By default, shard8's own docs and sources");
+ABSL_FLAG(std::string, val_data, Options().val_data,
+          "A text file to evaluate on, every 100 steps and after the last");
+ABSL_FLAG(std::string, out, Options().out, "The run's folder. By default, a new one under runs/");
+ABSL_FLAG(std::string, device, Options().device, "cpu or cuda");
+ABSL_FLAG(int, ranks, Options().ranks, "Ranks in this process");
+ABSL_FLAG(std::optional<int>, threads, Options().threads,
+          "Threads per rank. By default, the cores divided by the ranks");
+ABSL_FLAG(int64_t, steps, Options().steps, "Optimizer steps");
+ABSL_FLAG(int64_t, seq_len, Options().seq_len, "Tokens per sequence");
+ABSL_FLAG(int64_t, microbatch_size, Options().microbatch_size, "Sequences per microbatch");
+ABSL_FLAG(int64_t, global_batch, Options().global_batch, "Sequences per step, over all ranks");
+ABSL_FLAG(double, lr, Options().lr, "The peak learning rate of AdamW");
+ABSL_FLAG(std::string, lr_schedule, Options().lr_schedule, "constant, or cosine down to zero");
+ABSL_FLAG(int64_t, warmup_steps, Options().warmup_steps,
+          "Steps over which the learning rate rises to its peak");
+ABSL_FLAG(double, weight_decay, Options().weight_decay, "Applies to matrices, not to vectors");
+ABSL_FLAG(double, clip_norm, Options().clip_norm,
+          "The largest gradient norm; 0 turns clipping off");
+ABSL_FLAG(uint64_t, seed, Options().seed, "For initial weights, shuffling and the sample");
+ABSL_FLAG(bool, shuffle, Options().shuffle,
+          "Whether to take the sequences in a new random order in each epoch");
+ABSL_FLAG(std::string, precision, Options().precision, "fp32, bf16 or fp8");
+ABSL_FLAG(std::string, fp8_recipe, Options().fp8_recipe, "delayed");
+ABSL_FLAG(int, fp8_history, Options().fp8_history, "How many amaxes a scale looks back on");
+ABSL_FLAG(int, fp8_margin, Options().fp8_margin, "Powers of two of headroom above the amax");
+ABSL_FLAG(bool, fp8_stats, Options().fp8_stats, "Also write fp8.jsonl");
+ABSL_FLAG(int, replicas, Options().replicas,
+          "Copies of the model, each sharded over ranks / replicas");
+ABSL_FLAG(bool, reshard_after_forward, Options().reshard_after_forward,
+          "When false, all weights stay gathered from the forward to the backward pass");
+ABSL_FLAG(bool, recompute, Options().recompute,
+          "Run each block's forward again in its backward, to keep fewer activations");
+ABSL_FLAG(std::string, freeze, Options().freeze,
+          "A regular expression; parameters whose names contain a match are not trained");
+ABSL_FLAG(bool, reproducible, Options().reproducible, "The same bits at any rank count");
+
+namespace shard8::train {
+namespace {
+
+// Abseil's own help names source files and exits with a failure.
+std::string Help(std::string_view purpose) {
+  std::map<std::string_view, std::string> lines;
+  for (const auto& [name, flag] : absl::GetAllFlags()) {
+    if (!flag->Filename().starts_with("tools/")) continue;
+    lines[name] =
+        absl::StrFormat("  --%s=%s\n      %s.\n", name, flag->DefaultValue(), flag->Help());
+  }
+  std::string help = absl::StrCat(purpose, " The flags, with their defaults:\n");
+  for (const auto& [name, line] : lines) help += line;
+  return help;
+}
+
+}  // namespace
+
+absl::StatusOr<Options> ParseFlags(int argc, char** argv, std::string_view purpose) {
+  if (const char* folder = std::getenv("BUILD_WORKING_DIRECTORY"); folder && chdir(folder) != 0) {
+    return absl::ErrnoToStatus(errno, folder);
+  }
+  const std::vector<std::string_view> words(argv, argv + argc);
+  const auto has = [&](std::string_view word) { return std::ranges::count(words, word) > 0; };
+  if (has("--help") || has("-h")) {
+    std::cout << Help(purpose);
+    std::exit(EXIT_SUCCESS);
+  }
+  // Most likely an unset variable, and training on another text would hide that.
+  if (has("--data=")) return absl::InvalidArgumentError("--data is empty; name a text file");
+  if (const std::vector<char*> rest = absl::ParseCommandLine(argc, argv); rest.size() > 1) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("unexpected argument \"", rest[1], "\"; write flags as --name=value"));
+  }
+  return Options{
+      .model = absl::GetFlag(FLAGS_model),
+      .data = absl::GetFlag(FLAGS_data),
+      .val_data = absl::GetFlag(FLAGS_val_data),
+      .out = absl::GetFlag(FLAGS_out),
+      .device = absl::GetFlag(FLAGS_device),
+      .ranks = absl::GetFlag(FLAGS_ranks),
+      .threads = absl::GetFlag(FLAGS_threads),
+      .steps = absl::GetFlag(FLAGS_steps),
+      .seq_len = absl::GetFlag(FLAGS_seq_len),
+      .microbatch_size = absl::GetFlag(FLAGS_microbatch_size),
+      .global_batch = absl::GetFlag(FLAGS_global_batch),
+      .lr = absl::GetFlag(FLAGS_lr),
+      .lr_schedule = absl::GetFlag(FLAGS_lr_schedule),
+      .warmup_steps = absl::GetFlag(FLAGS_warmup_steps),
+      .weight_decay = absl::GetFlag(FLAGS_weight_decay),
+      .clip_norm = absl::GetFlag(FLAGS_clip_norm),
+      .seed = absl::GetFlag(FLAGS_seed),
+      .shuffle = absl::GetFlag(FLAGS_shuffle),
+      .precision = absl::GetFlag(FLAGS_precision),
+      .fp8_recipe = absl::GetFlag(FLAGS_fp8_recipe),
+      .fp8_history = absl::GetFlag(FLAGS_fp8_history),
+      .fp8_margin = absl::GetFlag(FLAGS_fp8_margin),
+      .fp8_stats = absl::GetFlag(FLAGS_fp8_stats),
+      .replicas = absl::GetFlag(FLAGS_replicas),
+      .reshard_after_forward = absl::GetFlag(FLAGS_reshard_after_forward),
+      .recompute = absl::GetFlag(FLAGS_recompute),
+      .freeze = absl::GetFlag(FLAGS_freeze),
+      .reproducible = absl::GetFlag(FLAGS_reproducible),
+  };
+}
+
+}  // namespace shard8::train

@@ -1,0 +1,36 @@
+#ifndef SHARD8_TOOLS_TRAIN_JOB_H_
+#define SHARD8_TOOLS_TRAIN_JOB_H_
+
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "fsdp/spec.h"
+#include "models/llama_config.h"
+#include "tools/train/dataset.h"
+#include "tools/train/options.h"
+
+namespace shard8::train {
+
+struct Model {
+  // With `read_weights`, those of a model folder replace the random ones.
+  static absl::StatusOr<Model> Load(const Options& options, bool read_weights);
+
+  models::LlamaConfig config;
+  std::vector<fsdp::UnitSpec> units;
+};
+
+// The checked inputs of a run, which all ranks of the process share and none changes.
+struct Job {
+  static absl::StatusOr<Job> Load(const Options& options);
+
+  Options options;  // `threads` is set.
+  models::LlamaConfig config;
+  std::vector<fsdp::UnitSpec> units;
+  Dataset data;
+  std::optional<Dataset> val_data;
+};
+
+}  // namespace shard8::train
+
+#endif  // SHARD8_TOOLS_TRAIN_JOB_H_

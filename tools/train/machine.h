@@ -1,0 +1,15 @@
+// What this process may use, which in a container is less than the machine has.
+
+#ifndef SHARD8_TOOLS_TRAIN_MACHINE_H_
+#define SHARD8_TOOLS_TRAIN_MACHINE_H_
+
+#include <cstdint>
+
+namespace shard8::train {
+
+int UsableCores();
+int64_t UsableMemoryBytes();
+
+}  // namespace shard8::train
+
+#endif  // SHARD8_TOOLS_TRAIN_MACHINE_H_

@@ -1,0 +1,111 @@
+#include "tools/train/options.h"
+
+#include <algorithm>
+#include <cmath>
+#include <initializer_list>
+#include <numbers>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "device/cpu/cpu_device.h"
+#include "fp8/recipe.h"
+#include "tools/train/machine.h"
+
+namespace shard8::train {
+namespace {
+
+constexpr int64_t kMaxSteps = 1'000'000'000;
+constexpr int64_t kMaxSize = 1 << 20;
+constexpr double kMaxRate = 1e30;
+
+template <typename T>
+absl::Status InRange(std::string_view flag, T value, std::type_identity_t<T> min,
+                     std::type_identity_t<T> max) {
+  if (value >= min && value <= max) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("--", flag, " must be from ", min, " to ", max, ", not ", value));
+}
+
+absl::Status OneOf(std::string_view flag, std::string_view value,
+                   std::initializer_list<std::string_view> choices) {
+  if (std::ranges::find(choices, value) != choices.end()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      "--", flag, " must be ", absl::StrJoin(choices, " or "), ", not \"", value, "\""));
+}
+
+}  // namespace
+
+absl::Status CheckOptions(const Options& options, int max_ranks) {
+  for (const absl::Status& status : {
+           OneOf("device", options.device, {"cpu", "cuda"}),
+           InRange("ranks", options.ranks, 1, max_ranks),
+           InRange("replicas", options.replicas, 1, options.ranks),
+           InRange("threads", options.threads.value_or(1), 1, cpu::kMaxThreads),
+           InRange("steps", options.steps, 1, kMaxSteps),
+           InRange("seq_len", options.seq_len, 1, kMaxSize),
+           InRange("microbatch_size", options.microbatch_size, 1, kMaxSize),
+           InRange("global_batch", options.global_batch, 1, kMaxSize),
+           InRange("lr", options.lr, 0, kMaxRate),
+           OneOf("lr_schedule", options.lr_schedule, {"constant", "cosine"}),
+           InRange("warmup_steps", options.warmup_steps, 0, kMaxSteps),
+           InRange("weight_decay", options.weight_decay, 0, kMaxRate),
+           InRange("clip_norm", options.clip_norm, 0, kMaxRate),
+           OneOf("precision", options.precision, {"fp32", "bf16", "fp8"}),
+           OneOf("fp8_recipe", options.fp8_recipe, {"delayed"}),
+           InRange("fp8_history", options.fp8_history, 1, fp8::kMaxHistory),
+           InRange("fp8_margin", options.fp8_margin, -fp8::kMaxMargin, fp8::kMaxMargin),
+       }) {
+    ABSL_RETURN_IF_ERROR(status);
+  }
+  if (options.global_batch % options.microbatch_size != 0) {
+    return absl::InvalidArgumentError(absl::StrCat("--global_batch (", options.global_batch,
+                                                   ") must be a multiple of --microbatch_size (",
+                                                   options.microbatch_size, ")"));
+  }
+  if (options.ranks % options.replicas != 0) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--ranks (", options.ranks, ") must be a multiple of --replicas (", options.replicas, ")"));
+  }
+  if (options.fp8_stats && options.precision != "fp8") {
+    return absl::InvalidArgumentError("--fp8_stats needs --precision=fp8");
+  }
+  return fsdp::CheckOptions(ShardOptionsOf(options), options.replicas);
+}
+
+int ThreadsOf(const Options& options) {
+  // Threads change how sums are cut, so in reproducible mode their number cannot follow the ranks'.
+  return options.threads.value_or(
+      options.reproducible ? 1 : std::max(1, UsableCores() / options.ranks));
+}
+
+fsdp::Options ShardOptionsOf(const Options& options) {
+  return {.reproducible = options.reproducible,
+          .fp8 = {.history = options.fp8_history,
+                  .margin = options.fp8_margin,
+                  .statistics = options.fp8_stats}};
+}
+
+models::LlamaOptions LlamaOptionsOf(const Options& options) {
+  return {.precision = PrecisionOf(options),
+          .max_sequences = options.microbatch_size,
+          .max_length = options.seq_len,
+          .recompute = options.recompute};
+}
+
+models::Precision PrecisionOf(const Options& options) {
+  if (options.precision == "fp32") return models::Precision::kFp32;
+  return options.precision == "bf16" ? models::Precision::kBf16 : models::Precision::kFp8;
+}
+
+double LearningRate(const Options& options, int64_t step) {
+  const auto ratio = [](int64_t a, int64_t b) {
+    return static_cast<double>(a) / static_cast<double>(b);
+  };
+  if (step < options.warmup_steps) return options.lr * ratio(step + 1, options.warmup_steps);
+  if (options.lr_schedule == "constant") return options.lr;
+  const double progress = ratio(step - options.warmup_steps, options.steps - options.warmup_steps);
+  return options.lr * (1 + std::cos(std::numbers::pi * progress)) / 2;
+}
+
+}  // namespace shard8::train

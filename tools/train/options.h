@@ -1,0 +1,62 @@
+#ifndef SHARD8_TOOLS_TRAIN_OPTIONS_H_
+#define SHARD8_TOOLS_TRAIN_OPTIONS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "models/llama.h"
+
+namespace shard8::train {
+
+// One field for each flag of the training binary, which docs/training.md describes.
+struct Options {
+  std::string model = "tiny";
+  std::string data;
+  std::string val_data;
+  std::string out;
+  std::string device = "cpu";
+  int ranks = 2;
+  std::optional<int> threads;
+  int64_t steps = 300;
+  int64_t seq_len = 128;
+  int64_t microbatch_size = 8;
+  int64_t global_batch = 16;
+  double lr = 1e-3;
+  std::string lr_schedule = "constant";
+  int64_t warmup_steps = 0;
+  double weight_decay = 0.1;
+  double clip_norm = 1;
+  uint64_t seed = 0;
+  bool shuffle = true;
+  std::string precision = "fp8";
+  std::string fp8_recipe = "delayed";
+  int fp8_history = 1024;
+  int fp8_margin = 0;
+  bool fp8_stats = false;
+  int replicas = 1;
+  bool reshard_after_forward = true;
+  bool recompute = false;
+  std::string freeze;
+  bool reproducible = false;
+
+  // What to train on when `data` is empty.
+  std::string_view default_text;
+};
+
+// Names the first flag whose value is not allowed, if any.
+absl::Status CheckOptions(const Options& options, int max_ranks);
+
+// These need options that have passed the check.
+int ThreadsOf(const Options& options);
+fsdp::Options ShardOptionsOf(const Options& options);
+models::LlamaOptions LlamaOptionsOf(const Options& options);
+models::Precision PrecisionOf(const Options& options);
+// `step` counts from 0.
+double LearningRate(const Options& options, int64_t step);
+
+}  // namespace shard8::train
+
+#endif  // SHARD8_TOOLS_TRAIN_OPTIONS_H_

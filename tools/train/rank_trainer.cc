@@ -1,0 +1,160 @@
+#include "tools/train/rank_trainer.h"
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <numeric>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+
+namespace shard8::train {
+namespace {
+
+constexpr int64_t kValidationSteps = 8;
+
+int64_t Microbatches(const Options& options) {
+  return options.global_batch / options.microbatch_size;
+}
+
+// Tokens, then targets.
+int64_t RoundSize(const Options& options) { return 2 * options.microbatch_size * options.seq_len; }
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<RankTrainer>> RankTrainer::Create(const Job& job,
+                                                                 comm::Communicator& ranks) {
+  std::unique_ptr<RankTrainer> trainer(new RankTrainer(job, ranks));
+  ABSL_RETURN_IF_ERROR(trainer->Allocate());
+  return trainer;
+}
+
+absl::Status RankTrainer::Allocate() {
+  const Options& options = job_.options;
+  Device& device = ranks_.device();
+  ABSL_ASSIGN_OR_RETURN(stream_, device.CreateStream());
+  ABSL_ASSIGN_OR_RETURN(model_,
+                        models::Llama::Create(*stream_, job_.config, LlamaOptionsOf(options)));
+  const int64_t tokens = CeilDiv(Microbatches(options), ranks_.size()) * RoundSize(options);
+  const int64_t losses = kValidationSteps * Microbatches(options) + 1;
+  ABSL_ASSIGN_OR_RETURN(tokens_, device.Allocate(DType::kU32, tokens, Purpose::kActivations));
+  ABSL_ASSIGN_OR_RETURN(host_tokens_, device.AllocateHost(DType::kU32, tokens));
+  ABSL_ASSIGN_OR_RETURN(loss_, device.Allocate(DType::kF32, losses, Purpose::kWorkspace));
+  ABSL_ASSIGN_OR_RETURN(host_results_,
+                        device.AllocateHost(DType::kF32, std::max(losses, job_.config.vocab_size)));
+
+  ABSL_ASSIGN_OR_RETURN(groups_, comm::MeshGroups::Split(ranks_, options.replicas));
+  ABSL_ASSIGN_OR_RETURN(
+      shards_, fsdp::ShardManager::Create(groups_->mesh(), job_.units, ShardOptionsOf(options)));
+  fsdp::AdamWOptions adamw = {.clip_norm = options.clip_norm, .groups = {{}, {}}};
+  adamw.groups[models::kMatrixGroup].weight_decay = options.weight_decay;
+  ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::AdamW::Create(*shards_, adamw));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<models::Batch> RankTrainer::Stage(int64_t round, const Dataset& data, int64_t first,
+                                                 int64_t sequences, bool shuffle) {
+  const Options& options = job_.options;
+  const int64_t count = sequences * options.seq_len;
+  const View host = host_tokens_.view().Slice(round * RoundSize(options), 2 * count);
+  const View staged = tokens_.view().Slice(round * RoundSize(options), 2 * count);
+  for (int64_t i = 0; i < sequences; ++i) {
+    uint32_t* tokens = host.as<uint32_t>() + i * options.seq_len;
+    data.Fill(shuffle ? data.Shuffled(first + i, options.seed) : first + i, tokens, tokens + count);
+  }
+  ABSL_RETURN_IF_ERROR(stream_->Copy(host, staged));
+  return models::Batch{staged.First(count), staged.Slice(count, count), options.seq_len};
+}
+
+absl::Status RankTrainer::ShareLosses(View losses) {
+  ABSL_ASSIGN_OR_RETURN(comm::Future sum,
+                        ranks_.AllReduceInPlace(*stream_, losses, comm::ReduceOp::kSum, "losses"));
+  ABSL_RETURN_IF_ERROR(sum.Wait(*stream_));
+  ABSL_RETURN_IF_ERROR(stream_->Copy(losses, host_results_.view().First(losses.count)));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index) {
+  const Options& options = job_.options;
+  const auto start = std::chrono::steady_clock::now();
+  const View losses = loss_.view().First(Microbatches(options));
+  ABSL_RETURN_IF_ERROR(stream_->Zero(losses));
+  ABSL_ASSIGN_OR_RETURN(
+      fsdp::Step step,
+      shards_->BeginStep({.global_microbatches = static_cast<int>(Microbatches(options))}));
+  int round = 0;
+  for (const fsdp::MicrobatchId microbatch : step.local_microbatches()) {
+    const int64_t first =
+        index * options.global_batch + microbatch.value() * options.microbatch_size;
+    ABSL_ASSIGN_OR_RETURN(
+        const models::Batch batch,
+        Stage(round++, job_.data, first, options.microbatch_size, options.shuffle));
+    ABSL_RETURN_IF_ERROR(
+        model_->Train(step, microbatch, *stream_, batch, losses.Slice(microbatch.value(), 1)));
+  }
+  for (; round < step.rounds(); ++round) ABSL_RETURN_IF_ERROR(step.Idle(*stream_));
+  ABSL_RETURN_IF_ERROR(ShareLosses(losses));
+  ABSL_ASSIGN_OR_RETURN(fsdp::StepResult result, step.Finish(*stream_));
+  const float* host = host_results_.view().as<float>();
+  const double lr = LearningRate(options, index);
+  ABSL_RETURN_IF_ERROR(optimizer_->Step(*stream_, lr));
+
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  return StepMetrics{
+      .step = index + 1,
+      .loss = std::accumulate(host, host + losses.count, 0.0) / result.contributions,
+      .grad_norm = result.grad_norm,
+      .lr = lr,
+      .tokens_per_s = static_cast<double>(options.global_batch * options.seq_len) / elapsed.count(),
+      .skipped = !result.finite,
+      .fp8 = std::move(result.fp8)};
+}
+
+absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {
+  const int64_t size = job_.options.microbatch_size;
+  const int64_t sequences =
+      std::min(data.sequences(), kValidationSteps * job_.options.global_batch);
+  const int64_t batches = CeilDiv(sequences, size);
+  const auto size_of = [&](int64_t batch) {
+    return std::clamp<int64_t>(sequences - batch * size, 1, size);
+  };
+  // A loss for each batch, and one more for ranks that only join the last round's gathers.
+  const View losses = loss_.view().First(batches + 1);
+  ABSL_RETURN_IF_ERROR(stream_->Zero(losses));
+  for (int64_t first = 0; first < batches; first += ranks_.size()) {
+    const int64_t index = std::min(batches, first + ranks_.rank().value());
+    ABSL_ASSIGN_OR_RETURN(const models::Batch batch,
+                          Stage(0, data, index * size, size_of(index), /*shuffle=*/false));
+    ABSL_RETURN_IF_ERROR(model_->Evaluate(*shards_, *stream_, batch, losses.Slice(index, 1)));
+    ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
+  }
+  ABSL_RETURN_IF_ERROR(ShareLosses(losses));
+  ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
+  double total = 0;
+  for (int64_t batch = 0; batch < batches; ++batch) {
+    total += host_results_.view().as<float>()[batch] * static_cast<double>(size_of(batch));
+  }
+  return total / static_cast<double>(sequences);
+}
+
+absl::StatusOr<std::vector<float>> RankTrainer::NextLogits(absl::Span<const uint32_t> tokens) {
+  const int64_t length = std::ssize(tokens);
+  std::ranges::copy(tokens, host_tokens_.view().as<uint32_t>());
+  const View staged = tokens_.view().First(length);
+  ABSL_RETURN_IF_ERROR(stream_->Copy(host_tokens_.view().First(length), staged));
+  ABSL_ASSIGN_OR_RETURN(const View all,
+                        model_->Logits(*shards_, *stream_, {.tokens = staged, .length = length}));
+  const int64_t vocab_size = job_.config.vocab_size;
+  const View host = host_results_.view().Reinterpret(all.dtype).First(vocab_size);
+  ABSL_RETURN_IF_ERROR(stream_->Copy(all.Slice(all.count - vocab_size, vocab_size), host));
+  ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
+  std::vector<float> logits(vocab_size);
+  for (int64_t i = 0; i < vocab_size; ++i) {
+    logits[i] = host.dtype == DType::kF32
+                    ? host.as<float>()[i]
+                    : std::bit_cast<float>(uint32_t{host.as<uint16_t>()[i]} << 16);
+  }
+  return logits;
+}
+
+}  // namespace shard8::train

@@ -1,0 +1,63 @@
+#ifndef SHARD8_TOOLS_TRAIN_RANK_TRAINER_H_
+#define SHARD8_TOOLS_TRAIN_RANK_TRAINER_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "comm/communicator.h"
+#include "fsdp/adamw.h"
+#include "fsdp/shard_manager.h"
+#include "models/llama.h"
+#include "tools/train/job.h"
+#include "tools/train/records.h"
+
+namespace shard8::train {
+
+// Not thread-safe. The job and the communicator must outlive it. Calls are collective.
+//
+// One rank's model, shards and optimizer.
+class RankTrainer {
+ public:
+  static absl::StatusOr<std::unique_ptr<RankTrainer>> Create(const Job& job,
+                                                             comm::Communicator& ranks);
+
+  const fsdp::ShardManager& shards() const { return *shards_; }
+
+  // `index` counts from 0.
+  absl::StatusOr<StepMetrics> Step(int64_t index);
+
+  // The mean loss on the start of `data`: as many sequences as eight steps take.
+  absl::StatusOr<double> Validate(const Dataset& data);
+
+  // The logits after the last of these tokens, which are at most `seq_len`.
+  absl::StatusOr<std::vector<float>> NextLogits(absl::Span<const uint32_t> tokens);
+
+ private:
+  RankTrainer(const Job& job, comm::Communicator& ranks) : job_(job), ranks_(ranks) {}
+
+  absl::Status Allocate();
+  // Queues the upload of some sequences to a round's place. The host must wait for the stream
+  // before it stages that round again.
+  absl::StatusOr<models::Batch> Stage(int64_t round, const Dataset& data, int64_t first,
+                                      int64_t sequences, bool shuffle);
+
+  // Queues the sum over the ranks, and its copy to `host_results_`. Each loss is zero on all ranks
+  // but one, so the sum is exact at any rank count.
+  absl::Status ShareLosses(View losses);
+
+  const Job& job_;
+  comm::Communicator& ranks_;
+  std::optional<comm::MeshGroups> groups_;
+  std::unique_ptr<Stream> stream_;
+  Buffer host_tokens_, tokens_, loss_, host_results_;
+  std::unique_ptr<models::Llama> model_;
+  std::unique_ptr<fsdp::ShardManager> shards_;
+  std::unique_ptr<fsdp::AdamW> optimizer_;
+};
+
+}  // namespace shard8::train
+
+#endif  // SHARD8_TOOLS_TRAIN_RANK_TRAINER_H_

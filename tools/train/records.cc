@@ -1,0 +1,141 @@
+#include "tools/train/records.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "nlohmann/json.hpp"
+
+namespace shard8::train {
+namespace {
+
+// It writes doubles so that they read back exactly, and those that are not finite as null.
+using Json = nlohmann::ordered_json;
+
+constexpr int kRunFormatVersion = 1;
+
+std::string Dump(const Json& json, int indent = -1) {
+  return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
+}
+
+std::string_view LayerOf(std::string_view weight) { return absl::StripSuffix(weight, ".weight"); }
+
+Json ToJson(const Options& options, std::string_view folder) {
+  return {{"model", options.model},
+          {"data", options.data},
+          {"val_data", options.val_data},
+          {"out", folder},
+          {"device", options.device},
+          {"ranks", options.ranks},
+          {"threads", options.threads.value_or(1)},
+          {"steps", options.steps},
+          {"seq_len", options.seq_len},
+          {"microbatch_size", options.microbatch_size},
+          {"global_batch", options.global_batch},
+          {"lr", options.lr},
+          {"lr_schedule", options.lr_schedule},
+          {"warmup_steps", options.warmup_steps},
+          {"weight_decay", options.weight_decay},
+          {"clip_norm", options.clip_norm},
+          {"seed", options.seed},
+          {"shuffle", options.shuffle},
+          {"precision", options.precision},
+          {"fp8_recipe", options.fp8_recipe},
+          {"fp8_history", options.fp8_history},
+          {"fp8_margin", options.fp8_margin},
+          {"fp8_stats", options.fp8_stats},
+          {"replicas", options.replicas},
+          {"reshard_after_forward", options.reshard_after_forward},
+          {"recompute", options.recompute},
+          {"freeze", options.freeze},
+          {"reproducible", options.reproducible}};
+}
+
+Json ToJson(const models::LlamaConfig& config) {
+  return {{"model_type", "llama"},
+          {"vocab_size", config.vocab_size},
+          {"hidden_size", config.hidden_size},
+          {"intermediate_size", config.intermediate_size},
+          {"num_hidden_layers", config.num_hidden_layers},
+          {"num_attention_heads", config.num_attention_heads},
+          {"num_key_value_heads", config.num_key_value_heads},
+          {"head_dim", config.head_dim},
+          {"max_position_embeddings", config.max_position_embeddings},
+          {"rms_norm_eps", config.rms_norm_eps},
+          {"rope_theta", config.rope_theta},
+          {"initializer_range", config.initializer_range},
+          {"tie_word_embeddings", config.tie_word_embeddings},
+          {"pad_token_id", config.pad_token_id ? Json(*config.pad_token_id) : Json()}};
+}
+
+Json ToJson(const Dataset& data) { return {{"tokens", data.text().size()}, {"hash", data.Hash()}}; }
+
+Json Products(const Job& job) {
+  nlohmann::json products;  // Sorted, so that adding one does not search the others.
+  for (const fsdp::UnitSpec& unit : absl::MakeSpan(job.units).subspan(1)) {
+    for (const fsdp::ParamSpec& param : unit.params) {
+      if (param.shape.size() != 2) continue;
+      products[LayerOf(param.name)] = IsFp8(param.dtype) ? "fp8" : Name(param.dtype);
+    }
+  }
+  if (job.config.tie_word_embeddings) products["lm_head"] = Name(job.units[0].params[0].dtype);
+  return products;
+}
+
+}  // namespace
+
+std::string RunRecord(const Job& job, std::string_view folder, std::string_view device) {
+  return Dump({{"format_version", kRunFormatVersion},
+               {"options", ToJson(job.options, folder)},
+               {"device", device},
+               {"model", ToJson(job.config)},
+               {"parameters", job.config.parameter_count()},
+               {"data", ToJson(job.data)},
+               {"val_data", job.val_data ? ToJson(*job.val_data) : Json()},
+               {"products", Products(job)}},
+              /*indent=*/2);
+}
+
+std::string MetricsLine(const StepMetrics& metrics) {
+  Json line = {{"step", metrics.step},
+               {"loss", metrics.loss},
+               {"grad_norm", metrics.grad_norm},
+               {"lr", metrics.lr},
+               {"tokens_per_s", metrics.tokens_per_s},
+               {"skipped", metrics.skipped}};
+  if (metrics.val_loss.has_value()) line["val_loss"] = *metrics.val_loss;
+  return Dump(line);
+}
+
+std::string Fp8Lines(const StepMetrics& metrics, absl::Span<const std::string> weight_names) {
+  std::string lines;
+  for (const fp8::SlotReport& report : metrics.fp8) {
+    const std::string& weight = weight_names[report.slot.product.value()];
+    Json line = {{"step", metrics.step},
+                 {"tensor", absl::StrCat(LayerOf(weight), ".", Name(report.slot.role))},
+                 {"format", Name(report.format)},
+                 {"amax", report.amax},
+                 {"scale", nullptr}};
+    if (report.ran && report.scale_min == report.scale_max) {
+      line["scale"] = report.scale_max;
+    } else if (report.ran) {
+      line["scale_min"] = report.scale_min;
+      line["scale_max"] = report.scale_max;
+    }
+    line["saturated"] = report.saturated;
+    line["underflowed"] = report.underflowed;
+    lines += Dump(line);
+  }
+  return lines;
+}
+
+std::string Printable(std::string_view text) {
+  std::string valid = Json::parse(Dump(text)).get<std::string>();
+  for (size_t i = 0; i < valid.size(); ++i) {
+    if (absl::ascii_iscntrl(valid[i]) && valid[i] != '\n' && valid[i] != '\t') valid[i] = '?';
+    // The controls from U+0080 to U+009F.
+    if (valid[i] == '\xC2' && static_cast<uint8_t>(valid[i + 1]) < 0xA0) valid.replace(i, 2, "?");
+  }
+  return valid;
+}
+
+}  // namespace shard8::train

@@ -1,0 +1,38 @@
+// The text of a run's files. docs/training.md gives their formats.
+
+#ifndef SHARD8_TOOLS_TRAIN_RECORDS_H_
+#define SHARD8_TOOLS_TRAIN_RECORDS_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "fp8/scaler.h"
+#include "tools/train/job.h"
+
+namespace shard8::train {
+
+struct StepMetrics {
+  int64_t step = 0;  // From 1.
+  double loss = 0;
+  double grad_norm = 0;
+  double lr = 0;
+  double tokens_per_s = 0;
+  bool skipped = false;
+  std::optional<double> val_loss;
+  std::vector<fp8::SlotReport> fp8;
+};
+
+std::string RunRecord(const Job& job, std::string_view folder, std::string_view device);
+std::string MetricsLine(const StepMetrics& metrics);
+std::string Fp8Lines(const StepMetrics& metrics, absl::Span<const std::string> weight_names);
+
+// Replaces invalid UTF-8 and control characters, which a terminal would act on.
+std::string Printable(std::string_view text);
+
+}  // namespace shard8::train
+
+#endif  // SHARD8_TOOLS_TRAIN_RECORDS_H_

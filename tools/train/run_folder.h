@@ -1,0 +1,45 @@
+#ifndef SHARD8_TOOLS_TRAIN_RUN_FOLDER_H_
+#define SHARD8_TOOLS_TRAIN_RUN_FOLDER_H_
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+
+namespace shard8::train {
+
+inline constexpr std::string_view kRunFile = "run.json";
+inline constexpr std::string_view kMetricsFile = "metrics.jsonl";
+inline constexpr std::string_view kFp8File = "fp8.jsonl";
+
+// The folder of a run's output, locked against other runs for as long as this lives.
+class RunFolder {
+ public:
+  // With an empty `path`, makes a new folder under runs/. The files of an earlier run in the same
+  // folder move to a subfolder.
+  static absl::StatusOr<std::unique_ptr<RunFolder>> Create(const std::string& path);
+  RunFolder(const RunFolder&) = delete;
+  RunFolder& operator=(const RunFolder&) = delete;
+  ~RunFolder();
+
+  const std::filesystem::path& path() const { return path_; }
+  // Where the earlier run's files went, or empty.
+  const std::filesystem::path& earlier() const { return earlier_; }
+
+  // The text has reached the operating system when this returns.
+  absl::Status Append(std::string_view file, std::string_view text) const;
+
+ private:
+  RunFolder() = default;
+  absl::Status SetAsideEarlierRun();
+
+  std::filesystem::path path_;
+  std::filesystem::path earlier_;
+  int descriptor_ = -1;
+};
+
+}  // namespace shard8::train
+
+#endif  // SHARD8_TOOLS_TRAIN_RUN_FOLDER_H_
