@@ -1,0 +1,27 @@
+load("//tests:suite.bzl", "suite")
+
+suite(
+    name = "conformance",
+    srcs = ["conformance_test.cc"],
+    back_ends = [
+        "cpu",
+        "sim",
+        "shared_sim",
+    ],
+    tags = ["concurrency"],
+    deps = ["//comm"],
+)
+
+suite(
+    name = "threads",
+    srcs = ["threads_test.cc"],
+    back_ends = [
+        "cpu",
+        "shared_sim",
+    ],
+    tags = ["concurrency"],
+    deps = [
+        "//comm",
+        "//comm/threads",
+    ],
+)

@@ -1,0 +1,260 @@
+// What every communicator back end must do.
+
+#include <atomic>
+#include <cstdint>
+#include <latch>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "catch2/catch_test_macros.hpp"
+#include "catch2/generators/catch_generators.hpp"
+#include "comm/communicator.h"
+#include "tests/support/back_end.h"
+#include "tests/support/bench.h"
+
+namespace shard8::testing {
+namespace {
+
+using comm::ReduceOp;
+using Direction = comm::Message::Direction;
+
+// Small whole numbers, whose sums over ranks are exact in every type.
+Floats DataOf(int rank, int64_t count) {
+  Floats values(count);
+  for (int64_t i = 0; i < count; ++i) {
+    values[i] = static_cast<float>((i * 7 + int64_t{rank} * 11) % 31);
+  }
+  return values;
+}
+
+Floats Piece(const Floats& whole, int64_t index, int64_t count) {
+  return {whole.begin() + index * count, whole.begin() + (index + 1) * count};
+}
+
+Floats Reduced(int ranks, int64_t count, ReduceOp op) {
+  Floats total(count);
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Floats values = DataOf(rank, count);
+    for (int64_t i = 0; i < count; ++i) {
+      total[i] = op == ReduceOp::kSum ? total[i] + values[i] : std::max(total[i], values[i]);
+    }
+  }
+  return total;
+}
+
+void ForEachReduction(const std::function<void(DType, ReduceOp, int64_t)>& body) {
+  for (const DType dtype : {DType::kF32, DType::kBF16, DType::kF16, DType::kU32, DType::kU64}) {
+    for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kMax}) {
+      for (const int64_t count : {0, 1, 1031}) body(dtype, op, count);
+    }
+  }
+}
+
+void AwaitFlag(const std::atomic<bool>& flag) {
+  for (int i = 0; i < 60'000 && !flag; ++i) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+TEST_CASE("All-gather puts each rank's piece in its place, also in place") {
+  OnRanks(GENERATE(1, 2, 3), [](Rank& rank) {
+    for (const DType dtype : {DType::kU8, DType::kBF16, DType::kF32}) {
+      for (const bool in_place : {false, true}) {
+        constexpr int64_t kCount = 45;
+        const View whole = rank.New(dtype, kCount * rank.size());
+        const View piece =
+            in_place ? whole.Slice(kCount * rank.index(), kCount) : rank.New(dtype, kCount);
+        rank.Set(piece, DataOf(rank.index(), kCount));
+        Must(rank.Complete(rank.ranks().AllGather(rank.stream(), piece, whole)));
+        for (int peer = 0; peer < rank.size(); ++peer) {
+          ExpectEqual(Piece(rank.Get(whole), peer, kCount), DataOf(peer, kCount));
+        }
+      }
+    }
+  });
+}
+
+TEST_CASE("Reduce-scatter gives each rank its piece of the reduction, also in place") {
+  OnRanks(GENERATE(1, 2, 3), [](Rank& rank) {
+    ForEachReduction([&](DType dtype, ReduceOp op, int64_t count) {
+      const int64_t total = count * rank.size();
+      const View whole = rank.Put(DataOf(rank.index(), total), dtype);
+      for (const View piece : {rank.New(dtype, count), whole.Slice(count * rank.index(), count)}) {
+        Must(rank.Complete(rank.ranks().ReduceScatter(rank.stream(), whole, piece, op)));
+        ExpectEqual(rank.Get(piece), Piece(Reduced(rank.size(), total, op), rank.index(), count));
+      }
+    });
+  });
+}
+
+TEST_CASE("The functional all-reduce leaves its input alone, and the other works in place") {
+  OnRanks(GENERATE(1, 2, 3), [](Rank& rank) {
+    ForEachReduction([&](DType dtype, ReduceOp op, int64_t count) {
+      const View data = rank.Put(DataOf(rank.index(), count), dtype);
+      comm::Future future = Must(rank.ranks().AllReduce(rank.stream(), data, op));
+      Must(future.Wait(rank.stream()));
+      ExpectEqual(rank.Get(future.result()), Reduced(rank.size(), count, op));
+      ExpectEqual(rank.Get(data), DataOf(rank.index(), count));
+      Must(rank.Complete(rank.ranks().AllReduceInPlace(rank.stream(), data, op)));
+      ExpectEqual(rank.Get(data), Reduced(rank.size(), count, op));
+    });
+  });
+}
+
+TEST_CASE("Functional results in flight are distinct, and are recycled afterwards") {
+  OnRanks(2, [](Rank& rank) {
+    const View one = rank.Put({1});
+    const View ten = rank.Put({10});
+    int64_t allocations = 0;
+    for (int round = 0; round < 3; ++round) {
+      comm::Future first = Must(rank.ranks().AllReduce(rank.stream(), one, ReduceOp::kSum));
+      comm::Future second = Must(rank.ranks().AllReduce(rank.stream(), ten, ReduceOp::kSum));
+      Must(second.Wait(rank.stream()));
+      Must(first.Wait(rank.stream()));
+      ExpectEqual(rank.Get(first.result()), {2});
+      ExpectEqual(rank.Get(second.result()), {20});
+      if (round == 0) allocations = rank.device().memory_stats().allocations;
+    }
+    Expect(rank.device().memory_stats().allocations == allocations);
+  });
+}
+
+TEST_CASE("A MAX of magnitudes as bits keeps NaN from any rank") {
+  OnRanks(3, [](Rank& rank) {
+    std::vector<uint32_t> bits(3, 0x7F800000);
+    bits[rank.index()] = 0x7FC00000;
+    const View data = rank.PutRaw(bits, DType::kU32);
+    Must(rank.Complete(rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kMax)));
+    Expect(rank.GetRaw<uint32_t>(data) == std::vector<uint32_t>(3, 0x7FC00000));
+  });
+}
+
+TEST_CASE("Broadcast copies from any root, and all-to-all swaps pieces") {
+  OnRanks(GENERATE(1, 3), [](Rank& rank) {
+    const int64_t total = int64_t{5} * rank.size();
+    for (int root = 0; root < rank.size(); ++root) {
+      const View data = rank.Put(DataOf(rank.index(), total));
+      Must(rank.Complete(rank.ranks().Broadcast(rank.stream(), data, comm::Rank(root))));
+      ExpectEqual(rank.Get(data), DataOf(root, total));
+    }
+    const View out = rank.New(DType::kF32, total);
+    Must(rank.Complete(
+        rank.ranks().AllToAll(rank.stream(), rank.Put(DataOf(rank.index(), total)), out)));
+    for (int peer = 0; peer < rank.size(); ++peer) {
+      ExpectEqual(Piece(rank.Get(out), peer, 5), Piece(DataOf(peer, total), rank.index(), 5));
+    }
+  });
+}
+
+TEST_CASE("Transfers arrive in order, and an exchange goes round a ring") {
+  OnRanks(3, [](Rank& rank) {
+    const View in = rank.New(DType::kF32, 9);
+    for (int message = 0; message < 2 && rank.index() != 1; ++message) {
+      if (rank.index() == 2) {
+        Must(rank.Complete(
+            rank.ranks().Send(rank.stream(), rank.Put(DataOf(message, 9)), comm::Rank(0))));
+      } else {
+        Must(rank.Complete(rank.ranks().Receive(rank.stream(), in, comm::Rank(2))));
+        ExpectEqual(rank.Get(in), DataOf(message, 9));
+      }
+    }
+    const int before = (rank.index() + 2) % 3;
+    Must(rank.Complete(rank.ranks().Exchange(
+        rank.stream(),
+        {{Direction::kSend, rank.Put(DataOf(rank.index(), 9)), comm::Rank((rank.index() + 1) % 3)},
+         {Direction::kReceive, in, comm::Rank(before)}})));
+    ExpectEqual(rank.Get(in), DataOf(before, 9));
+  });
+}
+
+TEST_CASE("A future orders any stream, and one that is dropped still completes") {
+  OnRanks(2, [](Rank& rank) {
+    const View data = rank.Put({1, 2});
+    Bench other(rank.device());
+    {
+      comm::Future future =
+          Must(rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kSum));
+      Must(future.Wait(other.stream()));
+      ExpectEqual(other.Get(data), {2, 4});
+    }
+    Must(rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kSum).status());
+    ExpectEqual(rank.Get(data), {4, 8});
+  });
+}
+
+TEST_CASE("Split groups ranks by color and orders them by key") {
+  OnRanks(4, [](Rank& rank) {
+    const std::optional<int> color =
+        rank.index() == 1 ? std::nullopt : std::optional(rank.index() % 2);
+    const auto group = Must(rank.ranks().Split(color, -rank.index()));
+    Expect((group == nullptr) == (rank.index() == 1));
+    if (group == nullptr) return;
+    const View all = rank.New(DType::kF32, group->size());
+    Must(rank.Complete(
+        group->AllGather(rank.stream(), rank.Put({static_cast<float>(rank.index())}), all)));
+    ExpectEqual(rank.Get(all), color == 0 ? Floats{2, 0} : Floats{3});
+  });
+}
+
+TEST_CASE("Bad arguments are refused before anything is sent") {
+  OnRanks(2, [](Rank& rank) {
+    comm::Communicator& ranks = rank.ranks();
+    Stream& stream = rank.stream();
+    const View data = rank.Put({1, 2, 3, 4, 5});
+    ExpectError(ranks.AllGather(stream, data.First(2), data).status(), {"one piece for each rank"});
+    ExpectError(ranks.AllGather(stream, data.Slice(1, 2), data.First(4)).status(), {"overlap"});
+    ExpectError(ranks.AllToAll(stream, data.First(2), data.First(2)).status(), {"overlap"});
+    ExpectError(ranks.AllReduce(stream, data.Reinterpret(DType::kE4M3), ReduceOp::kSum).status(),
+                {"8-bit"});
+    ExpectError(ranks.Broadcast(stream, data, comm::Rank(2)).status(), {"no such rank"});
+    ExpectError(ranks.Send(stream, data, ranks.rank()).status(), {"another rank"});
+    ExpectError(ranks.Split(-1).status(), {"negative"});
+    Must(rank.Complete(ranks.AllReduceInPlace(stream, data, ReduceOp::kSum)));
+  });
+}
+
+TEST_CASE("A rank that waits in vain gets an error at the deadline, and stays failed") {
+  std::atomic<bool> done = false;
+  OnRanks(
+      2,
+      [&](Rank& rank) {
+        if (rank.index() == 1) return AwaitFlag(done);
+        const View data = rank.Put({1});
+        const auto reduce = [&] {
+          return rank.Complete(
+              rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kSum, "lonely"));
+        };
+        const absl::Status status = reduce();
+        done = true;
+        Expect(absl::IsDeadlineExceeded(status));
+        ExpectError(status, {"rank 0", "all-reduce (sum) of 1 fp32 for \"lonely\""});
+        Expect(!reduce().ok());
+      },
+      back_end::ShortTimeout());
+}
+
+TEST_CASE("Sends are not buffered, so two ranks that both send first fail") {
+  OnRanks(
+      2,
+      [](Rank& rank) {
+        const comm::Rank peer(1 - rank.index());
+        Expect(!rank.Complete(rank.ranks().Send(rank.stream(), rank.Put({1}), peer)).ok());
+      },
+      back_end::ShortTimeout());
+}
+
+TEST_CASE("An abort reaches ranks that wait in a related communicator") {
+  std::latch split(3);
+  OnRanks(3, [&](Rank& rank) {
+    const auto group = Must(rank.ranks().Split(0));
+    const View data = rank.Put({1});
+    split.arrive_and_wait();
+    if (rank.index() == 2) return rank.ranks().Abort(absl::InternalError("the disk is full"));
+    ExpectError(rank.Complete(group->AllReduceInPlace(rank.stream(), data, ReduceOp::kSum)),
+                {"rank 2 failed: the disk is full"});
+  });
+}
+
+}  // namespace
+}  // namespace shard8::testing

@@ -1,0 +1,93 @@
+// What ranks as threads promise beyond the conformance suite.
+
+#include "comm/threads/threads.h"
+
+#include <memory>
+#include <stdexcept>
+
+#include "catch2/catch_test_macros.hpp"
+#include "catch2/generators/catch_generators.hpp"
+#include "comm/run_ranks.h"
+#include "tests/support/back_end.h"
+#include "tests/support/bench.h"
+
+namespace shard8::testing {
+namespace {
+
+using comm::ReduceOp;
+
+TEST_CASE("Ranks that gather different units of one size both hear of both") {
+  OnRanks(2, [](Rank& rank) {
+    ExpectError(
+        rank.Complete(rank.ranks().AllGather(rank.stream(), rank.Put({1}), rank.New(DType::kF32, 2),
+                                             rank.index() == 0 ? "A" : "B")),
+        {"rank 0 issued all-gather of 1 fp32 for \"A\"",
+         "rank 1 issued all-gather of 1 fp32 for \"B\""});
+  });
+}
+
+TEST_CASE("Any difference between two calls is an error that names both") {
+  const int difference = GENERATE(0, 1, 2, 3);
+  OnRanks(2, [&](Rank& rank) {
+    const int own = rank.index() == 0 ? -1 : difference;
+    const View data = rank.New(own == 0 ? DType::kBF16 : DType::kF32, own == 1 ? 3 : 2);
+    const ReduceOp op = own == 2 ? ReduceOp::kMax : ReduceOp::kSum;
+    const std::vector<std::string_view> others = {"of 2 bf16", "of 3 fp32", "(max)", "broadcast"};
+    ExpectError(rank.Complete(own == 3 ? rank.ranks().Broadcast(rank.stream(), data, comm::Rank(0))
+                                       : rank.ranks().AllReduceInPlace(rank.stream(), data, op)),
+                {"rank 0 issued all-reduce (sum) of 2 fp32", others[difference]});
+  });
+}
+
+TEST_CASE("A transfer whose sizes differ is an error") {
+  OnRanks(2, [](Rank& rank) {
+    const View data = rank.New(DType::kF32, 2 + rank.index());
+    ExpectError(
+        rank.Complete(rank.index() == 0 ? rank.ranks().Send(rank.stream(), data, comm::Rank(1))
+                                        : rank.ranks().Receive(rank.stream(), data, comm::Rank(0))),
+        {"transfer of 2 fp32", "transfer of 3 fp32"});
+  });
+}
+
+TEST_CASE("A rank that leaves is noticed without waiting for the deadline") {
+  OnRanks(2, [](Rank& rank) {
+    if (rank.index() == 1) return;
+    ExpectError(rank.Complete(rank.ranks().Broadcast(rank.stream(), rank.Put({1}), comm::Rank(1))),
+                {"rank 1 closed its communicator"});
+  });
+}
+
+TEST_CASE("Sums are in rank order, in FP32, and rounded once") {
+  OnRanks(3, [](Rank& rank) {
+    const View wide = rank.Put({Floats{1e8F, -1e8F, 1}[rank.index()]});
+    const View narrow = rank.Put({Floats{256, 1, 1}[rank.index()]}, DType::kBF16);
+    for (const View data : {wide, narrow}) {
+      Must(rank.Complete(rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kSum)));
+    }
+    ExpectEqual(rank.Get(wide), {1});
+    ExpectEqual(rank.Get(narrow), {258});
+  });
+}
+
+TEST_CASE("RunRanks returns the cause of a failure, not its echo") {
+  const auto device = Must(back_end::CreateDevice(0, 1));
+  const absl::Status status = comm::RunRanks(
+      Must(comm::threads::CreateCommunicators({device.get(), device.get(), device.get()})),
+      [](comm::Communicator& ranks) {
+        if (ranks.rank() == comm::Rank(2)) throw std::runtime_error("the cause");
+        return ranks.Split(0).status();
+      });
+  CHECK(status.message() == "rank 2 threw an exception: the cause");
+}
+
+TEST_CASE("Communicators need devices and a finite timeout") {
+  const auto device = Must(back_end::CreateDevice(0, 1));
+  ExpectError(comm::threads::CreateCommunicators({}).status(), {"from 1 to 256 ranks"});
+  ExpectError(comm::threads::CreateCommunicators({device.get(), nullptr}).status(), {"rank 1"});
+  ExpectError(
+      comm::threads::CreateCommunicators({device.get()}, {absl::InfiniteDuration()}).status(),
+      {"timeout"});
+}
+
+}  // namespace
+}  // namespace shard8::testing

@@ -1,0 +1,63 @@
+// The CUDA back end against the CPU back end, on the same inputs.
+
+#include <cstdint>
+#include <tuple>
+
+#include "catch2/catch_test_macros.hpp"
+#include "catch2/generators/catch_generators_range.hpp"
+#include "device/cpu/cpu_device.h"
+#include "tests/fp8/probes.h"
+#include "tests/train/run.h"
+#include "tools/train/rank_trainer.h"
+
+namespace shard8::testing {
+namespace {
+
+TEST_CASE("Casts give the same bytes, transposes and scales on both back ends") {
+  Bench gpu;
+  const auto cpu_device = Must(cpu::CreateDevice());
+  Bench cpu(*cpu_device);
+  const uint32_t seed = GENERATE(range(0, 8));
+  const int64_t rows = 1 + seed * 41;
+  const int64_t cols = seed % 2 == 0 ? 144 : 131;
+  const DType format = seed % 4 < 2 ? DType::kE4M3 : DType::kE5M2;
+  const auto cast = [&](Bench& bench) {
+    const auto buffer = Must(fp8::TensorBuffer::Create(bench.device(), format, rows, cols));
+    const fp8::Tensor& tensor = buffer.tensor();
+    Must(fp8::Cast(bench.stream(),
+                   bench.Put(Random(rows * cols, seed), seed < 4 ? DType::kF32 : DType::kBF16),
+                   bench.Put({fp8::MaxValue(format) / 2.3F}).as<float>(), tensor));
+    return std::tuple(bench.GetRaw<uint8_t>(tensor.bytes), bench.GetRaw<uint8_t>(tensor.transposed),
+                      StateOf(bench, tensor).amax, StateOf(bench, tensor).inverse_scale);
+  };
+  CHECK((cast(gpu) == cast(cpu)));
+}
+
+// Each seed has its own weights, batches and, in simulation, order of streams. The back ends sum in
+// different orders, so now and then a value rounds to another FP8 code, which is up to 25% away.
+TEST_CASE("Sharded training on two GPUs follows the CPU back end") {
+  const int seed = GENERATE(range(0, 24));
+  train::Options options = FixtureOptions("even");
+  options.model += "/config.json";
+  options.seed = seed;
+  options.shuffle = true;
+  options.steps = 4;
+  options.global_batch = 3;
+  options.precision = seed < 20 ? "fp8" : "bf16";
+  CAPTURE(seed);
+  const train::Job job = Must(train::Job::Load(options));
+  std::vector<nlohmann::json> on_gpus;
+  OnRanks(2, [&](Rank& rank) {
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    for (int step = 0; step < options.steps; ++step) {
+      const train::StepMetrics metrics = Must(trainer->Step(step));
+      if (rank.index() == 0) on_gpus.push_back(nlohmann::json::parse(train::MetricsLine(metrics)));
+    }
+  });
+  options.device = "cpu";
+  const bool fp8 = options.precision == "fp8";
+  ExpectSameCurve(on_gpus, Run(options).Lines(), fp8 ? 1e-3 : 1e-4, fp8 ? 2e-2 : 5e-3);
+}
+
+}  // namespace
+}  // namespace shard8::testing

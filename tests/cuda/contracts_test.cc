@@ -1,0 +1,50 @@
+// What shard8 believes that cuBLASLt accepts and refuses. On the simulated GPU this pins the
+// stand-in to the table; on a real one it checks the table. A misaligned scale has no row,
+// since a real GPU may fault on one instead of refusing it.
+
+#include <string_view>
+#include <vector>
+
+#include "catch2/catch_test_macros.hpp"
+#include "tests/cuda/bare_product.h"
+#include "tests/support/bench.h"
+
+namespace shard8::testing {
+namespace {
+
+struct Row {
+  std::string_view what;
+  bool accepted;
+  BareShape shape;
+};
+
+TEST_CASE("cuBLASLt accepts and refuses what the table says", "[contracts]") {
+  using enum DType;
+  const std::vector<Row> table = {
+      {"E4M3 x E4M3 into FP32", true, {}},
+      {"E4M3 x E5M2 into BF16", true, {.b = kE5M2, .out = kBF16}},
+      {"E5M2 x E4M3 into FP16", true, {.a = kE5M2, .out = kF16}},
+      {"FP8 with any n", true, {.n = 23}},
+      {"a scale aligned to 16 bytes", true, {.scale_offset = 16}},
+      {"BF16 into FP32, untransposed", true, {kBF16, kBF16, kF32, false, true}},
+      {"E5M2 x E5M2", false, {.a = kE5M2, .b = kE5M2}},
+      {"FP8 x BF16", false, {.b = kBF16}},
+      {"an FP8 C", false, {.out = kE4M3}},
+      {"FP8 with A not transposed", false, {.transpose_a = false}},
+      {"FP8 with B transposed", false, {.transpose_b = true}},
+      {"FP8 with k = 24", false, {.k = 24}},
+      {"FP8 with columns of D that are 36 bytes", false, {.out = kBF16, .m = 18}},
+      {"FP32 into BF16", false, {kF32, kF32, kBF16}},
+
+  };
+  const Bench bench;
+  for (const Row& row : table) {
+    CAPTURE(row.what);
+    const BareProduct product(bench.stream(), row.shape);
+    CHECK(product.Run() == row.accepted);
+    CHECK(bench.stream().Synchronize().ok());
+  }
+}
+
+}  // namespace
+}  // namespace shard8::testing

@@ -1,0 +1,51 @@
+// What the stand-ins share. Everything here needs the lock.
+
+#ifndef SHARD8_TESTS_CUDA_SIM_MACHINE_H_
+#define SHARD8_TESTS_CUDA_SIM_MACHINE_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <string>
+
+namespace shard8::sim {
+
+// Work in a stream. It is tried until it returns true.
+using Work = std::function<bool()>;
+
+// Releasing it wakes the threads that wait for the GPU.
+class Lock {
+ public:
+  Lock();
+  ~Lock();
+
+  // Runs the streams of all GPUs until `done`, and waits for other threads when they are stuck.
+  void RunUntil(const std::function<bool()>& done);
+
+ private:
+  std::unique_lock<std::mutex> lock_;
+};
+
+uint32_t Random();
+void Fault(const std::string& message);
+int CurrentGpu();
+
+// Refuses a stream that does not exist, or is not on the current GPU.
+cudaError_t Enqueue(cudaStream_t stream, Work work);
+
+// Whether the range lies within one live allocation of this GPU.
+bool OnGpu(const void* data, size_t bytes, int gpu);
+
+// Called when no stream can move. Returns true if that changed something.
+bool ReportNcclDeadlock();
+
+void* AllocateOnGpu(size_t bytes, int gpu);
+bool FreeOnGpu(void* data);
+void SetGpuMemoryAccessible(bool accessible);
+
+}  // namespace shard8::sim
+
+#endif  // SHARD8_TESTS_CUDA_SIM_MACHINE_H_

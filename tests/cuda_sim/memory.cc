@@ -1,0 +1,79 @@
+// All device memory is one mapping, whose pages are accessible only while streams run.
+
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+#include <map>
+
+#include "tests/cuda_sim/machine.h"
+
+namespace shard8::sim {
+namespace {
+
+constexpr size_t kCapacity = size_t{4} << 30;
+constexpr size_t kGap = 256;
+// Poisoning a whole workspace, which nothing reads, would take longer than most tests.
+constexpr size_t kMaxPoisoned = 2 << 20;
+
+struct Block {
+  size_t bytes;
+  int gpu;
+};
+
+std::map<const char*, Block> blocks;
+size_t used = 0;
+
+char* Base() {
+  static auto* const kBase = static_cast<char*>(
+      mmap(nullptr, kCapacity, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  return kBase;
+}
+
+void Protect(const char* data, size_t bytes, bool accessible) {
+  const size_t begin = (data - Base()) / 4096 * 4096;
+  mprotect(Base() + begin, data - Base() + bytes - begin,
+           accessible ? PROT_READ | PROT_WRITE : PROT_NONE);
+}
+
+void Poison(char* data, size_t bytes) {
+  Protect(data, bytes, true);
+  std::memset(data, 0xFF, std::min(bytes, kMaxPoisoned));
+  Protect(data, bytes, false);
+}
+
+}  // namespace
+
+void* AllocateOnGpu(size_t bytes, int gpu) {
+  if (blocks.empty()) used = 0;
+  if (bytes > kCapacity || used + bytes + 2 * kGap > kCapacity) return nullptr;
+  char* data = Base() + used;
+  const size_t taken = (bytes + 2 * kGap - 1) / kGap * kGap;
+  used += taken;
+  ASAN_POISON_MEMORY_REGION(data + bytes, taken - bytes);
+  ASAN_UNPOISON_MEMORY_REGION(data, bytes);
+  Poison(data, bytes);
+  blocks[data] = {bytes, gpu};
+  return data;
+}
+
+bool FreeOnGpu(void* data) {
+  const auto block = blocks.extract(static_cast<char*>(data));
+  if (block.empty()) return false;
+  Poison(static_cast<char*>(data), block.mapped().bytes);
+  ASAN_POISON_MEMORY_REGION(data, block.mapped().bytes);
+  return true;
+}
+
+bool OnGpu(const void* data, size_t bytes, int gpu) {
+  const auto* begin = static_cast<const char*>(data);
+  auto block = blocks.upper_bound(begin);
+  if (block == blocks.begin()) return false;
+  --block;
+  return block->second.gpu == gpu && begin + bytes <= block->first + block->second.bytes;
+}
+
+void SetGpuMemoryAccessible(bool accessible) { Protect(Base(), used, accessible); }
+
+}  // namespace shard8::sim

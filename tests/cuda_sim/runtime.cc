@@ -1,0 +1,256 @@
+// The CUDA runtime: streams, events and the scheduler.
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstdlib>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <memory>
+#include <random>
+#include <utility>
+
+#include "tests/cuda_sim/machine.h"
+#include "tests/cuda_sim/sim.h"
+
+struct CUstream_st {  // NOLINT(readability-identifier-naming)
+  int gpu = 0;
+  std::deque<shard8::sim::Work> queue;
+  bool paused = false;
+};
+
+struct CUevent_st {  // NOLINT(readability-identifier-naming)
+  int gpu = 0;
+  std::shared_ptr<bool> reached = std::make_shared<bool>(true);  // Of the latest record.
+};
+
+namespace shard8::sim {
+namespace {
+
+std::mutex mutex;
+std::condition_variable changed;
+std::mt19937 generator;
+int gpu_count = 4;
+std::vector<cudaStream_t> streams;  // The first that can move always does.
+std::map<const char*, size_t> pinned;
+std::vector<std::string> faults;
+thread_local int current_gpu = -1;  // So that a thread which never sets it is caught.
+thread_local Counts counts;
+
+bool Advance() {
+  // Keeping one order for a while lets a stream fall far behind, or run far ahead.
+  if (Random() % 32 == 0) std::ranges::shuffle(streams, generator);
+  for (cudaStream_t stream : streams) {
+    if (stream->paused || stream->queue.empty() || !stream->queue.front()()) continue;
+    stream->queue.pop_front();
+    return true;
+  }
+  return false;
+}
+
+bool IsPinned(const void* data, size_t bytes) {
+  const auto* begin = static_cast<const char*>(data);
+  const auto next = pinned.upper_bound(begin);
+  return next != pinned.begin() &&
+         begin + bytes <= std::prev(next)->first + std::prev(next)->second;
+}
+
+bool IsReachable(const void* data, size_t bytes) {
+  return OnGpu(data, bytes, current_gpu) || IsPinned(data, bytes);
+}
+
+cudaError_t HostWait(const std::function<bool()>& done) {
+  Lock lock;
+  ++counts.host_waits;
+  lock.RunUntil(done);
+  return cudaSuccess;
+}
+
+}  // namespace
+
+Lock::Lock() : lock_(mutex) {}
+
+Lock::~Lock() { changed.notify_all(); }
+
+void Lock::RunUntil(const std::function<bool()>& done) {
+  while (!done()) {
+    SetGpuMemoryAccessible(true);
+    bool moved = false;
+    // A try that moves nothing can still start an NCCL operation, so it takes two to be stuck.
+    for (int vain_tries = 0; vain_tries < 2 && !done();) {
+      vain_tries = Advance() ? 0 : vain_tries + 1;
+      moved = moved || vain_tries == 0;
+    }
+    SetGpuMemoryAccessible(false);
+    if (done()) return;
+    // A host can still resume a paused stream, so that is no deadlock.
+    const bool paused = std::ranges::any_of(streams, &CUstream_st::paused);
+    if ((!paused && ReportNcclDeadlock()) || moved) changed.notify_all();
+    changed.wait(lock_);
+  }
+}
+
+uint32_t Random() { return generator(); }
+void Fault(const std::string& message) { faults.push_back(message); }
+int CurrentGpu() { return current_gpu; }
+
+cudaError_t Enqueue(cudaStream_t stream, Work work) {
+  if (std::ranges::count(streams, stream) == 0 || stream->gpu != current_gpu) {
+    return cudaErrorInvalidResourceHandle;
+  }
+  stream->queue.push_back(std::move(work));
+  return cudaSuccess;
+}
+
+void Reset(uint32_t seed, int gpus) {
+  const Lock lock;
+  generator.seed(seed);
+  gpu_count = gpus;
+}
+
+std::vector<std::string> TakeFaults() {
+  const Lock lock;
+  return std::exchange(faults, {});
+}
+
+Counts ThreadCounts() { return counts; }
+
+void SetPaused(cudaStream_t stream, bool paused) {
+  const Lock lock;
+  stream->paused = paused;
+}
+
+}  // namespace shard8::sim
+
+using namespace shard8::sim;
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+
+const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorMemoryAllocation) return "out of memory";
+  if (error == cudaErrorNoDevice) return "no CUDA-capable device is detected";
+  return error == cudaErrorInvalidResourceHandle ? "invalid resource handle" : "invalid argument";
+}
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  const Lock lock;
+  *count = gpu_count;
+  return gpu_count == 0 ? cudaErrorInsufficientDriver : cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
+  *properties = {.name = "Simulated GPU"};
+  properties->major = 9;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int gpu) {
+  current_gpu = gpu;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** data, size_t bytes) {
+  const Lock lock;
+  ++counts.allocations;
+  *data = AllocateOnGpu(bytes, current_gpu);
+  return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
+// Unlike the real one, this does not wait for the GPU, so freeing memory in use shows.
+cudaError_t cudaFree(void* data) {
+  const Lock lock;
+  return FreeOnGpu(data) ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaMallocHost(void** data, size_t bytes) {
+  const Lock lock;
+  ++counts.allocations;
+  *data = std::memset(std::aligned_alloc(256, bytes), 0xFF, bytes);
+  pinned[static_cast<char*>(*data)] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaFreeHost(void* data) {
+  const Lock lock;
+  if (pinned.erase(static_cast<char*>(data)) == 0) return cudaErrorInvalidValue;
+  std::free(data);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  const Lock lock;
+  if (flags != cudaStreamNonBlocking) return cudaErrorInvalidValue;
+  *stream = new CUstream_st{current_gpu};
+  streams.insert(streams.begin() + Random() % (streams.size() + 1), *stream);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  Lock lock;
+  lock.RunUntil([&] { return stream->queue.empty(); });
+  std::erase(streams, stream);
+  delete stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return HostWait([&] { return stream->queue.empty(); });
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  return HostWait([] {
+    return std::ranges::all_of(streams, [](cudaStream_t stream) {
+      return stream->gpu != current_gpu || stream->queue.empty();
+    });
+  });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st{current_gpu};
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  const Lock lock;
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  const Lock lock;
+  if (event->gpu != current_gpu) return cudaErrorInvalidResourceHandle;
+  event->reached = std::make_shared<bool>(false);
+  return Enqueue(stream, [reached = event->reached] { return *reached = true; });
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
+  const Lock lock;
+  return Enqueue(stream, [reached = event->reached] { return *reached; });
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  const std::lock_guard lock(mutex);
+  return *event->reached ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return HostWait([&] { return *event->reached; });
+}
+
+// Ordinary host memory is refused, since a real copy of it would block.
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind /*kind*/,
+                            cudaStream_t stream) {
+  const Lock lock;
+  if (!IsReachable(to, bytes) || !IsReachable(from, bytes)) return cudaErrorInvalidValue;
+  return Enqueue(stream, [=] { return std::memcpy(to, from, bytes) != nullptr; });
+}
+
+cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream) {
+  const Lock lock;
+  if (!IsReachable(data, bytes)) return cudaErrorInvalidValue;
+  return Enqueue(stream, [=] { return std::memset(data, value, bytes) != nullptr; });
+}
+
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,36 @@
+// A simulated GPU, for tests only: stand-ins for the CUDA runtime, cuBLASLt and NCCL calls that
+// shard8 makes, linked in place of the real libraries.
+//
+// Streams are queues that run only when the host waits, in a seeded random order that only events
+// constrain. Device memory is poisoned when allocated and freed, and is inaccessible to the host.
+// A GPU runs one NCCL operation at a time. Nothing here says anything about speed.
+
+#ifndef SHARD8_TESTS_CUDA_SIM_SIM_H_
+#define SHARD8_TESTS_CUDA_SIM_SIM_H_
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace shard8::sim {
+
+void Reset(uint32_t seed, int gpus = 4);
+
+// What went wrong since the last call, other than calls that returned an error.
+std::vector<std::string> TakeFaults();
+
+// Of the calling thread.
+struct Counts {
+  int64_t allocations = 0;
+  int64_t host_waits = 0;
+};
+Counts ThreadCounts();
+
+// A paused stream runs nothing, as if one kernel took very long.
+void SetPaused(cudaStream_t stream, bool paused);
+
+}  // namespace shard8::sim
+
+#endif  // SHARD8_TESTS_CUDA_SIM_SIM_H_

@@ -1,0 +1,56 @@
+#include "device/device.h"
+
+#include <cstdint>
+
+#include "catch2/catch_test_macros.hpp"
+#include "tests/support/bench.h"
+#include "tests/support/reference.h"
+
+namespace shard8::testing {
+namespace {
+
+TEST_CASE("Buffers are aligned, and counted by purpose until released") {
+  const Bench bench;
+  Device& device = bench.device();
+  const MemoryStats before = device.memory_stats();
+  {
+    const Buffer buffer = Must(device.Allocate(DType::kBF16, 129, Purpose::kOptimizerState));
+    CHECK(reinterpret_cast<uintptr_t>(buffer.view().data) % kAlignment == 0);
+    CHECK(device.memory_stats().bytes_by_purpose[static_cast<int>(Purpose::kOptimizerState)] ==
+          512);
+  }
+  CHECK(device.memory_stats().bytes == before.bytes);
+  CHECK(device.memory_stats().peak_bytes == before.bytes + 512);
+  CHECK(device.memory_stats().allocations == before.allocations + 1);
+  ExpectError(device.Allocate(DType::kF32, -1, Purpose::kActivations).status(), {"-1"});
+}
+
+TEST_CASE("An event orders a copy on one stream before work on another") {
+  Bench bench;
+  const Floats values = Random(300'001, 1);
+  const View source = bench.Put(values);
+  const View middle = bench.New(DType::kF32, source.count);
+  const View end = bench.New(DType::kF32, source.count);
+  const auto other = Must(bench.device().CreateStream());
+  const auto copied = Must(bench.device().CreateEvent());
+  Must(other->Copy(source, middle));
+  Must(other->Record(*copied));
+  Must(bench.stream().WaitFor(*copied));
+  Must(bench.stream().Copy(middle, end));
+  Must(bench.stream().Zero(end.Slice(5, 2)));
+  Floats expected = values;
+  expected[5] = expected[6] = 0;
+  ExpectEqual(bench.Get(end), expected);
+  ExpectError(bench.stream().Copy(source, end.First(3)), {"1200004 bytes into 12"});
+}
+
+TEST_CASE("Scratch memory stops growing") {
+  const Bench bench;
+  Must(bench.stream().Scratch(DType::kF32, 1000));
+  const int64_t allocations = bench.device().memory_stats().allocations;
+  CHECK(Must(bench.stream().Scratch(DType::kBF16, 2000)).count == 2000);
+  CHECK(bench.device().memory_stats().allocations == allocations);
+}
+
+}  // namespace
+}  // namespace shard8::testing

@@ -1,0 +1,50 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tests:suite.bzl", "suite")
+
+cc_library(
+    name = "toy",
+    testonly = True,
+    srcs = ["toy.cc"],
+    hdrs = ["toy.h"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//fsdp",
+        "//tests/support",
+        "//third_party:absl",
+    ],
+)
+
+suite(
+    name = "fsdp",
+    srcs = [
+        "adamw_test.cc",
+        "fp8_weights_test.cc",
+        "policies_test.cc",
+        "random_models_test.cc",
+        "reduction_test.cc",
+        "residency_test.cc",
+        "trigger_test.cc",
+    ],
+    back_ends = [
+        "cpu",
+        "sim",
+        "shared_sim",
+    ],
+    tags = ["concurrency"],
+    deps = [
+        ":toy",
+        "//device:split_mix",
+        "//fsdp",
+        "//tests/fp8:probes",
+    ],
+)
+
+suite(
+    name = "long_run",
+    srcs = ["long_run_test.cc"],
+    back_ends = ["cpu"],
+    deps = [
+        ":toy",
+        "//fsdp",
+    ],
+)

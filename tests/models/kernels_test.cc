@@ -1,0 +1,267 @@
+// Each forward kernel against a scalar function in FP64, and each backward kernel against finite
+// differences of that function.
+
+#include "models/kernels.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <utility>
+
+#include "catch2/catch_test_macros.hpp"
+#include "catch2/generators/catch_generators.hpp"
+#include "tests/support/bench.h"
+#include "tests/support/reference.h"
+
+namespace shard8::testing {
+namespace {
+
+using Doubles = std::vector<double>;
+using Function = std::function<Doubles(const std::vector<Doubles>&)>;
+
+// A function with random inputs, and a random gradient of its output.
+class Problem : public Bench {
+ public:
+  Problem(const std::vector<int64_t>& sizes, Function function)
+      : dtype_(GENERATE(DType::kF32, DType::kBF16)), function_(std::move(function)) {
+    for (const int64_t size : sizes) {
+      const Floats values = Round(dtype_, Random(size, inputs_.size()));
+      inputs_.emplace_back(values.begin(), values.end());
+      views_.push_back(Put(values, dtype_));
+    }
+    const Doubles output = function_(inputs_);
+    output_.assign(output.begin(), output.end());
+    dy_ = output.size() == 1 ? Floats{1} : Round(dtype_, Random(std::ssize(output), 99));
+  }
+
+  const models::Kernels& kernels() const { return *Must(models::KernelsFor(device())); }
+  View input(int index) const { return views_[index]; }
+  View NewLike(int index) { return New(dtype_, views_[index].count); }
+  View NewOutput() { return New(dtype_, std::ssize(output_)); }
+  View NewOutputGradient() { return Put(dy_, dtype_); }
+
+  void ExpectOutput(View y, Where where = Where::current()) const {
+    ExpectClose(Get(y), output_, Tolerance(), where);
+  }
+
+  // Checks every element of a small input, and a spread of a large one's.
+  void ExpectGradient(int index, View gradient, float times = 1, Where where = Where::current()) {
+    const Floats all = Get(gradient);
+    Expect(all.size() == inputs_[index].size(), where);
+    Expect(std::ranges::none_of(all, [](float value) { return std::isnan(value); }), where);
+    Floats actual;
+    Floats expected;
+    for (size_t i = 0; i < all.size(); i += all.size() / 48 + 1) {
+      constexpr double kStep = 1e-5;
+      const double original = inputs_[index][i];
+      inputs_[index][i] = original + kStep;
+      const double above = Objective();
+      inputs_[index][i] = original - kStep;
+      expected.push_back(times * static_cast<float>((above - Objective()) / (2 * kStep)));
+      inputs_[index][i] = original;
+      actual.push_back(all[i]);
+    }
+    ExpectClose(actual, expected, Tolerance(), where);
+  }
+
+ private:
+  // Under BF16: two roundings, each of up to half a step.
+  double Tolerance() const { return dtype_ == DType::kF32 ? 5e-6 : 0x1p-7; }
+
+  double Objective() const {
+    const Doubles output = function_(inputs_);
+    return std::inner_product(output.begin(), output.end(), dy_.begin(), 0.0);
+  }
+
+  DType dtype_;
+  Function function_;
+  std::vector<Doubles> inputs_;
+  std::vector<View> views_;
+  Floats output_;
+  Floats dy_;
+};
+
+Doubles Softmax(Doubles scores) {
+  double sum = 0;
+  for (double& score : scores) sum += score = std::exp(score);
+  for (double& score : scores) score /= sum;
+  return scores;
+}
+
+TEST_CASE("Embedding") {
+  const int64_t width = GENERATE(21, 72);
+  const std::vector<uint32_t> tokens = {3, 0, 3, 4, 3, 1, 0};
+  Problem problem({6 * width}, [&](const auto& in) {
+    Doubles y;
+    for (const uint32_t token : tokens) {
+      y.insert(y.end(), in[0].begin() + token * width, in[0].begin() + (token + 1) * width);
+    }
+    return y;
+  });
+  const View y = problem.NewOutput();
+  models::EmbeddingGradientArgs args = {problem.PutRaw(tokens, DType::kU32),
+                                        problem.NewOutputGradient(),
+                                        problem.New(DType::kF32, 6 * width)};
+  Must(problem.kernels().Embed(problem.stream(), args.tokens, problem.input(0), y));
+  problem.ExpectOutput(y);
+  for (const float times : {1, 2}) {
+    args.accumulate = times == 2;
+    Must(problem.kernels().EmbedBackward(problem.stream(), args));
+    problem.ExpectGradient(0, args.table_gradient, times);
+  }
+  args.accumulate = false;
+  args.pad_token = 3;
+  Must(problem.kernels().EmbedBackward(problem.stream(), args));
+  ExpectEqual(problem.Get(args.table_gradient.Slice(3 * width, width)), Floats(width));
+}
+
+TEST_CASE("RMSNorm") {
+  const auto [rows, width] =
+      GENERATE(std::pair<int64_t, int64_t>(5, 21), std::pair<int64_t, int64_t>(70, 520));
+  constexpr float kEpsilon = 0.25F;
+  Problem problem({rows * width, width}, [&](const auto& in) {
+    Doubles y = in[0];
+    for (auto row = y.begin(); row != y.end(); row += width) {
+      const double mean =
+          std::inner_product(row, row + width, row, 0.0) / static_cast<double>(width);
+      for (int64_t i = 0; i < width; ++i) row[i] *= in[1][i] / std::sqrt(mean + kEpsilon);
+    }
+    return y;
+  });
+  const View y = problem.NewOutput();
+  Must(
+      problem.kernels().RmsNorm(problem.stream(), problem.input(0), problem.input(1), kEpsilon, y));
+  problem.ExpectOutput(y);
+  models::RmsNormGradientArgs args = {.x = problem.input(0),
+                                      .weight = problem.input(1),
+                                      .epsilon = kEpsilon,
+                                      .dy = problem.NewOutputGradient(),
+                                      .dx = problem.NewLike(0),
+                                      .weight_gradient = problem.New(DType::kF32, width)};
+  for (const float times : {1, 2}) {
+    args.add_to_dx = args.accumulate = times == 2;
+    Must(problem.kernels().RmsNormBackward(problem.stream(), args));
+    problem.ExpectGradient(0, args.dx, times);
+    problem.ExpectGradient(1, args.weight_gradient, times);
+  }
+}
+
+TEST_CASE("RoPE") {
+  const int64_t dim = GENERATE(6, 48);
+  const models::AttentionShape shape = {2, 5, 2, 1, dim};
+  const Floats table = Random(5 * dim, 7);
+  const auto rotation = [&](int64_t heads) {
+    return [&, heads](const std::vector<Doubles>& in) {
+      Doubles y(in[0].size());
+      for (int64_t i = 0; i < std::ssize(y); ++i) {
+        const float* angle = &table[i / (heads * dim) % 5 * dim + i % (dim / 2)];
+        const double partner = i % dim < dim / 2 ? -in[0][i + dim / 2] : in[0][i - dim / 2];
+        y[i] = in[0][i] * angle[0] + partner * angle[dim / 2];
+      }
+      return y;
+    };
+  };
+  const bool of_keys = GENERATE(false, true);
+  Problem problem({10 * dim * (of_keys ? 1 : 2)}, rotation(of_keys ? 1 : 2));
+  const auto rotate = [&](View x, bool inverse) {
+    const View other = problem.New(x.dtype, 30 * dim - x.count);
+    Must(problem.kernels().Rope(problem.stream(), shape, problem.Put(table).as<float>(), inverse,
+                                of_keys ? other : x, of_keys ? x : other));
+    return x;
+  };
+  problem.ExpectOutput(rotate(problem.input(0), false));
+  problem.ExpectGradient(0, rotate(problem.NewOutputGradient(), true));
+}
+
+Doubles SerialAttention(const models::AttentionShape& shape, const std::vector<Doubles>& in) {
+  const int64_t dim = shape.head_dim;
+  Doubles y(in[0].size());
+  for (int64_t query = 0; query < std::ssize(y) / dim; ++query) {
+    const int64_t token = query / shape.heads;
+    const int64_t key_head = query % shape.heads / (shape.heads / shape.key_heads);
+    const auto key = [&](int64_t position) {
+      return ((token - token % shape.length + position) * shape.key_heads + key_head) * dim;
+    };
+    Doubles scores(token % shape.length + 1);
+    for (int64_t j = 0; j < std::ssize(scores); ++j) {
+      const double* q = &in[0][query * dim];
+      scores[j] = std::inner_product(q, q + dim, &in[1][key(j)], 0.0) / std::sqrt(dim);
+    }
+    scores = Softmax(scores);
+    for (int64_t j = 0; j < std::ssize(scores); ++j) {
+      for (int64_t i = 0; i < dim; ++i) y[query * dim + i] += scores[j] * in[2][key(j) + i];
+    }
+  }
+  return y;
+}
+
+TEST_CASE("Causal grouped-query attention") {
+  using Shape = models::AttentionShape;
+  const Shape shape = GENERATE(Shape{1, 1, 1, 1, 2}, Shape{2, 7, 2, 2, 16}, Shape{1, 45, 6, 2, 6});
+  const int64_t per_head = shape.sequences * shape.length * shape.head_dim;
+  Problem problem({per_head * shape.heads, per_head * shape.key_heads, per_head * shape.key_heads},
+                  [&](const auto& in) { return SerialAttention(shape, in); });
+  const models::Qkv in = {problem.input(0), problem.input(1), problem.input(2)};
+  const View y = problem.NewOutput();
+  Must(problem.kernels().Attention(problem.stream(), shape, in, y));
+  problem.ExpectOutput(y);
+  const models::Qkv gradients = {problem.NewLike(0), problem.NewLike(1), problem.NewLike(2)};
+  Must(problem.kernels().AttentionBackward(problem.stream(), shape, in, problem.NewOutputGradient(),
+                                           gradients));
+  problem.ExpectGradient(0, gradients.q);
+  problem.ExpectGradient(1, gradients.k);
+  problem.ExpectGradient(2, gradients.v);
+}
+
+TEST_CASE("SwiGLU") {
+  Problem problem({2077, 2077}, [](const auto& in) {
+    Doubles y = in[1];
+    for (size_t i = 0; i < y.size(); ++i) y[i] *= in[0][i] / (1 + std::exp(-in[0][i]));
+    return y;
+  });
+  const View y = problem.NewOutput();
+  Must(problem.kernels().SwiGlu(problem.stream(), problem.input(0), problem.input(1), y));
+  problem.ExpectOutput(y);
+  Must(problem.kernels().SwiGluBackward(problem.stream(), problem.NewOutputGradient(),
+                                        problem.input(0), problem.input(1)));
+  problem.ExpectGradient(0, problem.input(0));
+  problem.ExpectGradient(1, problem.input(1));
+}
+
+TEST_CASE("Cross-entropy") {
+  const int64_t width = GENERATE(7, 2056);
+  const std::vector<uint32_t> targets = {0, 6, 2};
+  Problem problem({3 * width}, [&](const auto& in) {
+    double loss = 0;
+    for (int64_t row = 0; row < 3; ++row) {
+      const auto logits = in[0].begin() + row * width;
+      loss -= std::log(Softmax({logits, logits + width})[targets[row]]) / 3;
+    }
+    return Doubles{loss};
+  });
+  const View loss = problem.Put({0});
+  Must(problem.kernels().CrossEntropy(
+      problem.stream(),
+      {problem.input(0), problem.PutRaw(targets, DType::kU32), loss.as<float>()}));
+  problem.ExpectOutput(loss);
+  problem.ExpectGradient(0, problem.input(0));
+}
+
+TEST_CASE("Large inputs do not overflow an exponential, and NaN is not swallowed") {
+  Bench bench;
+  const models::Kernels& kernels = *Must(models::KernelsFor(bench.device()));
+  const View y = bench.New(DType::kF32, 3);
+  Must(kernels.SwiGlu(bench.stream(), bench.Put({-1000, 1000, NAN}), bench.Put({1, 1, 1}), y));
+  ExpectEqual(bench.Get(y), {0, 1000, NAN});
+
+  const View target = bench.Put({0}, DType::kU32);
+  const View loss = bench.Put({1});
+  Must(kernels.CrossEntropy(bench.stream(), {bench.Put({-1000, 1000}), target, loss.as<float>()}));
+  ExpectEqual(bench.Get(loss), {2001});
+  Must(kernels.CrossEntropy(bench.stream(), {bench.Put({1, NAN, 2}), target, loss.as<float>()}));
+  ExpectEqual(bench.Get(loss), {NAN});
+}
+
+}  // namespace
+}  // namespace shard8::testing

@@ -1,0 +1,118 @@
+#include <cstdint>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "catch2/catch_test_macros.hpp"
+#include "models/llama_config.h"
+#include "models/llama_spec.h"
+#include "models/safetensors.h"
+#include "tests/support/files.h"
+#include "tests/support/reference.h"
+
+namespace shard8::testing {
+namespace {
+
+// A later field replaces an earlier one of the same name.
+absl::StatusOr<models::LlamaConfig> ParseWith(std::string_view fields) {
+  return models::ParseConfig(absl::StrCat(
+      R"({"vocab_size": 256, "hidden_size": 128, "intermediate_size": 384,
+          "num_hidden_layers": 4, "num_attention_heads": 4, )",
+      fields, "}"));
+}
+
+TEST_CASE("A config takes Hugging Face's defaults, and its old and new spellings") {
+  CHECK(Must(ParseWith(R"("num_key_value_heads": 2, "max_position_embeddings": 1024.0,
+                          "rms_norm_eps": 1e-5, "rope_scaling": null, "unknown": [1])")) ==
+        models::NamedConfig("tiny"));
+  CHECK(Must(ParseWith(R"("head_dim": null)")).key_size() == 128);
+  CHECK(Must(ParseWith(R"("rope_theta": 5)")).rope_theta == 5);
+  CHECK(Must(ParseWith(R"("rope_parameters": {"rope_theta": 7})")).rope_theta == 7);
+  CHECK(Must(ParseWith(R"("pad_token_id": -1)")).pad_token_id == 255);
+}
+
+TEST_CASE("A config that is wrong, or describes another model, is refused by field") {
+  const auto refused = [](std::string_view fields, std::string_view reason) {
+    ExpectError(ParseWith(fields).status(), {reason});
+  };
+  refused(R"("hidden_size": 0)", "hidden_size must be from 1");
+  refused(R"("num_attention_heads": -4)", "num_attention_heads must be from 1");
+  refused(R"("vocab_size": null)", "vocab_size is missing");
+  refused(R"("vocab_size": "256")", "vocab_size must be a whole number");
+  refused(R"("vocab_size": 1e300)", "vocab_size must be a whole number");
+  refused(R"("num_key_value_heads": 3)", "multiple of num_key_value_heads");
+  refused(R"("hidden_size": 130)", "multiple of num_attention_heads");
+  refused(R"("head_dim": 7)", "even");
+  refused(R"("rms_norm_eps": -1)", "rms_norm_eps");
+  refused(R"("model_type": "gpt2")", "model_type is \"gpt2\"");
+  refused(R"("mlp_bias": true)", "mlp_bias");
+  refused(R"("rope_scaling": {"rope_type": "yarn"})", "rope_scaling.rope_type is \"yarn\"");
+  refused("", "not valid JSON: parse error at line 2");
+  refused(R"("hidden_act": )" + std::string(100'000, '[') + std::string(100'000, ']'), "an array");
+}
+
+TEST_CASE("The named models have the sizes of their units") {
+  for (const auto& [name, expected] :
+       {std::pair("tiny", 853'120), {"small", 3'279'104}, {"wide", 50'737'920}}) {
+    const models::LlamaConfig config = models::NamedConfig(name).value_or(models::LlamaConfig{});
+    int64_t count = 0;
+    for (const fsdp::UnitSpec& unit : models::LlamaUnits(config, models::Precision::kFp8, 0)) {
+      for (const fsdp::ParamSpec& param : unit.params) {
+        count += param.shape[0] * (param.shape.size() == 2 ? param.shape[1] : 1);
+      }
+    }
+    CHECK(count == expected);
+    CHECK(config.parameter_count() == expected);
+  }
+}
+
+std::string Safetensors(std::string_view header, std::string_view data) {
+  const uint64_t size = header.size();
+  return absl::StrCat(std::string_view(reinterpret_cast<const char*>(&size), 8), header, data);
+}
+
+// Elements 1 on of a parameter "w".
+absl::StatusOr<Floats> LoadTail(std::string_view file, int64_t count) {
+  const TempFolder folder;
+  folder.Write("model.safetensors", file);
+  std::vector<fsdp::UnitSpec> units = {{"unit", {{.name = "w", .shape = {count}}}}};
+  Floats values(count - 1);
+  absl::Status status = models::InitializeFromSafetensors(folder.path(), units);
+  if (status.ok()) status = units[0].params[0].init(1, absl::MakeSpan(values));
+  return status.ok() ? absl::StatusOr<Floats>(values) : status;
+}
+
+TEST_CASE("Every 16-bit code loads as its value") {
+  for (const auto& [dtype, name] : {std::pair(DType::kBF16, "BF16"), {DType::kF16, "F16"}}) {
+    std::string data;
+    Floats expected;
+    for (uint32_t code = 0; code < 0x10000; ++code) {
+      data += {static_cast<char>(code), static_cast<char>(code >> 8)};
+      if (code > 0) expected.push_back(Decode(dtype, code));
+    }
+    const std::string header =
+        absl::StrCat(R"({"__metadata__": {}, "w": {"dtype": ")", name,
+                     R"(", "shape": [65536], "data_offsets": [0, 131072]}})");
+    ExpectEqual(Must(LoadTail(Safetensors(header, data), 0x10000)), expected);
+  }
+}
+
+TEST_CASE("Damaged or mismatched weights are refused by name") {
+  const auto refused = [](std::string_view entries, std::string_view reason) {
+    ExpectError(LoadTail(Safetensors(absl::StrCat("{", entries, "}"), "12345678"), 2).status(),
+                {reason});
+  };
+  const std::string good = R"({"dtype": "F32", "shape": [2], "data_offsets": [0, 8]})";
+  refused(R"("v": )" + good, "no tensor \"w\"");
+  refused(R"("w": )" + good + R"(, "v": )" + good, "\"v\" is no parameter");
+  refused(R"("w": {"dtype": "F32", "shape": [1, 2], "data_offsets": [0, 8]})", "shape [1, 2]");
+  refused(R"("w": {"dtype": "I32", "shape": [2], "data_offsets": [0, 8]})", "is I32");
+  refused(R"("w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]})", "4 bytes instead of 8");
+  refused(R"("w": {"dtype": "F32", "shape": [2], "data_offsets": [4, 12]})", "outside the file");
+  refused(R"("w": 3)", "lacks a valid");
+  refused("", "no weights");
+  ExpectError(LoadTail("short", 2).status(), {"model.safetensors is cut short"});
+  ExpectError(LoadTail("version https://git-lfs", 2).status(), {"no valid safetensors header"});
+}
+
+}  // namespace
+}  // namespace shard8::testing

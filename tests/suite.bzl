@@ -1,0 +1,48 @@
+"""Test suites that are written once and run on every back end."""
+
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+
+# Tests spend more time compiling than running.
+TEST_COPTS = ["-O1"]
+
+# The suffix of the test's name, what it links, and its environment.
+_BACK_ENDS = {
+    "cpu": ("_test", "//tests/support:cpu_back_end", {}),
+    "shared_sim": ("_shared_sim_test", "//tests/cuda_sim", {"SHARD8_TEST_SHARE_GPU": "1"}),
+    "sim": ("_sim_test", "//tests/cuda_sim", {}),
+}
+
+def suite(name, srcs, deps, hdrs = [], back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
+    """Declares the library `<name>_suite`, and a test that runs it on each back end.
+
+    Args:
+      name: The stem of the targets' names.
+      srcs: Catch2 tests that reach a device only through //tests/support.
+      deps: What they test.
+      hdrs: Headers that they share.
+      back_ends: "cpu"; "sim", for simulated GPUs and NCCL; "shared_sim", for ranks on one of those.
+      tags: For the CPU test. "concurrency" also runs it under ThreadSanitizer.
+      sim_tags: For the others. AddressSanitizer leaves out those with "long_runs".
+    """
+    cc_library(
+        name = name + "_suite",
+        testonly = True,
+        srcs = srcs + hdrs,
+        copts = TEST_COPTS,
+        visibility = ["//tools/gpu_check:__pkg__"],
+        deps = deps + [
+            "//tests/support",
+            "//third_party:absl",
+            "//third_party:catch2",
+        ],
+        alwayslink = True,
+    )
+    for back_end in back_ends:
+        suffix, library, env = _BACK_ENDS[back_end]
+        cc_test(
+            name = name + suffix,
+            size = "small",
+            env = env,
+            tags = tags if back_end == "cpu" else sim_tags,
+            deps = [name + "_suite", library],
+        )

@@ -1,0 +1,69 @@
+#include <cstdint>
+#include <cstdlib>
+#include <cstring>
+
+#include "catch2/generators/catch_generators.hpp"
+#include "catch2/generators/catch_generators_range.hpp"
+#include "catch2/reporters/catch_reporter_event_listener.hpp"
+#include "catch2/reporters/catch_reporter_registrars.hpp"
+#include "comm/threads/threads.h"
+#include "device/cpu/cpu_device.h"
+#include "device/cpu/targets.h"
+#include "tests/support/back_end.h"
+// Highway comes after the choice of targets.
+#include "hwy/targets.h"
+
+namespace shard8::testing::back_end {
+namespace {
+
+int threads = 1;
+
+// New memory reads as NaN in every float type, so that an element nobody wrote shows.
+class PoisoningAllocator final : public Allocator {
+ public:
+  absl::StatusOr<void*> Allocate(int64_t bytes) override {
+    return std::memset(std::aligned_alloc(kAlignment, bytes), 0xFF, bytes);
+  }
+  void Free(void* data, int64_t /*bytes*/) override { std::free(data); }
+};
+
+class VariantReset final : public Catch::EventListenerBase {
+ public:
+  using EventListenerBase::EventListenerBase;
+
+  void testCasePartialStarting(const Catch::TestCaseInfo& /*info*/, uint64_t /*part*/) override {
+    hwy::SetSupportedTargetsForTest(0);
+    threads = 1;
+  }
+};
+
+}  // namespace
+
+CATCH_REGISTER_LISTENER(VariantReset)
+
+std::string_view DeviceFlag() { return "cpu"; }
+
+double Fp8SumTolerance(int64_t /*k*/) { return 2e-6; }
+
+absl::Duration ShortTimeout() { return absl::Milliseconds(50); }
+
+bool ComparesCalls(int /*ranks*/) { return true; }
+
+void RepeatForEachVariant() {
+  const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  const int64_t target = GENERATE_COPY(from_range(targets));
+  hwy::SetSupportedTargetsForTest(target);
+  threads = target == targets.front() ? 3 : 1;
+}
+
+absl::StatusOr<std::unique_ptr<Device>> CreateDevice(int /*rank*/, int /*ranks*/) {
+  return cpu::CreateDevice(
+      {.threads = threads, .allocator = std::make_shared<PoisoningAllocator>()});
+}
+
+absl::StatusOr<std::vector<std::unique_ptr<comm::Communicator>>> Connect(
+    absl::Span<Device* const> devices, const comm::Options& options) {
+  return comm::threads::CreateCommunicators(devices, options);
+}
+
+}  // namespace shard8::testing::back_end

@@ -1,0 +1,64 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tests:suite.bzl", "TEST_COPTS", "suite")
+
+cc_library(
+    name = "run",
+    testonly = True,
+    srcs = ["run.cc"],
+    hdrs = ["run.h"],
+    copts = TEST_COPTS,
+    data = [":fixtures"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//tests/support",
+        "//third_party:absl",
+        "//third_party:json",
+        "//tools/train:parts",
+        "//tools/train:trainer",
+    ],
+)
+
+filegroup(
+    name = "fixtures",
+    srcs = glob(["parity/**"]),
+    visibility = ["//tools/gpu_check:__pkg__"],
+)
+
+suite(
+    name = "parity",
+    srcs = ["parity_test.cc"],
+    sim_tags = ["long_runs"],
+    tags = ["concurrency"],
+    deps = [":run"],
+)
+
+suite(
+    name = "trainer",
+    srcs = ["trainer_test.cc"],
+    back_ends = ["cpu"],
+    deps = [":run"],
+)
+
+suite(
+    name = "reproducible",
+    srcs = ["reproducible_test.cc"],
+    sim_tags = ["long_runs"],
+    deps = [":run"],
+)
+
+suite(
+    name = "plan",
+    srcs = ["plan_test.cc"],
+    deps = [
+        ":run",
+        "//tools/plan:planner",
+    ],
+)
+
+sh_test(
+    name = "binary_test",
+    size = "small",
+    srcs = ["binary_test.sh"],
+    args = ["$(rootpath //tools/train)"],
+    data = ["//tools/train"],
+)

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# The training binary as a process: its defaults, paths and exit codes.
+set -euo pipefail
+
+train=$PWD/$1
+cd "$TEST_TMPDIR"
+mkdir caller
+quick=(--steps=2 --seq_len=8 --microbatch_size=1 --global_batch=2)
+
+# Exit code 1 also rules out a signal.
+refused() {
+  local reason=$1 code=0
+  shift
+  "$train" "$@" 2>errors || code=$?
+  if [[ $code != 1 ]] || ! grep -qF -- "$reason" errors; then
+    echo "train $*: exit code $code, expected 1 and \"$reason\" in: $(<errors)"
+    exit 1
+  fi
+}
+
+BUILD_WORKING_DIRECTORY=$PWD/caller "$train" "${quick[@]}" >output
+grep -q '^step 2/2 ' output
+grep -q '^Sample:' output
+[[ $(cat caller/runs/*/metrics.jsonl | wc -l) == 2 ]]
+
+"$train" --help >output
+grep -qF -- '--seq_len=128' output
+
+# Nobody reads the output, and the run still ends well.
+"$train" "${quick[@]}" --out=piped | true
+[[ $(wc -l <piped/metrics.jsonl) == 2 ]]
+
+refused "absent.txt" --data=absent.txt
+refused "--data is empty" --data=
+refused "stepz" --stepz=1
+refused "steps" --steps=many
+refused "unexpected argument" --shuffle false
+[[ ! -e runs ]]

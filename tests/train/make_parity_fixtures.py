@@ -1,0 +1,150 @@
+"""Remakes tests/train/parity: small Llamas, and what PyTorch gets from training them.
+
+    tools/env --name=pytorch python tests/train/make_parity_fixtures.py
+
+Each folder is a Hugging Face model with an expected.json: the flags of //tools/train, and the loss
+and gradient norm of each step of a plain, unsharded run.
+"""
+
+import json
+import random
+import re
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import LlamaConfig, LlamaForCausalLM
+
+FOLDER = Path(__file__).parent / "parity"
+
+
+@dataclass(frozen=True)
+class Flags:
+    seq_len: int
+    microbatch_size: int
+    global_batch: int
+    clip_norm: float
+    steps: int = 10
+    lr: float = 3e-3
+    weight_decay: float = 4.0
+    freeze: str = ""
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    stored_as: torch.dtype
+    flags: Flags
+    config: dict[str, Any]
+
+
+UNEVEN = Flags(seq_len=9, microbatch_size=2, global_batch=10, clip_norm=1.0)
+SMALL = {
+    "vocab_size": 128,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 2,
+}
+
+CASES = [
+    # No size suits a vector or FP8, and five microbatches leave some ranks idle.
+    Case(
+        "odd",
+        torch.float32,
+        Flags(seq_len=37, microbatch_size=3, global_batch=15, clip_norm=0.5),
+        {
+            "vocab_size": 127,
+            "hidden_size": 21,
+            "intermediate_size": 29,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 3,
+            "num_key_value_heads": 1,
+            "head_dim": 10,
+            "pad_token_id": ord(" "),
+            "rope_theta": 500.0,
+        },
+    ),
+    # Every product of a block can run in FP8.
+    Case(
+        "even",
+        torch.bfloat16,
+        Flags(seq_len=16, microbatch_size=1, global_batch=12, clip_norm=100.0),
+        {
+            "vocab_size": 128,
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+        },
+    ),
+    Case("tied", torch.float16, UNEVEN, {**SMALL, "tie_word_embeddings": True}),
+    # The backward stops at the second block, in which only one weight trains.
+    Case(
+        "frozen",
+        torch.float16,
+        replace(UNEVEN, freeze=r"embed|layers\.0|layers\.1\.(?!mlp.down)|k_proj|model\.norm"),
+        SMALL,
+    ),
+]
+
+
+def make_text() -> str:
+    rng = random.Random(0)
+    words = ["shard", "gather", "reduce", "scale", "rank", "unit", "stream", "Amax", "FP8,", "end."]
+    return " ".join(rng.choice(words) for _ in range(500)) + "\n"
+
+
+def make_model(case: Case) -> LlamaForCausalLM:
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(LlamaConfig(**case.config, use_cache=False))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            # Wider than the usual start, so that attention and the norms' weights matter.
+            parameter.normal_(1.0 if parameter.ndim == 1 else 0.0, 0.2)
+            parameter.copy_(parameter.to(case.stored_as))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(not (case.flags.freeze and re.search(case.flags.freeze, name)))
+    return model
+
+
+def train(model: LlamaForCausalLM, text: str, flags: Flags) -> list[dict[str, float]]:
+    sequences = torch.tensor(list(text.encode())).unfold(0, flags.seq_len + 1, flags.seq_len)
+    groups = [
+        {"params": [p], "weight_decay": flags.weight_decay if p.ndim > 1 else 0.0}
+        for p in model.parameters()
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=flags.lr, betas=(0.9, 0.95), eps=1e-8)
+    steps = []
+    for step in range(flags.steps):
+        first = step * flags.global_batch
+        batch = sequences[torch.arange(first, first + flags.global_batch) % len(sequences)]
+        logits = model(batch[:, :-1]).logits
+        loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch[:, 1:])
+        optimizer.zero_grad()
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), flags.clip_norm)
+        optimizer.step()
+        steps.append({"loss": loss.item(), "grad_norm": norm.item()})
+    return steps
+
+
+def main() -> None:
+    text = make_text()
+    FOLDER.mkdir(exist_ok=True)
+    (FOLDER / "text.txt").write_text(text)
+    for case in CASES:
+        folder = FOLDER / case.name
+        model = make_model(case)
+        model.config.save_pretrained(folder)
+        weights = {name: p.detach().to(case.stored_as) for name, p in model.named_parameters()}
+        save_file(weights, folder / "model.safetensors")
+        expected = {"flags": asdict(case.flags), "steps": train(model, text, case.flags)}
+        (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+#include <string>
+#include <utility>
+
+#include "catch2/catch_test_macros.hpp"
+#include "catch2/generators/catch_generators.hpp"
+#include "tests/support/bench.h"
+#include "tests/train/run.h"
+#include "tools/train/rank_trainer.h"
+
+namespace shard8::testing {
+namespace {
+
+TEST_CASE("FP32 training matches PyTorch at any rank count") {
+  const std::string name = GENERATE("odd", "even");
+  train::Options options = FixtureOptions(name);
+  options.ranks = GENERATE(1, 2, 3, 4);
+  options.threads = options.ranks == 1 ? 3 : 1;
+  CAPTURE(name, options.ranks);
+  const Run run(options);
+  CHECK(run.status().ok());
+  ExpectSameCurve(run.Lines(), FixtureSteps(name), 1e-4, 1e-4);
+}
+
+TEST_CASE("Tied and frozen weights, and hybrid sharding, match PyTorch") {
+  const std::string name = GENERATE("tied", "frozen");
+  const auto [ranks, replicas] =
+      GENERATE(std::pair(1, 1), std::pair(3, 1), std::pair(4, 2), std::pair(2, 2));
+  train::Options options = FixtureOptions(name);
+  options.ranks = ranks;
+  options.replicas = replicas;
+  options.reshard_after_forward = ranks != 3;
+  options.recompute = ranks == 2;
+  CAPTURE(name, ranks, replicas);
+  ExpectSameCurve(Run(options).Lines(), FixtureSteps(name), 1e-4, 1e-4);
+}
+
+TEST_CASE("The fixtures notice weight decay and clipping") {
+  train::Options options = FixtureOptions("odd");
+  (GENERATE(true, false) ? options.weight_decay : options.clip_norm) = 0;
+  const std::vector<nlohmann::json> lines = Run(options).Lines();
+  CHECK_THROWS(ExpectSameCurve(lines, FixtureSteps("odd"), 1e-4, 1e-4));
+}
+
+// BF16 keeps 8 bits of each value; E4M3 keeps 4, and E5M2 keeps 3.
+TEST_CASE("BF16 and FP8 training stay near PyTorch's FP32, and do round") {
+  const std::string name = GENERATE("odd", "even");
+  train::Options options = FixtureOptions(name);
+  options.precision = GENERATE("bf16", "fp8");
+  CAPTURE(name, options.precision);
+  const std::vector<nlohmann::json> lines = Run(options).Lines();
+  const bool in_fp8 = options.precision == "fp8" && name == "even";
+  ExpectSameCurve(lines, FixtureSteps(name), in_fp8 ? 2e-2 : 2e-3, in_fp8 ? 2e-1 : 2e-2);
+  CHECK_THROWS(ExpectSameCurve(lines, FixtureSteps(name), 1, in_fp8 ? 1e-2 : 1e-4));
+}
+
+TEST_CASE("After the first step, training allocates no device memory") {
+  train::Options options = FixtureOptions("even");
+  options.precision = GENERATE("fp32", "fp8");
+  options.global_batch = 3;
+  options.fp8_stats = options.precision == "fp8";
+  const train::Job job = Must(train::Job::Load(options));
+  OnRanks(2, [&](Rank& rank) {
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    Must(trainer->Step(0));
+    const int64_t allocations = rank.device().memory_stats().allocations;
+    for (int step = 1; step < 4; ++step) Must(trainer->Step(step));
+    Expect(rank.device().memory_stats().allocations == allocations);
+  });
+}
+
+}  // namespace
+}  // namespace shard8::testing

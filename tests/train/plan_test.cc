@@ -1,0 +1,63 @@
+#include "tools/plan/plan.h"
+
+#include "catch2/catch_test_macros.hpp"
+#include "catch2/generators/catch_generators_range.hpp"
+#include "tests/support/bench.h"
+#include "tests/train/run.h"
+#include "tools/train/rank_trainer.h"
+
+namespace shard8::testing {
+namespace {
+
+TEST_CASE("A plan is within 2% of the allocator's peak, and of the bytes that are sent") {
+  const TempFolder folder;
+  const int variant = GENERATE(range(0, 5));
+  train::Options options = FixtureOptions("even");
+  options.model = folder.Write("config.json",
+                               R"({"vocab_size": 128, "hidden_size": 64, "intermediate_size": 160,
+                         "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2,
+                         "tie_word_embeddings": )" +
+                                   std::string(variant % 2 == 1 ? "true}" : "false}"));
+  options.precision = std::vector<std::string>{"fp32", "bf16", "fp8"}[variant % 3];
+  options.seq_len = 40;
+  options.ranks = 2;
+  options.global_batch = 3;
+  options.reshard_after_forward = variant != 1;
+  options.recompute = options.reproducible = variant == 2;
+  options.replicas = variant == 3 ? 2 : 1;
+  options.freeze = variant == 4 ? R"(embed|layers\.0|mlp)" : "";
+  CAPTURE(variant);
+  const plan::RunPlan plan = Must(plan::PlanRun(options));
+  const train::Job job = Must(train::Job::Load(options));
+  OnRanks(options.ranks, [&](Rank& rank) {
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    Must(trainer->Step(0));
+    const auto as_floats = [](int64_t bytes) { return Floats{static_cast<float>(bytes)}; };
+    ExpectClose(as_floats(plan.memory_bytes()), as_floats(rank.device().memory_stats().peak_bytes),
+                0.02);
+    if (options.replicas > 1) return;  // Its traffic is on groups of the trainer's own.
+    ExpectClose(as_floats(plan.wire_bytes()), as_floats(rank.ranks().traffic().bytes_sent), 0.02);
+  });
+}
+
+TEST_CASE("A plan answers for a 405B-parameter Llama on 16,384 ranks") {
+  const TempFolder folder;
+  const plan::RunPlan plan = Must(plan::PlanRun(
+      {.model = folder.Write("config.json", R"({"vocab_size": 128256, "hidden_size": 16384,
+           "intermediate_size": 53248, "num_hidden_layers": 126, "num_attention_heads": 128,
+           "num_key_value_heads": 8})"),
+       .device = "cuda",
+       .ranks = 16384,
+       .seq_len = 8192,
+       .microbatch_size = 1,
+       .global_batch = 16384}));
+  CHECK(plan.parameters == 405'853'388'800);
+  const auto json = nlohmann::json::parse(plan::AsJson(plan));
+  ExpectClose({json["memory_bytes"]["master_weights"]}, {405.85e9F * 4 / 16384}, 0.005);
+  ExpectClose({json["wire_bytes"]["reductions"]}, {405.85e9F * 4}, 0.005);
+  CHECK(plan::AsTable(plan).find("optimizer state") != std::string::npos);
+  ExpectError(plan::PlanRun({.ranks = 6, .replicas = 4}).status(), {"multiple of --replicas"});
+}
+
+}  // namespace
+}  // namespace shard8::testing

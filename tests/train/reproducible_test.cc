@@ -1,0 +1,84 @@
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "catch2/catch_test_macros.hpp"
+#include "catch2/generators/catch_generators.hpp"
+#include "tests/support/bench.h"
+#include "tests/train/run.h"
+#include "tools/train/rank_trainer.h"
+
+namespace shard8::testing {
+namespace {
+
+// Every loss and gradient norm, and the bits of every final weight.
+struct Outcome {
+  std::vector<double> metrics;
+  std::map<std::string, std::vector<uint32_t>> weights;
+
+  friend bool operator==(const Outcome&, const Outcome&) = default;
+};
+
+Outcome Train(const train::Options& options, int ranks) {
+  const train::Job job = Must(train::Job::Load(options));
+  Outcome outcome;
+  std::mutex mutex;
+  OnRanks(ranks, [&](Rank& rank) {
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    for (int step = 0; step < 3; ++step) {
+      const train::StepMetrics metrics = Must(trainer->Step(step));
+      Expect(!metrics.skipped);
+      if (rank.index() == 0) {
+        outcome.metrics.insert(outcome.metrics.end(), {metrics.loss, metrics.grad_norm});
+      }
+    }
+    Must(trainer->NextLogits({0}));  // Waits for the optimizer.
+    for (const fsdp::ParamShard& param : trainer->shards().params()) {
+      const std::vector<uint32_t> slice = rank.GetRaw<uint32_t>(param.weights);
+      const std::lock_guard lock(mutex);
+      std::vector<uint32_t>& whole = outcome.weights[param.spec->name];
+      whole.resize(std::max(whole.size(), param.offset + slice.size()));
+      std::ranges::copy(slice, whole.begin() + param.offset);
+    }
+  });
+  return outcome;
+}
+
+// Five microbatches are uneven on 2, 3 and 4 ranks, and leave three of 8 ranks with none.
+TEST_CASE("Reproducible mode gives the same bits at any rank count") {
+  const std::string name = GENERATE("tied", "frozen");
+  train::Options options = FixtureOptions(name);
+  options.precision = GENERATE("fp32", "bf16", "fp8");
+  options.reproducible = true;
+  const Outcome alone = Train(options, 1);
+  for (const int ranks : {2, 3, 4, 8}) {
+    CAPTURE(name, options.precision, ranks);
+    options.recompute = ranks % 4 == 0;
+    CHECK((Train(options, ranks) == alone));
+  }
+}
+
+TEST_CASE(
+    "Reproducible mode matches PyTorch, and without it the bits do depend on the rank count") {
+  train::Options options = FixtureOptions("odd");
+  CHECK((Train(options, 1) != Train(options, 3)));
+  options.reproducible = true;
+  CHECK((Train(options, 1) == Train(options, 3)));
+  ExpectSameCurve(Run(options).Lines(), FixtureSteps("odd"), 1e-4, 1e-4);
+  options.replicas = 2;
+  ExpectError(Run(options).status(), {"reproducible mode refuses replicas"});
+}
+
+TEST_CASE("Recomputation gives the same bits as keeping the activations") {
+  train::Options options = FixtureOptions("tied");
+  options.precision = GENERATE("fp32", "fp8");
+  const Outcome kept = Train(options, 2);
+  options.recompute = true;
+  CHECK((Train(options, 2) == kept));
+}
+
+}  // namespace
+}  // namespace shard8::testing

@@ -1,0 +1,71 @@
+#include "tests/train/run.h"
+
+#include <sstream>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "tests/support/back_end.h"
+#include "tools/train/trainer.h"
+
+namespace shard8::testing {
+namespace {
+
+using nlohmann::json;
+
+constexpr std::string_view kFixtures = "tests/train/parity/";
+
+json Expected(std::string_view name) {
+  return json::parse(ReadFile(absl::StrCat(kFixtures, name, "/expected.json")));
+}
+
+}  // namespace
+
+train::Options FixtureOptions(std::string_view name) {
+  const json flags = Expected(name)["flags"];
+  return {.model = absl::StrCat(kFixtures, name),
+          .data = absl::StrCat(kFixtures, "text.txt"),
+          .device = std::string(back_end::DeviceFlag()),
+          .threads = 1,
+          .steps = flags["steps"],
+          .seq_len = flags["seq_len"],
+          .microbatch_size = flags["microbatch_size"],
+          .global_batch = flags["global_batch"],
+          .lr = flags["lr"],
+          .weight_decay = flags["weight_decay"],
+          .clip_norm = flags["clip_norm"],
+          .shuffle = false,
+          .precision = "fp32",
+          .freeze = flags["freeze"]};
+}
+
+std::vector<json> FixtureSteps(std::string_view name) { return Expected(name)["steps"]; }
+
+Run::Run(train::Options options) {
+  if (options.out.empty()) options.out = folder_.path();
+  out_ = options.out;
+  std::ostringstream console;
+  status_ = train::Train(options, console);
+  console_ = console.str();
+}
+
+json Run::Record() const { return json::parse(ReadFile(out_ / "run.json")); }
+
+std::vector<json> Run::Lines(std::string_view file) const {
+  if (!std::filesystem::exists(out_ / file)) Must(status_);
+  std::vector<json> lines;
+  for (const auto line : absl::StrSplit(ReadFile(out_ / file), '\n', absl::SkipEmpty())) {
+    lines.push_back(json::parse(line));
+  }
+  return lines;
+}
+
+void ExpectSameCurve(const std::vector<json>& actual, const std::vector<json>& expected,
+                     double loss_tolerance, double norm_tolerance, Where where) {
+  Expect(actual.size() == expected.size() && !actual.empty(), where);
+  for (size_t i = 0; i < actual.size(); ++i) {
+    ExpectClose({actual[i]["loss"]}, {expected[i]["loss"]}, loss_tolerance, where);
+    ExpectClose({actual[i]["grad_norm"]}, {expected[i]["grad_norm"]}, norm_tolerance, where);
+  }
+}
+
+}  // namespace shard8::testing

@@ -1,0 +1,43 @@
+#ifndef SHARD8_TESTS_TRAIN_RUN_H_
+#define SHARD8_TESTS_TRAIN_RUN_H_
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "nlohmann/json.hpp"
+#include "tests/support/files.h"
+#include "tools/train/options.h"
+
+namespace shard8::testing {
+
+// The flags with which PyTorch trained a model of tests/train/parity, and what it got.
+train::Options FixtureOptions(std::string_view name);
+std::vector<nlohmann::json> FixtureSteps(std::string_view name);
+
+// A finished call of the trainer. Unless the options name a folder, it has one of its own.
+class Run {
+ public:
+  explicit Run(train::Options options);
+
+  const absl::Status& status() const { return status_; }
+  const std::string& console() const { return console_; }
+  nlohmann::json Record() const;
+  std::vector<nlohmann::json> Lines(std::string_view file = "metrics.jsonl") const;
+
+ private:
+  TempFolder folder_;
+  std::filesystem::path out_;
+  absl::Status status_;
+  std::string console_;
+};
+
+// Loss and gradient norm are each within their relative tolerance at every step.
+void ExpectSameCurve(const std::vector<nlohmann::json>& actual,
+                     const std::vector<nlohmann::json>& expected, double loss_tolerance,
+                     double norm_tolerance, Where where = Where::current());
+
+}  // namespace shard8::testing
+
+#endif  // SHARD8_TESTS_TRAIN_RUN_H_
