@@ -10,9 +10,11 @@ cc_library(
     hdrs = [
         "device.h",
         "dtype.h",
+        "host_device.h",
         "id.h",
         "matmul.h",
         "memory.h",
+        "scales.h",
         "stream.h",
         "view.h",
     ],
@@ -22,10 +24,7 @@ cc_library(
 
 cc_library(
     name = "back_ends",
-    hdrs = [
-        "back_ends.h",
-        "host_device.h",
-    ],
+    hdrs = ["back_ends.h"],
     visibility = ["//:__subpackages__"],
     deps = [
         ":device",

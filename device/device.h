@@ -34,6 +34,9 @@ class Device {
   // For people, as in "CPU (AVX2), 4 threads".
   virtual std::string description() const = 0;
 
+  // Whether FP8 products take such scales without `MatmulArgs::emulate`.
+  virtual bool HasScaleMode(ScaleMode mode) const = 0;
+
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
   virtual absl::StatusOr<std::unique_ptr<Event>> CreateEvent() = 0;
 

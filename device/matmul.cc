@@ -1,5 +1,6 @@
 #include "device/matmul.h"
 
+#include <algorithm>
 #include <string>
 #include <string_view>
 
@@ -19,6 +20,17 @@ bool Holds(View view, int64_t batch, int64_t rows, int64_t cols) {
 
 bool IsAligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
+std::string_view BrokenScaleRule(const MatmulArgs& args) {
+  if (args.a_scale.data == nullptr || args.b_scale.data == nullptr) return "FP8 needs both scales";
+  const auto [finer, coarser] = std::minmax(args.a_scale.mode, args.b_scale.mode);
+  const bool paired =
+      coarser == ScaleMode::kBlock128 ? finer == ScaleMode::kVector128 : finer == coarser;
+  if (!paired) return "the modes of the scales do not pair";
+  return args.fast_accumulation && finer == ScaleMode::kVector128
+             ? "blocks of 128 have no fast accumulation"
+             : "";
+}
+
 std::string_view BrokenFp8Rule(const MatmulArgs& args) {
   const DType a = args.a.view.dtype;
   const DType b = args.b.view.dtype;
@@ -29,12 +41,13 @@ std::string_view BrokenFp8Rule(const MatmulArgs& args) {
   if (args.n() % kFp8Multiple != 0 || args.k() % kFp8Multiple != 0) {
     return "FP8 needs both dimensions of b to be multiples of 16";
   }
-  if (args.a_scale == nullptr || args.b_scale == nullptr) return "FP8 needs both scales";
-  if (!IsAligned(args.a_scale) || !IsAligned(args.b_scale) || !IsAligned(args.a.view.data) ||
-      !IsAligned(args.b.view.data) || !IsAligned(args.out.data) || !IsAligned(args.addend.data)) {
+  if (!IsAligned(args.a_scale.data) || !IsAligned(args.b_scale.data) ||
+      !IsAligned(args.a.view.data) || !IsAligned(args.b.view.data) || !IsAligned(args.out.data) ||
+      !IsAligned(args.addend.data)) {
     return "FP8 needs matrices and scales aligned to 16 bytes";
   }
-  return args.batch == 1 ? "" : "FP8 takes no batch";
+  if (args.emulate && args.out.dtype == DType::kF16) return "emulation cannot write fp16";
+  return args.batch == 1 ? BrokenScaleRule(args) : "FP8 takes no batch";
 }
 
 std::string_view BrokenRule(const MatmulArgs& args) {
@@ -57,7 +70,8 @@ std::string_view BrokenRule(const MatmulArgs& args) {
   if (args.out.dtype != dtype && args.out.dtype != DType::kF32) {
     return "the output must be fp32 or have the operands' type";
   }
-  return args.a_scale == nullptr && args.b_scale == nullptr ? "" : "only FP8 takes scales";
+  const bool plain = args.a_scale.data == nullptr && args.b_scale.data == nullptr && !args.emulate;
+  return plain ? "" : "only FP8 takes scales or is emulated";
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "absl/status/status.h"
+#include "device/scales.h"
 #include "device/view.h"
 
 namespace shard8 {
@@ -32,20 +33,21 @@ struct MatmulArgs {
   Matrix b;
   View out;     // [a's rows, b's columns]. Must not overlap `a` or `b`.
   View addend;  // Optional, with the type and shape of `out`. May be `out` itself.
-  // FP8 only, and then required: one float in device memory, aligned to 16 bytes.
-  const float* a_scale = nullptr;
-  const float* b_scale = nullptr;
+  // FP8 only, and then required, for the matrices as stored. Both have one mode, except that
+  // `kBlock128` pairs only with `kVector128`.
+  Scales a_scale;
+  Scales b_scale;
   int64_t batch = 1;
-  // FP8 only: lets a GPU skip the promotion of its partial sums to full FP32.
+  // FP8 only, and not with blocks of 128: lets a GPU skip promoting its partial sums to FP32.
   bool fast_accumulation = false;
+  // FP8 only: rounds the scaled operands to BF16 and multiplies those, into BF16 or FP32. It serves
+  // any scale mode on any device, and scales that are powers of two lose nothing by it.
+  bool emulate = false;
 
   int64_t m() const { return a.logical_rows(); }
   int64_t n() const { return b.logical_cols(); }
   int64_t k() const { return a.logical_cols(); }
 };
-
-// What the dimensions of an FP8 product must be multiples of.
-inline constexpr int64_t kFp8Multiple = 16;
 
 // Says which of the rules above `args` breaks, if any.
 absl::Status CheckMatmul(const MatmulArgs& args);

@@ -4,14 +4,20 @@ load("//third_party:cuda.bzl", "if_cuda")
 cc_library(
     name = "fp8",
     srcs = [
+        "host_slot.h",
         "linear.cc",
+        "recipe.cc",
         "scaler.cc",
+        "scaler_state.cc",
+        "sharded_weights.cc",
         "tensor.cc",
     ],
     hdrs = [
         "linear.h",
         "recipe.h",
         "scaler.h",
+        "sharded_weights.h",
+        "slot.h",
         "tensor.h",
     ],
     visibility = ["//visibility:public"],
@@ -19,6 +25,7 @@ cc_library(
         ":kernels",
         "//comm",
         "//device",
+        "//device:split_mix",
         "//fp8/cpu",
         "//third_party:absl",
     ] + if_cuda(["//fp8/cuda"]),
@@ -28,6 +35,7 @@ cc_library(
     name = "kernels",
     hdrs = [
         "kernels.h",
+        "rounding.h",
         "slot_state.h",
         "tensor.h",
     ],

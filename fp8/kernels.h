@@ -13,13 +13,17 @@ namespace shard8::fp8 {
 
 // All pointers in this file point to device memory.
 
+// The first of these that is there and not zero gives the scale.
 struct ScaleSource {
-  const float* scale = nullptr;    // Zero means that the slot has no history yet.
-  const uint32_t* amax = nullptr;  // Then this gives the scale.
-  float limit = 0;
+  float given = 0;
+  const float* stored = nullptr;
+  const uint32_t* amax = nullptr;
+  ScaleRule rule;
 
   SHARD8_HOST_DEVICE float Resolve() const {
-    return *scale > 0 || amax == nullptr ? *scale : ScaleFor(*amax, limit);
+    if (given > 0) return given;
+    if (stored != nullptr && (*stored > 0 || amax == nullptr)) return *stored;
+    return rule.For(*amax);
   }
 };
 
@@ -27,41 +31,58 @@ struct CastArgs {
   View source;
   Tensor to;  // May have no elements. Its state is zero, but for an amax of this same source.
   ScaleSource scale;
-  bool count = false;  // Whether to fill in the state's counts.
+  bool count = false;  // Whether to fill in the state's statistics.
+  Dither dither;
 };
 
+// Writes the scale of a tensor that has only one.
+SHARD8_HOST_DEVICE inline void SetScale(TensorState& state, float scale) {
+  state.scale = scale;
+  state.inverse_scale = 1 / scale;
+  state.scale_max = ToBits(scale);
+  state.inverted_scale_min = ~ToBits(scale);
+}
+
+// Whether a block's scale counts for the range in its tensor's state.
+SHARD8_HOST_DEVICE inline bool CountsForRange(const CastArgs& args, uint32_t amax) {
+  return args.count && IsUsable(amax);
+}
+
+// Writes both inverse scales of the square whose corner is this element.
+SHARD8_HOST_DEVICE inline void WriteSquareScales(const Tensor& to, int64_t row, int64_t col,
+                                                 float scale) {
+  WriteScale(to.layout(), to.block_scales.data, row, col, scale);
+  if (to.transposed_block_scales.count == 0) return;
+  // NOLINTNEXTLINE(readability-suspicious-call-argument)
+  WriteScale(to.transposed_layout(), to.transposed_block_scales.data, col, row, scale);
+}
+
 struct UpdateArgs {
-  // Synchronised, for slots [first, first + count). Those begin with the inputs or are the
-  // gradients, so `Ran` takes an index into them in place of a slot.
+  // Synchronised, for `count` slots that begin with the inputs or are the gradients, so `Ran` takes
+  // an index into them in place of a slot. So do `rules`, `cursors` and `scales`.
   const SlotRecord* records = nullptr;
-  int first = 0;
   int count = 0;
   int products = 0;
-  uint32_t* history = nullptr;  // [slots, length], zero where nothing is recorded yet.
-  uint32_t* cursors = nullptr;  // [slots], where the next amax goes.
-  int length = 0;
-  float forward_limit = 0;
-  float gradient_limit = 0;
+  const SlotRule* rules = nullptr;
+  uint32_t* history = nullptr;  // Of all slots, zero where nothing is recorded yet.
+  uint32_t* cursors = nullptr;  // Where the next amax goes.
   float* scales = nullptr;
   float* non_finite = nullptr;  // Set to 1 if an amax that counts is not finite.
 
-  SHARD8_HOST_DEVICE uint32_t* HistoryOf(int i) const {
-    return history + int64_t{first + i} * length;
-  }
+  SHARD8_HOST_DEVICE uint32_t* HistoryOf(int i) const { return history + rules[i].offset; }
 
-  // Adds record `i` to its history if it ran and has a usable amax, and says whether it did.
+  // Adds record `i` to its history, if it has one, ran and has a usable amax. Says whether it did.
   SHARD8_HOST_DEVICE bool Append(int i) const {
     if (!Ran(records, i, products)) return false;
     if (!IsFinite(records[i].amax)) *non_finite = 1;
-    if (!IsUsable(records[i].amax)) return false;
-    uint32_t& cursor = cursors[first + i];
-    HistoryOf(i)[cursor] = records[i].amax;
-    cursor = (cursor + 1) % length;
+    if (!IsUsable(records[i].amax) || rules[i].length == 0) return false;
+    HistoryOf(i)[cursors[i]] = records[i].amax;
+    cursors[i] = (cursors[i] + 1) % rules[i].length;
     return true;
   }
 
   SHARD8_HOST_DEVICE void SetScale(int i, uint32_t amax) const {
-    scales[first + i] = ScaleFor(amax, first + i < 2 * products ? forward_limit : gradient_limit);
+    scales[i] = rules[i].scale.For(amax);
   }
 };
 
@@ -71,8 +92,19 @@ class Kernels {
 
   // Raises `*amax` to the largest magnitude in `source`.
   virtual absl::Status Amax(Stream& stream, View source, uint32_t* amax) const = 0;
+  // With one scale. Unless `args.to` has a transpose, its shape does not matter.
   virtual absl::Status Cast(Stream& stream, const CastArgs& args) const = 0;
   virtual absl::Status Transpose(Stream& stream, const Tensor& tensor) const = 0;
+
+  // With scales along one dimension: each orientation from the source, by its own blocks' amaxes.
+  virtual absl::Status CastVectors(Stream& stream, const CastArgs& args) const = 0;
+
+  // For `kBlock128`, on a run of a matrix's elements from `first` on. The first raises the amaxes
+  // that the run touches, which lie as the scales do. The second takes all of them from
+  // `args.scale.amax`, writes all scales, and casts the run to `args.to.bytes`.
+  virtual absl::Status SquareAmaxes(Stream& stream, View source, int64_t first,
+                                    const ScaleLayout& layout, uint32_t* amaxes) const = 0;
+  virtual absl::Status CastSquares(Stream& stream, const CastArgs& args, int64_t first) const = 0;
 
   // Merges `count` states into as many records, and into `counts` unless that is null.
   virtual absl::Status Record(Stream& stream, const TensorState* states, int count,
@@ -89,8 +121,13 @@ inline absl::StatusOr<const Kernels*> KernelsFor(const Device& device) {
   return ChooseKernels(device, CpuKernels, CudaKernels);
 }
 
+absl::Status CheckShape(DType format, int64_t rows, int64_t cols);
+
 // Checks a cast's arguments and clears the tensor's state.
 absl::Status PrepareCast(Stream& stream, View source, const Tensor& to);
+
+// Then casts a whole tensor of any mode but `kTensor`.
+absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args);
 
 }  // namespace shard8::fp8
 

@@ -7,50 +7,55 @@ namespace {
 
 struct Operand {
   Matrix matrix;
-  const TensorState* state = nullptr;
+  Scales scales;
 };
 
 Operand AsStored(const Tensor& tensor) {
-  return {{tensor.bytes, tensor.rows, tensor.cols}, tensor.state};
+  return {{tensor.bytes, tensor.rows, tensor.cols}, tensor.scales()};
 }
 
 Operand AsTransposed(const Tensor& tensor) {
-  return {{tensor.transposed, tensor.cols, tensor.padded_rows()}, tensor.state};
+  return {{tensor.transposed, tensor.cols, tensor.padded_rows()}, tensor.transposed_scales()};
 }
 
 // FP8 hardware sums along the rows of both operands, which is why tensors carry a transpose.
-absl::Status RowsByRows(Stream& stream, const Operand& a, const Operand& b, View out, View addend) {
-  if (a.state == nullptr || b.state == nullptr || a.matrix.view.empty() || b.matrix.view.empty()) {
+absl::Status RowsByRows(Stream& stream, const Operand& a, const Operand& b, View out, View addend,
+                        bool emulate, bool fast_accumulation = false) {
+  if (a.scales.data == nullptr || b.scales.data == nullptr || a.matrix.view.empty() ||
+      b.matrix.view.empty()) {
     return absl::InvalidArgumentError(
-        "an operand of an FP8 product lacks its state, or the bytes or transpose that it reads");
+        "an operand of an FP8 product lacks its scales, or the bytes or transpose that it reads");
   }
   return stream.Matmul({.a = a.matrix,
                         .b = b.matrix.T(),
                         .out = out,
                         .addend = addend,
-                        .a_scale = &a.state->inverse_scale,
-                        .b_scale = &b.state->inverse_scale});
+                        .a_scale = a.scales,
+                        .b_scale = b.scales,
+                        .fast_accumulation = fast_accumulation,
+                        .emulate = emulate});
 }
 
 }  // namespace
 
 absl::Status LinearForward(Stream& stream, const Tensor& x, const Tensor& weight, View y,
-                           View addend) {
-  return RowsByRows(stream, AsStored(x), AsStored(weight), y, addend);
+                           View addend, const Recipe& recipe) {
+  return RowsByRows(stream, AsStored(x), AsStored(weight), y, addend, recipe.emulate,
+                    recipe.fast_accumulation);
 }
 
 absl::Status LinearInputGradient(Stream& stream, const Tensor& dy, const Tensor& weight, View dx,
-                                 View addend) {
-  return RowsByRows(stream, AsStored(dy), AsTransposed(weight), dx, addend);
+                                 View addend, const Recipe& recipe) {
+  return RowsByRows(stream, AsStored(dy), AsTransposed(weight), dx, addend, recipe.emulate);
 }
 
 absl::Status LinearWeightGradient(Stream& stream, const Tensor& dy, const Tensor& x, View dw,
-                                  View addend) {
+                                  View addend, const Recipe& recipe) {
   if (dy.rows != x.rows) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the gradient has %d tokens, but the input %d", dy.rows, x.rows));
   }
-  return RowsByRows(stream, AsTransposed(dy), AsTransposed(x), dw, addend);
+  return RowsByRows(stream, AsTransposed(dy), AsTransposed(x), dw, addend, recipe.emulate);
 }
 
 }  // namespace shard8::fp8

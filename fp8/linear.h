@@ -1,7 +1,7 @@
 // The three products of a linear layer y = x W^T, with x [tokens, in] and W [out, in], in FP8.
 //
 // Results are FP32, BF16 or FP16. An `addend` has the result's type and shape, and may be the
-// result itself, which accumulates.
+// result itself, which accumulates. Of the `recipe`, only `fast_accumulation` and `emulate` matter.
 
 #ifndef SHARD8_FP8_LINEAR_H_
 #define SHARD8_FP8_LINEAR_H_
@@ -10,6 +10,7 @@
 
 #include "absl/status/status.h"
 #include "device/stream.h"
+#include "fp8/recipe.h"
 #include "fp8/tensor.h"
 
 namespace shard8::fp8 {
@@ -21,15 +22,15 @@ constexpr bool SupportsWeight(int64_t out, int64_t in) {
 
 // y [tokens, out] = x W^T + addend.
 absl::Status LinearForward(Stream& stream, const Tensor& x, const Tensor& weight, View y,
-                           View addend = {});
+                           View addend = {}, const Recipe& recipe = {});
 
 // dx [tokens, in] = dy W + addend. Reads the weight's transpose.
 absl::Status LinearInputGradient(Stream& stream, const Tensor& dy, const Tensor& weight, View dx,
-                                 View addend = {});
+                                 View addend = {}, const Recipe& recipe = {});
 
 // dw [out, in] = dy^T x + addend. Reads only the transposes of `dy` and `x`.
 absl::Status LinearWeightGradient(Stream& stream, const Tensor& dy, const Tensor& x, View dw,
-                                  View addend = {});
+                                  View addend = {}, const Recipe& recipe = {});
 
 }  // namespace shard8::fp8
 

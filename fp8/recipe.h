@@ -1,27 +1,109 @@
+// How the tensors of one FP8 product are scaled. docs/fp8.md gives the rules.
+
 #ifndef SHARD8_FP8_RECIPE_H_
 #define SHARD8_FP8_RECIPE_H_
 
-#include "device/dtype.h"
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "device/device.h"
+#include "fp8/slot.h"
 
 namespace shard8::fp8 {
 
 inline constexpr int kMaxHistory = 1 << 16;
 inline constexpr int kMaxMargin = 32;
 
-// Delayed scaling: scale = MaxValue(format) * 2^-margin / amax, with the amax of earlier updates.
-struct Recipe {
-  // The amax is the largest of this many recorded values, so 1 means the most recent.
-  int history = 1024;
+enum class Scaling : uint8_t {
+  kDelayed,    // One scale for a tensor, from the amaxes of earlier steps.
+  kCurrent,    // One for a tensor, from its own amax.
+  kRowwise,    // One for each run of elements that a product sums.
+  kBlockwise,  // One for 128 of those elements, and for 128 x 128 of a weight.
+  kMxfp8,      // One E8M0 byte for 32 of them.
+};
+
+inline constexpr auto kScalingNames =
+    std::to_array<std::string_view>({"delayed", "current", "rowwise", "blockwise", "mxfp8"});
+
+constexpr std::string_view Name(Scaling scaling) {
+  return kScalingNames[static_cast<int>(scaling)];
+}
+
+// scale = MaxValue(format) * 2^-margin / amax.
+struct ScaleOptions {
   // From -kMaxMargin to kMaxMargin.
   int margin = 0;
-  // Inputs and weights are E4M3. Gradients are this: E5M2 or E4M3.
-  DType gradient_format = DType::kE5M2;
+  // Rounds the scale down to one. By default, where a tensor has several scales; `kMxfp8` must.
+  std::optional<bool> power_of_two;
+
+  // Only `kDelayed` reads the rest. Its amax is the largest of this many, or the most recent.
+  int history = 1024;
+  bool most_recent = false;
   // A slot with no history scales each tensor by its own amax, and a sharded weight by the amax of
   // the whole. This uses 1 instead, which flushes small first gradients to zero.
   bool start_at_one = false;
-  // Counts saturated and underflowed elements, for one more all-reduce in each update.
-  bool statistics = false;
+
+  friend bool operator==(const ScaleOptions&, const ScaleOptions&) = default;
 };
+
+// Your own rule for the next scale of a tensor, in place of that of delayed scaling. It runs on the
+// host between steps, so it serves every back end. Ranks may call one object at once, and each must
+// get the same answer: keep what changes in `state`.
+class CustomRecipe {
+ public:
+  virtual ~CustomRecipe() = default;
+
+  // For the records of a run.
+  virtual std::string name() const = 0;
+
+  // Called for each slot and update that has a finite amax above zero, and returns a positive
+  // normal float. `state` is that slot's own, starts empty, and is part of `Scaler::SaveState`.
+  virtual float NextScale(const SlotReport& latest, std::vector<double>& state) const = 0;
+};
+
+struct Recipe {
+  Scaling scaling = Scaling::kDelayed;
+  ScaleOptions input;
+  ScaleOptions weight;
+  ScaleOptions gradient;
+  // Inputs and weights are E4M3. Gradients are by default E5M2 where a tensor has one scale, and
+  // else E4M3.
+  std::optional<DType> gradient_format;
+  // Rounds gradients up or down at random, so that their expected value is exact.
+  bool stochastic_rounding = false;
+  // See `MatmulArgs`. Only the forward product accumulates fast.
+  bool fast_accumulation = false;
+  bool emulate = false;
+  // Needs `kDelayed`. `ScaleOptions` then apply only until its first answer.
+  std::shared_ptr<const CustomRecipe> custom;
+
+  const ScaleOptions& options(Role role) const;
+  DType format(Role role) const;
+  ScaleMode scale_mode(Role role) const;
+  bool power_of_two(Role role) const;
+  // How many amaxes the scaler keeps, which may be none.
+  int history(Role role) const;
+
+  // Whether one set of bytes serves both orientations of the weight, so that shards travel as FP8.
+  // Otherwise they travel as BF16, and are cast after each gather.
+  bool gathers_fp8() const { return scaling != Scaling::kRowwise && scaling != Scaling::kMxfp8; }
+
+  // Whether two products that always record the same input can share one cast of it.
+  bool CastsInputLike(const Recipe& other) const {
+    return scaling == other.scaling && input == other.input && !custom && !other.custom;
+  }
+
+  friend bool operator==(const Recipe&, const Recipe&) = default;
+};
+
+// Says what is wrong with a recipe, if anything: in itself, or also on this device.
+absl::Status CheckRecipe(const Recipe& recipe, const Device* device = nullptr);
 
 }  // namespace shard8::fp8
 

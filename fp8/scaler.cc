@@ -5,34 +5,40 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "device/split_mix.h"
+#include "fp8/host_slot.h"
 #include "fp8/kernels.h"
-#include "fp8/slot_state.h"
 
 namespace shard8::fp8 {
 namespace {
 
-constexpr int kRoles = 3;
-constexpr int kMaxProducts = 1 << 20;
+constexpr size_t kMaxProducts = 1 << 20;
 constexpr int64_t kRecordWords = sizeof(SlotRecord) / sizeof(uint32_t);
 constexpr int64_t kCountWords = sizeof(SlotCounts) / sizeof(uint64_t);
 
-absl::Status Check(int products, const Recipe& recipe) {
-  if (products < 1 || products > kMaxProducts) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("a scaler takes from 1 to %d products, not %d", kMaxProducts, products));
-  }
-  if (recipe.history < 1 || recipe.history > kMaxHistory) {
+absl::Status Check(absl::Span<const Product> products, const Device& device) {
+  if (products.empty() || products.size() > kMaxProducts) {
     return absl::InvalidArgumentError(absl::StrFormat(
-        "the FP8 history must be from 1 to %d, not %d", kMaxHistory, recipe.history));
+        "a scaler takes from 1 to %d products, not %d", kMaxProducts, products.size()));
   }
-  if (recipe.margin < -kMaxMargin || recipe.margin > kMaxMargin) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "the FP8 margin must be from %d to %d, not %d", -kMaxMargin, kMaxMargin, recipe.margin));
-  }
-  if (!IsFp8(recipe.gradient_format)) {
-    return absl::InvalidArgumentError("the FP8 gradient format must be e5m2 or e4m3");
+  for (const Product& product : products) {
+    const absl::Status status = CheckRecipe(product.recipe, &device);
+    if (status.ok()) continue;
+    return {status.code(), absl::StrFormat("\"%s\": %s", product.name, status.message())};
   }
   return absl::OkStatus();
+}
+
+ScaleRule RuleOf(const Recipe& recipe, Role role) {
+  const float limit = std::ldexp(MaxValue(recipe.format(role)), -recipe.options(role).margin);
+  if (recipe.scaling == Scaling::kMxfp8) return {limit, ScaleRule::kE8M0};
+  return {limit, recipe.power_of_two(role) ? ScaleRule::kPowerOfTwo : ScaleRule::kExact};
+}
+
+Dither DitherFor(uint64_t seed, int64_t step, int microbatch, int slot) {
+  const uint64_t key = SplitMix(SplitMix(SplitMix(seed, step), microbatch), slot);
+  return {
+      .on = true, .offset = static_cast<uint32_t>(key), .mask = static_cast<uint32_t>(key >> 32)};
 }
 
 // Reduces this rank's `pending` values over the ranks, copies the result to `host`, and clears
@@ -52,22 +58,31 @@ double Share(uint64_t part, uint64_t whole) {
 
 }  // namespace
 
-std::string_view Name(Role role) {
-  if (role == Role::kInput) return "input";
-  return role == Role::kWeight ? "weight" : "grad_output";
+Scaler::Scaler(const Kernels& kernels, absl::Span<const Product> products,
+               const ScalerOptions& options)
+    : kernels_(kernels), products_(products.begin(), products.end()), options_(options) {
+  int64_t offset = 0;
+  for (const Role role : kRoles) {
+    for (int product = 0; product < product_count(); ++product) {
+      const Recipe& recipe = products_[product].recipe;
+      const bool at_one = recipe.scaling == Scaling::kDelayed && recipe.options(role).start_at_one;
+      slots_.push_back({.slot = {ProductId(product), role},
+                        .recipe = &recipe,
+                        .rule = {RuleOf(recipe, role), offset, recipe.history(role)},
+                        .scale = at_one ? 1.0F : 0.0F});
+      offset += recipe.history(role);
+    }
+  }
 }
 
-Scaler::Scaler(const Kernels& kernels, int products, const Recipe& recipe)
-    : kernels_(kernels),
-      products_(products),
-      recipe_(recipe),
-      has_history_(int64_t{kRoles} * products, recipe.start_at_one) {}
+Scaler::~Scaler() = default;
 
-absl::StatusOr<std::unique_ptr<Scaler>> Scaler::Create(Stream& stream, int products,
-                                                       const Recipe& recipe) {
-  ABSL_RETURN_IF_ERROR(Check(products, recipe));
+absl::StatusOr<std::unique_ptr<Scaler>> Scaler::Create(Stream& stream,
+                                                       absl::Span<const Product> products,
+                                                       const ScalerOptions& options) {
+  ABSL_RETURN_IF_ERROR(Check(products, stream.device()));
   ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
-  std::unique_ptr<Scaler> scaler(new Scaler(*kernels, products, recipe));
+  std::unique_ptr<Scaler> scaler(new Scaler(*kernels, products, options));
   ABSL_RETURN_IF_ERROR(scaler->Allocate(stream));
   return scaler;
 }
@@ -85,17 +100,22 @@ absl::Status Scaler::Allocate(Stream& stream) {
     host = buffers_.emplace_back(std::move(buffer)).view();
     return stream.Copy(original, host);
   };
-  const int64_t slots = int64_t{kRoles} * products_;
-  ABSL_RETURN_IF_ERROR(zeroed(history_, DType::kU32, slots * recipe_.history));
+  std::vector<SlotRule> rules;
+  std::vector<float> scales;
+  for (const HostSlot& slot : slots_) {
+    rules.push_back(slot.rule);
+    scales.push_back(slot.scale);
+  }
+  const int64_t slots = std::ssize(slots_);
+  ABSL_RETURN_IF_ERROR(zeroed(rules_, DType::kU8, slots * int64_t{sizeof(SlotRule)}));
+  ABSL_RETURN_IF_ERROR(zeroed(history_, DType::kU32, rules.back().offset + rules.back().length));
   ABSL_RETURN_IF_ERROR(zeroed(cursors_, DType::kU32, slots));
   ABSL_RETURN_IF_ERROR(zeroed(scales_, DType::kF32, slots));
   ABSL_RETURN_IF_ERROR(zeroed(records_, DType::kU32, slots * kRecordWords));
   ABSL_RETURN_IF_ERROR(zeroed(counts_, DType::kU64, slots * kCountWords));
-  ABSL_RETURN_IF_ERROR(zeroed(weight_amaxes_, DType::kU32, products_));
   ABSL_RETURN_IF_ERROR(zeroed(non_finite_, DType::kF32, 1));
-  if (recipe_.start_at_one) {
-    ABSL_RETURN_IF_ERROR(stream.Upload(std::vector<float>(slots, 1.0F).data(), scales_));
-  }
+  ABSL_RETURN_IF_ERROR(stream.Upload(rules.data(), rules_));
+  ABSL_RETURN_IF_ERROR(stream.Upload(scales.data(), scales_));
   ABSL_RETURN_IF_ERROR(mirrored(host_scales_, scales_));
   ABSL_RETURN_IF_ERROR(mirrored(host_records_, records_));
   ABSL_RETURN_IF_ERROR(mirrored(host_counts_, counts_));
@@ -103,74 +123,56 @@ absl::Status Scaler::Allocate(Stream& stream) {
 }
 
 absl::StatusOr<int> Scaler::IndexOf(Slot slot) const {
-  if (slot.product.value() < 0 || slot.product.value() >= products_) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("there is no FP8 product %v; the scaler has %d", slot.product, products_));
+  if (slot.product.value() < 0 || slot.product.value() >= product_count()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "there is no FP8 product %v; the scaler has %d", slot.product, product_count()));
   }
-  return static_cast<int>(slot.role) * products_ + slot.product.value();
+  return static_cast<int>(slot.role) * product_count() + slot.product.value();
 }
 
-float Scaler::Limit(Role role) const { return std::ldexp(MaxValue(format(role)), -recipe_.margin); }
-
-ScaleSource Scaler::ScaleOf(int index, const uint32_t* amax) const {
-  return {.scale = scales_.as<float>() + index,
-          .amax = amax,
-          .limit = Limit(static_cast<Role>(index / products_))};
+std::string Scaler::NameOf(int index) const {
+  const Slot slot = slots_[index].slot;
+  return absl::StrFormat("the %s of \"%s\"", Name(slot.role), products_[slot.product.value()].name);
 }
 
-absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& to) {
+bool Scaler::NeedsAmax(int index) const { return slots_[index].scale == 0; }
+
+CastArgs Scaler::ArgsFor(int index, View source, const Tensor& to, const uint32_t* amax) const {
+  const HostSlot& slot = slots_[index];
+  const bool custom = slot.recipe->custom != nullptr;
+  return {.source = source,
+          .to = to,
+          .scale = {.given = custom ? slot.scale : 0,
+                    .stored = custom ? nullptr : scales_.as<float>() + index,
+                    .amax = amax,
+                    .rule = slot.rule.scale},
+          .count = options_.statistics};
+}
+
+absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& to,
+                          int microbatch) {
   ABSL_ASSIGN_OR_RETURN(const int index, IndexOf(slot));
-  if (to.bytes.dtype != format(slot.role)) {
+  const Recipe& recipe = *slots_[index].recipe;
+  if (to.bytes.dtype != recipe.format(slot.role) || to.scale_mode != recipe.scale_mode(slot.role)) {
     return absl::InvalidArgumentError(
-        absl::StrFormat("the %s of FP8 product %v must be %s, not %s", Name(slot.role),
-                        slot.product, Name(format(slot.role)), Name(to.bytes.dtype)));
+        absl::StrFormat("%s must be %s, with the scale mode of the %s recipe", NameOf(index),
+                        Name(recipe.format(slot.role)), Name(recipe.scaling)));
   }
   ABSL_RETURN_IF_ERROR(PrepareCast(stream, source, to));
-  if (!has_history_[index]) {
-    ABSL_RETURN_IF_ERROR(kernels_.Amax(stream, source, &to.state->amax));
+  CastArgs args = ArgsFor(index, source, to, &to.state->amax);
+  if (slot.role == Role::kGradient && recipe.stochastic_rounding) {
+    args.dither = DitherFor(options_.seed, steps_, microbatch, index);
   }
-  return kernels_.Cast(stream, {source, to, ScaleOf(index, &to.state->amax), recipe_.statistics});
-}
-
-absl::Status Scaler::CastWeightSlices(Stream& stream, comm::Communicator& ranks,
-                                      absl::Span<const WeightSlice> slices, TensorState* states) {
-  if (std::ssize(slices) != products_ || states == nullptr) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("expected a weight slice and a state for each of %d products", products_));
-  }
-  const auto as_tensor = [&](int product) {
-    const WeightSlice& slice = slices[product];
-    return Tensor{
-        .rows = 1, .cols = slice.master.count, .bytes = slice.bytes, .state = states + product};
-  };
-  auto* amaxes = weight_amaxes_.as<uint32_t>();
-  bool measured = false;
-  for (int product = 0; product < products_; ++product) {
-    ABSL_RETURN_IF_ERROR(PrepareCast(stream, slices[product].master, as_tensor(product)));
-    if (has_history_[products_ + product]) continue;
-    if (!std::exchange(measured, true)) {
-      ABSL_RETURN_IF_ERROR(stream.Zero(weight_amaxes_));
-    }
-    ABSL_RETURN_IF_ERROR(kernels_.Amax(stream, slices[product].master, amaxes + product));
-  }
-  if (measured) {
-    ABSL_ASSIGN_OR_RETURN(comm::Future whole,
-                          ranks.AllReduceInPlace(stream, weight_amaxes_, comm::ReduceOp::kMax,
-                                                 "first weight amaxes"));
-    ABSL_RETURN_IF_ERROR(whole.Wait(stream));
-  }
-  for (int product = 0; product < products_; ++product) {
-    ABSL_RETURN_IF_ERROR(kernels_.Cast(
-        stream, {slices[product].master, as_tensor(product),
-                 ScaleOf(products_ + product, amaxes + product), recipe_.statistics}));
-  }
-  return absl::OkStatus();
+  if (to.scale_mode != ScaleMode::kTensor) return CastByBlocks(kernels_, stream, args);
+  ABSL_RETURN_IF_ERROR(NeedsAmax(index) ? kernels_.Amax(stream, source, &to.state->amax)
+                                        : absl::OkStatus());
+  return kernels_.Cast(stream, args);
 }
 
 absl::Status Scaler::RecordRange(Stream& stream, int first, int count, const TensorState* states) {
   if (states == nullptr) return absl::InvalidArgumentError("the FP8 tensor has no state to record");
   return kernels_.Record(stream, states, count, records_.as<SlotRecord>() + first,
-                         recipe_.statistics ? counts_.as<SlotCounts>() + first : nullptr);
+                         options_.statistics ? counts_.as<SlotCounts>() + first : nullptr);
 }
 
 absl::Status Scaler::Record(Stream& stream, Slot slot, const Tensor& tensor) {
@@ -178,16 +180,14 @@ absl::Status Scaler::Record(Stream& stream, Slot slot, const Tensor& tensor) {
   return RecordRange(stream, index, 1, tensor.state);
 }
 
-absl::Status Scaler::RecordWeightSlices(Stream& stream, const TensorState* states) {
-  return RecordRange(stream, products_, products_, states);
-}
-
 absl::Status Scaler::Update(Stream& stream, comm::Communicator& ranks, Half half) {
-  const int first = half == Half::kBackward ? 2 * products_ : 0;
-  const int count = (half == Half::kForward ? 2 : kRoles) * products_ - first;
+  const int first = half == Half::kBackward ? 2 * product_count() : 0;
+  const int count = (half == Half::kForward ? 2 : 3) * product_count() - first;
   const auto part = [&](View all, int64_t words) {
     return all.Slice(first * words, count * words);
   };
+  for (HostSlot& slot : absl::MakeSpan(slots_).subspan(first, count)) slot.updated = true;
+  if (half != Half::kForward) ++steps_;
 
   ABSL_ASSIGN_OR_RETURN(
       const comm::Future records,
@@ -195,42 +195,54 @@ absl::Status Scaler::Update(Stream& stream, comm::Communicator& ranks, Half half
                   part(host_records_, kRecordWords)));
   ABSL_RETURN_IF_ERROR(stream.Zero(non_finite_));
   ABSL_RETURN_IF_ERROR(kernels_.Update(stream, {.records = records.result().as<SlotRecord>(),
-                                                .first = first,
                                                 .count = count,
-                                                .products = products_,
+                                                .products = product_count(),
+                                                .rules = rules_.as<SlotRule>() + first,
                                                 .history = history_.as<uint32_t>(),
-                                                .cursors = cursors_.as<uint32_t>(),
-                                                .length = recipe_.history,
-                                                .forward_limit = Limit(Role::kInput),
-                                                .gradient_limit = Limit(Role::kGradient),
-                                                .scales = scales_.as<float>(),
+                                                .cursors = cursors_.as<uint32_t>() + first,
+                                                .scales = scales_.as<float>() + first,
                                                 .non_finite = non_finite_.as<float>()}));
   ABSL_RETURN_IF_ERROR(stream.Copy(scales_, host_scales_));
-  if (!recipe_.statistics) return absl::OkStatus();
+  if (!options_.statistics) return absl::OkStatus();
   return Synchronize(stream, ranks, part(counts_, kCountWords), comm::ReduceOp::kSum,
                      "FP8 statistics", part(host_counts_, kCountWords))
       .status();
 }
 
-std::vector<SlotReport> Scaler::ReadReport() {
+SlotReport Scaler::ReportOf(int index) const {
+  const HostSlot& slot = slots_[index];
   const auto* records = host_records_.as<const SlotRecord>();
+  const SlotRecord& record = records[index];
+  const SlotCounts& counts = host_counts_.as<const SlotCounts>()[index];
+  return {.slot = slot.slot,
+          .format = slot.recipe->format(slot.slot.role),
+          .ran = Ran(records, index, product_count()),
+          .amax = FromBits(record.amax),
+          .scale_min = record.scale_max == 0 ? 0 : FromBits(~record.inverted_scale_min),
+          .scale_max = FromBits(record.scale_max),
+          .saturated = Share(counts.saturated, counts.elements),
+          .underflowed = Share(counts.underflowed, counts.elements),
+          .next_scale = slot.scale};
+}
+
+absl::StatusOr<std::vector<SlotReport>> Scaler::FinishUpdate() {
   std::vector<SlotReport> reports;
-  reports.reserve(has_history_.size());
-  for (int index = 0; index < kRoles * products_; ++index) {
-    const SlotRecord& record = records[index];
-    const SlotCounts& counts = host_counts_.as<const SlotCounts>()[index];
-    const float next_scale = host_scales_.as<const float>()[index];
-    has_history_[index] = next_scale > 0;
-    const auto role = static_cast<Role>(index / products_);
-    reports.push_back({.slot = {ProductId(index % products_), role},
-                       .format = format(role),
-                       .ran = Ran(records, index, products_),
-                       .amax = FromBits(record.amax),
-                       .scale_min = FromBits(~record.inverted_scale_min),
-                       .scale_max = FromBits(record.scale_max),
-                       .saturated = Share(counts.saturated, counts.elements),
-                       .underflowed = Share(counts.underflowed, counts.elements),
-                       .next_scale = next_scale});
+  reports.reserve(slots_.size());
+  for (int index = 0; index < std::ssize(slots_); ++index) {
+    HostSlot& slot = slots_[index];
+    const CustomRecipe* custom = slot.recipe->custom.get();
+    if (custom == nullptr) slot.scale = host_scales_.as<const float>()[index];
+    SlotReport& report = reports.emplace_back(ReportOf(index));
+    const bool updated = std::exchange(slot.updated, false);
+    if (custom == nullptr || !updated || !report.ran || !IsUsable(ToBits(report.amax))) continue;
+    const float scale = custom->NextScale(report, slot.custom_state);
+    if (!IsScale(scale)) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "the recipe \"%s\" gave %s a scale of %g for an amax of %g; it must be a positive normal "
+          "float",
+          custom->name(), NameOf(index), scale, report.amax));
+    }
+    report.next_scale = slot.scale = scale;
   }
   return reports;
 }

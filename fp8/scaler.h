@@ -3,7 +3,7 @@
 
 #include <cstdint>
 #include <memory>
-#include <string_view>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -11,80 +11,68 @@
 #include "absl/types/span.h"
 #include "comm/communicator.h"
 #include "device/device.h"
-#include "device/id.h"
 #include "fp8/recipe.h"
+#include "fp8/slot.h"
 #include "fp8/tensor.h"
 
 namespace shard8::fp8 {
 
 class Kernels;
-struct ScaleSource;
+struct CastArgs;
 
-// A linear layer that runs in FP8, from 0.
-using ProductId = Id<struct ProductTag>;
+struct Product {
+  std::string name;  // For errors and records.
+  Recipe recipe;
+};
 
-enum class Role : uint8_t { kInput, kWeight, kGradient };
-
-// "input", "weight" or "grad_output".
-std::string_view Name(Role role);
-
-// One tensor of one product, with its own history and scale.
-struct Slot {
-  ProductId product;
-  Role role = Role::kInput;
+struct ScalerOptions {
+  // Counts saturated and underflowed elements, for one more all-reduce in each update.
+  bool statistics = false;
+  // For stochastic rounding.
+  uint64_t seed = 0;
 };
 
 // The forward half is inputs and weights.
 enum class Half : uint8_t { kBoth, kForward, kBackward };
 
-// What a slot saw, on all ranks together, before its latest update.
-struct SlotReport {
-  Slot slot;
-  DType format = DType::kE4M3;
-  bool ran = false;  // If not, only `next_scale` has a meaning.
-  float amax = 0;
-  float scale_min = 0;  // They differ only while the slot has no history.
-  float scale_max = 0;
-  double saturated = 0;  // Shares of elements, with `Recipe::statistics`.
-  double underflowed = 0;
-  float next_scale = 0;  // Zero while the slot has no history.
+struct SlotState {
+  std::vector<float> history;  // Amaxes, the oldest first.
+  float scale = 0;             // As `SlotReport::next_scale`.
+  std::vector<double> custom;  // See `CustomRecipe::NextScale`.
+
+  friend bool operator==(const SlotState&, const SlotState&) = default;
 };
 
-// This rank's slice of a sharded weight, which may be empty.
-struct WeightSlice {
-  View master;  // FP32.
-  View bytes;   // E4M3, as many.
+// All that a scaler carries from one step to the next. It is the same on all ranks.
+struct ScalerState {
+  int64_t steps = 0;             // Updates of the backward half.
+  std::vector<SlotState> slots;  // By role, then by product.
+
+  friend bool operator==(const ScalerState&, const ScalerState&) = default;
 };
 
 // Not thread-safe. Its state is ordered by the streams it is given, so use one, or order them.
 //
-// The amax histories and scales of a fixed set of products, kept equal on all ranks. They live on
-// the device, and nothing here waits for it.
+// Casts the tensors of a fixed set of products by their recipes, and keeps their amax histories and
+// scales equal on all ranks. Those live on the device, and a step's calls never wait for it.
 class Scaler {
  public:
-  static absl::StatusOr<std::unique_ptr<Scaler>> Create(Stream& stream, int products,
-                                                        const Recipe& recipe = {});
+  static absl::StatusOr<std::unique_ptr<Scaler>> Create(Stream& stream,
+                                                        absl::Span<const Product> products,
+                                                        const ScalerOptions& options = {});
+  ~Scaler();
 
-  int products() const { return products_; }
-  DType format(Role role) const {
-    return role == Role::kGradient ? recipe_.gradient_format : DType::kE4M3;
-  }
+  // Indexed by `ProductId`.
+  absl::Span<const Product> products() const { return products_; }
 
-  // `fp8::Cast` with the slot's scale. It records nothing, so it also serves evaluation and
-  // recomputation.
-  absl::Status Cast(Stream& stream, Slot slot, View source, const Tensor& to);
+  // Casts `source`, FP32 or BF16, to a tensor with the slot's format and scale mode. It records
+  // nothing, so it also serves evaluation and recomputation. Stochastic rounding depends only on
+  // the seed, the step, `microbatch`, the slot and the element.
+  absl::Status Cast(Stream& stream, Slot slot, View source, const Tensor& to, int microbatch = 0);
 
   // Counts a cast tensor in the slot's next update. Call it from the backward pass, so that a
   // forward whose output is dropped leaves no trace. A weight counts only if its input does.
   absl::Status Record(Stream& stream, Slot slot, const Tensor& tensor);
-
-  // Collective. Casts a slice of every product's weight, so that the slices of all ranks together
-  // equal a cast of the whole. Writes one state for each product to `states`, in device memory.
-  absl::Status CastWeightSlices(Stream& stream, comm::Communicator& ranks,
-                                absl::Span<const WeightSlice> slices, TensorState* states);
-
-  // `Record` for all of those slices.
-  absl::Status RecordWeightSlices(Stream& stream, const TensorState* states);
 
   // Collective. Synchronises what was recorded by one functional MAX all-reduce, appends it to the
   // histories and sets the next scales. A slot that no rank recorded stays as it was.
@@ -94,27 +82,40 @@ class Scaler {
   // Saturation hides such a value from the gradients, so that step should be skipped.
   View non_finite() const { return non_finite_; }
 
-  // The latest update of each slot: by role, then by product. Call it only once the host has waited
-  // for the stream of that update, and on all ranks alike: it also teaches the scaler which slots
-  // have a history, which spares them a pass over the data and the weights an all-reduce.
-  std::vector<SlotReport> ReadReport();
+  // The host's part of an update. Call it on all ranks alike, once the host has waited for the
+  // update's stream. It runs custom recipes, and learns which slots have a history, which spares
+  // them a pass over the data and the weights an all-reduce. Reports are by role, then by product.
+  absl::StatusOr<std::vector<SlotReport>> FinishUpdate();
+
+  // For checkpoints, between steps. They wait for the stream. A state loads into any scaler with as
+  // many products, and each slot takes the parts that its recipe has room for.
+  absl::StatusOr<ScalerState> SaveState(Stream& stream) const;
+  absl::Status LoadState(Stream& stream, const ScalerState& state);
 
  private:
-  Scaler(const Kernels& kernels, int products, const Recipe& recipe);
+  friend class ShardedWeights;
+  struct HostSlot;
 
+  Scaler(const Kernels& kernels, absl::Span<const Product> products, const ScalerOptions& options);
+
+  int product_count() const { return static_cast<int>(products_.size()); }
   absl::Status Allocate(Stream& stream);
   absl::StatusOr<int> IndexOf(Slot slot) const;
-  float Limit(Role role) const;
-  ScaleSource ScaleOf(int index, const uint32_t* amax) const;
+  std::string NameOf(int index) const;
+  // Whether the slot's scale depends on the tensor that is being cast.
+  bool NeedsAmax(int index) const;
+  CastArgs ArgsFor(int index, View source, const Tensor& to, const uint32_t* amax) const;
   absl::Status RecordRange(Stream& stream, int first, int count, const TensorState* states);
+  SlotReport ReportOf(int index) const;
 
   const Kernels& kernels_;
-  const int products_;
-  const Recipe recipe_;
-  std::vector<bool> has_history_;  // By slot. May lag behind the device, which is only slower.
+  const std::vector<Product> products_;
+  const ScalerOptions options_;
+  std::vector<HostSlot> slots_;
+  int64_t steps_ = 0;
 
   std::vector<Buffer> buffers_;
-  View history_, cursors_, scales_, records_, counts_, weight_amaxes_, non_finite_;
+  View rules_, history_, cursors_, scales_, records_, counts_, non_finite_;
   View host_scales_, host_records_, host_counts_;
 };
 

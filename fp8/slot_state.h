@@ -3,11 +3,10 @@
 #ifndef SHARD8_FP8_SLOT_STATE_H_
 #define SHARD8_FP8_SLOT_STATE_H_
 
-#include <cfloat>
 #include <cstdint>
-#include <cstring>
 
 #include "device/host_device.h"
+#include "fp8/rounding.h"
 #include "fp8/tensor.h"
 
 namespace shard8::fp8 {
@@ -28,47 +27,20 @@ struct SlotCounts {
   uint64_t underflowed;
 };
 
-SHARD8_HOST_DEVICE inline float FromBits(uint32_t bits) {
-  float value = 0;
-  memcpy(&value, &bits, sizeof(value));
-  return value;
-}
-
-SHARD8_HOST_DEVICE inline uint32_t ToBits(float value) {
-  uint32_t bits = 0;
-  memcpy(&bits, &value, sizeof(bits));
-  return bits;
-}
-
-SHARD8_HOST_DEVICE inline bool IsFinite(uint32_t amax) { return amax < 0x7F800000U; }
-
-// Whether an amax enters a history. Zero says nothing about the range, and an infinity would freeze
-// the scale for the length of the history.
-SHARD8_HOST_DEVICE inline bool IsUsable(uint32_t amax) { return amax != 0 && IsFinite(amax); }
-
-// The scale that takes `amax` to `limit`.
-SHARD8_HOST_DEVICE inline float ScaleFor(uint32_t amax, float limit) {
-  if (!IsUsable(amax)) return 1.0F;
-  const float scale = limit / FromBits(amax);
-  if (scale > FLT_MAX) return FLT_MAX;
-  return scale < FLT_MIN ? FLT_MIN : scale;
-}
-
-// Scaled magnitudes above this count as saturated. An amax times its own scale can round to one
-// step above the format's largest value, which loses nothing.
-SHARD8_HOST_DEVICE inline float SaturationThreshold(float max_value) {
-  return FromBits(ToBits(max_value) + 1);
-}
-
-SHARD8_HOST_DEVICE inline uint32_t Larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
+// How a slot's next scale comes about.
+struct SlotRule {
+  ScaleRule scale;
+  int64_t offset = 0;  // Of its history among all.
+  int64_t length = 0;  // Zero if it has none.
+};
 
 // `counts` may be null.
 SHARD8_HOST_DEVICE inline void Merge(const TensorState& state, SlotRecord& record,
                                      SlotCounts* counts) {
   record.ran = 1;
   record.amax = Larger(record.amax, state.amax);
-  record.scale_max = Larger(record.scale_max, ToBits(state.scale));
-  record.inverted_scale_min = Larger(record.inverted_scale_min, ~ToBits(state.scale));
+  record.scale_max = Larger(record.scale_max, state.scale_max);
+  record.inverted_scale_min = Larger(record.inverted_scale_min, state.inverted_scale_min);
   if (counts == nullptr) return;
   counts->elements += state.elements;
   counts->saturated += state.saturated;

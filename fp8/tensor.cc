@@ -1,7 +1,10 @@
 #include "fp8/tensor.h"
 
+#include <cstddef>
 #include <string_view>
+#include <utility>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "fp8/kernels.h"
@@ -16,40 +19,81 @@ absl::Status Invalid(const Tensor& tensor, std::string_view rule) {
       absl::StrFormat("FP8 tensor [%d, %d]: %s", tensor.rows, tensor.cols, rule));
 }
 
-absl::Status CheckShape(const Tensor& tensor) {
-  if (!IsFp8(tensor.bytes.dtype)) return Invalid(tensor, "its format must be e4m3 or e5m2");
-  if (tensor.rows < 0 || tensor.cols < 0 || tensor.rows > kMaxDimension ||
-      tensor.cols > kMaxDimension * 256 / (tensor.rows + kFp8Multiple)) {
-    return Invalid(tensor, "a size is negative or too large");
+bool HasRoom(View scales, const ScaleLayout& layout) {
+  return layout.mode == ScaleMode::kTensor ||
+         (scales.dtype == layout.dtype() && scales.count >= layout.count());
+}
+
+absl::Status CheckViews(const Tensor& tensor) {
+  ABSL_RETURN_IF_ERROR(CheckShape(tensor.bytes.dtype, tensor.rows, tensor.cols));
+  if (tensor.bytes.count < tensor.rows * tensor.cols) return Invalid(tensor, "too few bytes");
+  if (!HasRoom(tensor.block_scales, tensor.layout())) return Invalid(tensor, "too few scales");
+  if (!tensor.transposed.empty() &&
+      (tensor.transposed.dtype != tensor.bytes.dtype ||
+       tensor.transposed.count < tensor.cols * tensor.padded_rows() ||
+       !HasRoom(tensor.transposed_block_scales, tensor.transposed_layout()))) {
+    return Invalid(tensor,
+                   "its transpose needs the same format, rows padded to 16, and its scales");
   }
   return absl::OkStatus();
 }
 
-absl::Status CheckViews(const Tensor& tensor) {
-  ABSL_RETURN_IF_ERROR(CheckShape(tensor));
-  if (tensor.bytes.count < tensor.rows * tensor.cols) return Invalid(tensor, "too few bytes");
-  if (!tensor.transposed.empty() &&
-      (tensor.transposed.dtype != tensor.bytes.dtype ||
-       tensor.transposed.count < tensor.cols * tensor.padded_rows())) {
-    return Invalid(tensor, "its transpose needs the same format, and rows padded to 16");
-  }
-  return absl::OkStatus();
+// Calls `take` for each part of a tensor, in the order in which they lie.
+Tensor Assemble(DType format, int64_t rows, int64_t cols, ScaleMode mode,
+                absl::FunctionRef<View(DType, int64_t)> take) {
+  Tensor tensor = {.rows = rows, .cols = cols, .scale_mode = mode};
+  tensor.bytes = take(format, rows * cols);
+  tensor.transposed = take(format, cols * tensor.padded_rows());
+  tensor.state = take(DType::kU8, sizeof(TensorState)).as<TensorState>();
+  if (mode == ScaleMode::kTensor) return tensor;
+  tensor.block_scales = take(tensor.layout().dtype(), tensor.layout().count());
+  tensor.transposed_block_scales =
+      take(tensor.layout().dtype(), tensor.transposed_layout().count());
+  return tensor;
+}
+
+// Kernels write only the scales of blocks that have elements.
+absl::Status ClearPadding(Stream& stream, View scales, const ScaleLayout& layout) {
+  const int64_t blocks = layout.rows * CeilDiv(layout.cols, layout.block_cols());
+  const bool dense = layout.mode != ScaleMode::kBlock128 && blocks == layout.count();
+  return dense ? absl::OkStatus() : stream.Zero(scales.First(layout.count()));
 }
 
 }  // namespace
 
+absl::Status CheckShape(DType format, int64_t rows, int64_t cols) {
+  if (!IsFp8(format)) return Invalid({rows, cols}, "its format must be e4m3 or e5m2");
+  if (rows < 0 || cols < 0 || rows > kMaxDimension ||
+      cols > kMaxDimension * 256 / (rows + kFp8Multiple)) {
+    return Invalid({rows, cols}, "a size is negative or too large");
+  }
+  return absl::OkStatus();
+}
+
+Tensor Tensor::Place(void* memory, DType format, int64_t rows, int64_t cols, ScaleMode mode) {
+  auto* next = static_cast<std::byte*>(memory);
+  return Assemble(format, rows, cols, mode, [&](DType dtype, int64_t count) {
+    return View{std::exchange(next, next + RoundUp(count * SizeOf(dtype), kAlignment)), dtype,
+                count};
+  });
+}
+
+int64_t Tensor::BytesFor(int64_t rows, int64_t cols, ScaleMode mode) {
+  int64_t bytes = 0;
+  Assemble(DType::kE4M3, rows, cols, mode, [&](DType dtype, int64_t count) {
+    bytes += RoundUp(count * SizeOf(dtype), kAlignment);
+    return View{};
+  });
+  return bytes;
+}
+
 absl::StatusOr<TensorBuffer> TensorBuffer::Create(Device& device, DType format, int64_t rows,
-                                                  int64_t cols, Purpose purpose) {
+                                                  int64_t cols, ScaleMode mode, Purpose purpose) {
+  ABSL_RETURN_IF_ERROR(CheckShape(format, rows, cols));
   TensorBuffer result;
-  Tensor& tensor = result.tensor_;
-  tensor = {.rows = rows, .cols = cols, .bytes = {.dtype = format}};
-  ABSL_RETURN_IF_ERROR(CheckShape(tensor));
-  const int64_t room = RoundUp(tensor.padded_rows() * cols, kAlignment);
-  ABSL_ASSIGN_OR_RETURN(result.buffer_, device.Allocate(format, 2 * room + kAlignment, purpose));
-  const View memory = result.buffer_.view();
-  tensor.bytes = memory.First(rows * cols);
-  tensor.transposed = memory.Slice(room, tensor.padded_rows() * cols);
-  tensor.state = memory.Slice(2 * room, kAlignment).as<TensorState>();
+  ABSL_ASSIGN_OR_RETURN(result.buffer_,
+                        device.Allocate(DType::kU8, Tensor::BytesFor(rows, cols, mode), purpose));
+  result.tensor_ = Tensor::Place(result.buffer_.view().data, format, rows, cols, mode);
   return result;
 }
 
@@ -64,17 +108,41 @@ absl::Status PrepareCast(Stream& stream, View source, const Tensor& to) {
   return stream.Zero({to.state, DType::kU8, sizeof(TensorState)});
 }
 
+absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args) {
+  Tensor& to = args.to;
+  if (args.source.empty()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(ClearPadding(stream, to.block_scales, to.layout()));
+  if (to.transposed.empty()) {
+    to.transposed_block_scales = {};
+  } else {
+    ABSL_RETURN_IF_ERROR(ClearPadding(stream, to.transposed_block_scales, to.transposed_layout()));
+  }
+  if (to.scale_mode != ScaleMode::kBlock128) return kernels.CastVectors(stream, args);
+
+  ABSL_ASSIGN_OR_RETURN(const View amaxes, stream.Scratch(DType::kU32, to.layout().count()));
+  args.scale.amax = amaxes.as<uint32_t>();
+  ABSL_RETURN_IF_ERROR(stream.Zero(amaxes));
+  ABSL_RETURN_IF_ERROR(
+      kernels.SquareAmaxes(stream, args.source, 0, to.layout(), amaxes.as<uint32_t>()));
+  ABSL_RETURN_IF_ERROR(kernels.CastSquares(stream, args, 0));
+  return to.transposed.empty() ? absl::OkStatus() : kernels.Transpose(stream, to);
+}
+
 absl::Status Cast(Stream& stream, View source, const float* scale, const Tensor& to) {
   if (scale == nullptr) return Invalid(to, "the cast has no scale");
+  if (to.scale_mode != ScaleMode::kTensor) return Invalid(to, "only a Scaler casts by blocks");
   ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
   ABSL_RETURN_IF_ERROR(PrepareCast(stream, source, to));
-  return kernels->Cast(stream, {.source = source, .to = to, .scale = {.scale = scale}});
+  return kernels->Cast(stream, {.source = source, .to = to, .scale = {.stored = scale}});
 }
 
 absl::Status Transpose(Stream& stream, const Tensor& tensor) {
   ABSL_RETURN_IF_ERROR(CheckViews(tensor));
   if (tensor.rows * tensor.cols == 0) return absl::OkStatus();
   if (tensor.transposed.empty()) return Invalid(tensor, "it has no room for a transpose");
+  if (tensor.scale_mode != ScaleMode::kTensor && tensor.scale_mode != ScaleMode::kBlock128) {
+    return Invalid(tensor, "its transpose has other blocks, and must be cast from the source");
+  }
   ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
   return kernels->Transpose(stream, tensor);
 }

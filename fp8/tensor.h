@@ -14,35 +14,54 @@ constexpr float MaxValue(DType format) { return format == DType::kE4M3 ? 448.0F 
 
 // What a cast leaves in device memory beside the bytes.
 struct alignas(16) TensorState {
-  float inverse_scale;  // A byte's value times this is the element.
+  float inverse_scale;  // Under `ScaleMode::kTensor`, a byte's value times this is the element.
   float scale;
   uint32_t amax;  // The bits of the source's largest magnitude, which order NaN above infinity.
-  // Counted only for a scaler that keeps statistics.
-  uint64_t elements;
-  uint64_t saturated;    // Beyond the format's range after scaling.
-  uint64_t underflowed;  // Not zero, but cast to zero.
+  // The rest is for `SlotReport`.
+  uint32_t scale_max;           // Bits.
+  uint32_t inverted_scale_min;  // Complemented bits.
+  uint64_t elements;            // Twice over, if each orientation is cast from the source.
+  uint64_t saturated;           // Beyond the format's range after scaling.
+  uint64_t underflowed;         // Not zero, but cast to zero.
 };
 
-// A matrix in FP8, as views of memory that something else owns. It carries the scale it was cast
+// A matrix in FP8, as views of memory that something else owns. It carries the scales it was cast
 // with, so it means the same after the recipe has moved on.
 struct Tensor {
+  // Lays out a tensor with a transpose in `BytesFor` bytes that are aligned to `kAlignment`.
+  static Tensor Place(void* memory, DType format, int64_t rows, int64_t cols, ScaleMode mode);
+  static int64_t BytesFor(int64_t rows, int64_t cols, ScaleMode mode);
+
   int64_t rows = 0;
   int64_t cols = 0;
   View bytes;       // [rows, cols], E4M3 or E5M2.
   View transposed;  // Optional: [cols, padded_rows()], padded with zeros.
   TensorState* state = nullptr;
+  // With scales along one dimension, the transpose has other blocks, and so other bytes.
+  ScaleMode scale_mode = ScaleMode::kTensor;
+  View block_scales;  // Inverse scales, unless the mode is `kTensor`.
+  View transposed_block_scales;
 
-  int64_t padded_rows() const { return RoundUp(rows, kFp8Multiple); }
+  constexpr int64_t padded_rows() const { return RoundUp(rows, kFp8Multiple); }
+  constexpr ScaleLayout layout() const { return {scale_mode, rows, cols}; }
+  constexpr ScaleLayout transposed_layout() const { return {scale_mode, cols, padded_rows()}; }
 
-  // In device memory, for your own products.
-  const float* inverse_scale() const { return &state->inverse_scale; }
+  // For your own products.
+  Scales scales() const { return ScalesIn(block_scales); }
+  Scales transposed_scales() const { return ScalesIn(transposed_block_scales); }
+
+ private:
+  Scales ScalesIn(View blocks) const {
+    return {scale_mode == ScaleMode::kTensor ? state : blocks.data, scale_mode};
+  }
 };
 
 // The memory of a tensor and its transpose.
 class TensorBuffer {
  public:
   static absl::StatusOr<TensorBuffer> Create(Device& device, DType format, int64_t rows,
-                                             int64_t cols, Purpose purpose = Purpose::kActivations);
+                                             int64_t cols, ScaleMode mode = ScaleMode::kTensor,
+                                             Purpose purpose = Purpose::kActivations);
 
   const Tensor& tensor() const { return tensor_; }
 
@@ -53,10 +72,11 @@ class TensorBuffer {
 
 // Casts `source`, FP32 or BF16 with `to`'s shape, times the positive float at `scale` in device
 // memory. It rounds to nearest even and saturates, bit for bit like `cuda_fp8.h`. One pass writes
-// the bytes, the transpose if there is one, and the state.
+// the bytes, the transpose if there is one, and the state. `to` has one scale; a `Scaler` casts
+// the other modes.
 absl::Status Cast(Stream& stream, View source, const float* scale, const Tensor& to);
 
-// Fills `tensor.transposed` from `tensor.bytes`.
+// Fills `tensor.transposed` from `tensor.bytes`, if its mode is `kTensor` or `kBlock128`.
 absl::Status Transpose(Stream& stream, const Tensor& tensor);
 
 }  // namespace shard8::fp8

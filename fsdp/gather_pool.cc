@@ -81,7 +81,7 @@ absl::Status GatherPool::Gather(int unit, Slot& slot) {
   }
   slot.unit = unit;
   slot.version = store_.version();
-  slot.transposed = false;
+  slot.cast = slot.transposed = false;
   units_[unit].slot = &slot;
   return absl::OkStatus();
 }
@@ -109,16 +109,32 @@ absl::Status GatherPool::Prefetch(int unit, Direction direction) {
   return absl::OkStatus();
 }
 
-absl::Status GatherPool::Transpose(int unit, Stream& stream) {
+// A weight that travelled as BF16 is cast once per gather. One that travelled as FP8 is transposed
+// when a backward pass first needs it.
+absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream) {
   Slot& slot = *units_[unit].slot;
-  if (slot.transposed) return slot.transposes.Guard(stream);
-  const std::vector<ParamLayout>& params = layout_.units[unit].params;
-  slot.transposed = true;
-  for (int param = 0; param < std::ssize(params); ++param) {
-    if (params[param].product < 0) continue;
-    ABSL_RETURN_IF_ERROR(fp8::Transpose(stream, Fp8Param(unit, param)));
+  ABSL_RETURN_IF_ERROR(slot.derived.Guard(stream));
+  const bool cast = !std::exchange(slot.cast, true);
+  const bool transpose = direction == Direction::kBackward && !std::exchange(slot.transposed, true);
+  const UnitLayout& layout = layout_.units[unit];
+  bool transposed_any = false;
+  bool cast_any = false;
+  for (int param = 0; param < std::ssize(layout.params); ++param) {
+    const int product = layout.params[param].product;
+    if (product < 0) continue;
+    const bool gathers_fp8 = layout.spec.params[param].recipe.gathers_fp8();
+    if (gathers_fp8 && transpose) {
+      transposed_any = true;
+      ABSL_RETURN_IF_ERROR(fp8::Transpose(stream, Fp8Param(unit, param)));
+    } else if (!gathers_fp8 && cast) {
+      ABSL_RETURN_IF_ERROR(std::exchange(cast_any, true) ? absl::OkStatus() : casts_.Guard(stream));
+      ABSL_RETURN_IF_ERROR(store_.scaler()->Cast(stream,
+                                                 {fp8::ProductId(product), fp8::Role::kWeight},
+                                                 Gathered(unit, param), Fp8Param(unit, param)));
+    }
   }
-  return slot.transposes.Mark(stream);
+  ABSL_RETURN_IF_ERROR(cast_any ? casts_.Mark(stream) : absl::OkStatus());
+  return cast_any || transposed_any ? slot.derived.Mark(stream) : absl::OkStatus();
 }
 
 absl::Status GatherPool::Open(int unit, Direction direction, Stream& stream) {
@@ -126,9 +142,7 @@ absl::Status GatherPool::Open(int unit, Direction direction, Stream& stream) {
   ABSL_RETURN_IF_ERROR(Prefetch(unit, direction));
   Residency& residency = units_[unit];
   for (comm::Future& gather : residency.slot->gathers) ABSL_RETURN_IF_ERROR(gather.Wait(stream));
-  if (direction == Direction::kBackward) {
-    ABSL_RETURN_IF_ERROR(Transpose(unit, stream));
-  }
+  ABSL_RETURN_IF_ERROR(DeriveFp8(unit, direction, stream));
   const UnitSpec& spec = layout_.units[unit].spec;
   residency.keeps =
       direction == Direction::kForward ? !spec.reshard_after_forward : !spec.reshard_after_backward;
@@ -185,22 +199,31 @@ absl::Status GatherPool::Drain(Stream& stream) {
   return absl::OkStatus();
 }
 
-View GatherPool::Param(int unit, int param) const {
+View GatherPool::Gathered(int unit, int param) const {
   const ParamLayout& place = layout_.units[unit].params[param];
   const FlatLayout& flat = layout_.units[unit].flats[place.flat];
   return Place(units_[unit].slot->buffer, flat.gathered_offset, flat.dtype, flat.count)
       .Slice(place.offset, place.count);
 }
 
+View GatherPool::Param(int unit, int param) const {
+  const bool is_fp8 = layout_.units[unit].params[param].product >= 0;
+  return is_fp8 ? Fp8Param(unit, param).bytes : Gathered(unit, param);
+}
+
 fp8::Tensor GatherPool::Fp8Param(int unit, int param) const {
   const ParamLayout& place = layout_.units[unit].params[param];
-  const std::vector<int64_t>& shape = layout_.units[unit].spec.params[param].shape;
-  return {.rows = shape[0],
-          .cols = shape[1],
-          .bytes = Param(unit, param),
-          .transposed =
-              Place(units_[unit].slot->buffer, place.transposed_offset, DType::kE4M3, place.count),
-          .state = store_.weight_states() + place.product};
+  const View room = Place(units_[unit].slot->buffer, place.cast_offset, DType::kE4M3, place.count);
+  fp8::Tensor tensor = store_.fp8_weights()->tensor(fp8::ProductId(place.product));
+  if (layout_.products[place.product].recipe.gathers_fp8()) {
+    tensor.bytes = Gathered(unit, param);
+    tensor.transposed = room;
+    return tensor;
+  }
+  fp8::Tensor cast =
+      fp8::Tensor::Place(room.data, room.dtype, tensor.rows, tensor.cols, tensor.scale_mode);
+  cast.state = tensor.state;
+  return cast;
 }
 
 }  // namespace shard8::fsdp

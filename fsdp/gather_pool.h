@@ -53,8 +53,10 @@ class GatherPool {
     Buffer buffer;
     int unit = -1;
     int64_t version = 0;  // Of the weights in it.
+    // What has been made of the gathered weights since, on the streams of passes.
+    bool cast = false;
     bool transposed = false;
-    Fence transposes;
+    Fence derived;
     Fence readers;
     std::vector<comm::Future> gathers;
   };
@@ -78,7 +80,8 @@ class GatherPool {
   absl::Status Require(int unit);
   absl::Status Gather(int unit, Slot& slot);
   absl::Status Prefetch(int unit, Direction direction);
-  absl::Status Transpose(int unit, Stream& stream);
+  absl::Status DeriveFp8(int unit, Direction direction, Stream& stream);
+  View Gathered(int unit, int param) const;
   void VacateIfUnheld(int unit);
 
   Stream& stream_;
@@ -89,6 +92,7 @@ class GatherPool {
   std::vector<Slot> shared_;
   std::vector<Slot> own_;
   std::vector<Residency> units_;
+  Fence casts_;  // A weight has one state, whichever slot it is cast in.
 };
 
 }  // namespace shard8::fsdp

@@ -31,6 +31,9 @@ absl::StatusOr<int64_t> CountElements(const ParamSpec& param) {
     if (param.shape.size() != 2 || !fp8::SupportsWeight(param.shape[0], param.shape[1])) {
       return invalid("an FP8 weight needs two sizes that are multiples of 16; use bf16");
     }
+    if (const absl::Status status = fp8::CheckRecipe(param.recipe); !status.ok()) {
+      return invalid(status.message());
+    }
   } else if (!IsWideFloat(param.dtype)) {
     return invalid("its type must be fp32, bf16, fp16 or e4m3");
   }
@@ -41,13 +44,14 @@ absl::StatusOr<int64_t> CountElements(const ParamSpec& param) {
 }
 
 int FindOrAddFlat(UnitLayout& unit, const ParamSpec& param) {
+  const DType wire = IsFp8(param.dtype) && !param.recipe.gathers_fp8() ? DType::kBF16 : param.dtype;
   const auto found = std::ranges::find_if(unit.flats, [&](const FlatLayout& flat) {
-    return flat.dtype == param.dtype && flat.trainable == param.trainable;
+    return flat.dtype == wire && flat.trainable == param.trainable;
   });
   const auto index = static_cast<int>(found - unit.flats.begin());
   if (found == unit.flats.end()) {
     unit.flats.push_back({.label = absl::StrCat(unit.spec.name, param.trainable ? "" : " (frozen)"),
-                          .dtype = param.dtype,
+                          .dtype = wire,
                           .trainable = param.trainable});
   }
   return index;
@@ -73,7 +77,7 @@ void FindGradientPadding(UnitLayout& unit) {
   reach(unit.gradient_count);
 }
 
-absl::Status PlaceParams(UnitLayout& unit, int ranks, std::vector<std::string>& product_names) {
+absl::Status PlaceParams(UnitLayout& unit, int ranks, std::vector<fp8::Product>& products) {
   for (const ParamSpec& spec : unit.spec.params) {
     ABSL_ASSIGN_OR_RETURN(const int64_t count, CountElements(spec));
     const int index = FindOrAddFlat(unit, spec);
@@ -85,10 +89,13 @@ absl::Status PlaceParams(UnitLayout& unit, int ranks, std::vector<std::string>& 
           absl::StrCat("unit \"", unit.spec.name, "\" has more than 2^44 elements"));
     }
     if (spec.dtype != DType::kE4M3) continue;
-    param.product = static_cast<int>(product_names.size());
-    product_names.push_back(spec.name);
-    param.transposed_offset = unit.gathered_bytes;
-    unit.gathered_bytes += RoundUp(count, kAlignment);
+    param.product = static_cast<int>(products.size());
+    products.push_back({spec.name, spec.recipe});
+    param.cast_offset = unit.gathered_bytes;
+    unit.gathered_bytes += spec.recipe.gathers_fp8()
+                               ? RoundUp(count, kAlignment)
+                               : fp8::Tensor::BytesFor(spec.shape[0], spec.shape[1],
+                                                       spec.recipe.scale_mode(fp8::Role::kWeight));
   }
   for (FlatLayout& flat : unit.flats) {
     flat.shard_count = RoundUp(CeilDiv(flat.count, ranks), AlignmentOf(flat));
@@ -126,7 +133,7 @@ absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int rank
           "unit \"", spec.name, "\" needs a parameter, and from 0 to ", kMaxInputs, " inputs"));
     }
     UnitLayout unit = {.spec = spec, .first_param = layout.param_count};
-    ABSL_RETURN_IF_ERROR(PlaceParams(unit, ranks, layout.product_names));
+    ABSL_RETURN_IF_ERROR(PlaceParams(unit, ranks, layout.products));
     layout.param_count += static_cast<int>(spec.params.size());
     for (const FlatLayout& flat : unit.flats) {
       layout.master_count += flat.shard_count;

@@ -29,8 +29,9 @@ struct ParamLayout {
   int flat = 0;
   int64_t offset = 0;  // Elements into the flat.
   int64_t count = 0;
-  int product = -1;               // For an FP8 weight.
-  int64_t transposed_offset = 0;  // Its transpose, in bytes into the unit's gathered buffer.
+  int product = -1;  // For an FP8 weight.
+  // Bytes into the unit's gathered buffer: its transpose, or all of its cast if it travels as BF16.
+  int64_t cast_offset = 0;
 };
 
 struct Interval {
@@ -73,7 +74,7 @@ struct Layout {
   int64_t master_count = 0;
   int64_t gradient_count = 0;
   int64_t cast_bytes = 0;
-  std::vector<std::string> product_names;
+  std::vector<fp8::Product> products;
 };
 
 // The part of a parameter that one rank owns, which may be empty.

@@ -6,7 +6,7 @@
 
 #include "absl/types/span.h"
 #include "device/stream.h"
-#include "fp8/recipe.h"
+#include "fp8/scaler.h"
 #include "fsdp/reduce_hook.h"
 
 namespace shard8::fsdp {
@@ -36,8 +36,8 @@ struct Options {
   // gradient has them. A unit's backward passes must close in the order of their microbatches.
   // Replicas, `kOncePerStep`, compression and hooks regroup the sum, and are refused.
   bool reproducible = false;
-  // For the parameters of type E4M3.
-  fp8::Recipe fp8;
+  // For the parameters of type E4M3, each of which has its own recipe.
+  fp8::ScalerOptions fp8;
   // Optional borrowed streams for gathers and reductions.
   Stream* gather_stream = nullptr;
   Stream* reduce_stream = nullptr;

@@ -32,7 +32,8 @@ Fp8Weight Pass::fp8_weight(int index) const {
   if (!CanRead(index) || state_->layout->params[index].product < 0) return {};
   Fp8Weight weight = {state_->runtime->pool().Fp8Param(state_->unit, index),
                       state_->runtime->store().scaler(),
-                      fp8::ProductId(state_->layout->params[index].product)};
+                      fp8::ProductId(state_->layout->params[index].product),
+                      state_->microbatch.value_or(MicrobatchId()).value()};
   if (!state_->trigger.has_value()) weight.tensor.transposed = {};
   return weight;
 }

@@ -18,6 +18,9 @@ struct Fp8Weight {
   // Cast and record the product's input and gradient here. The manager looks after the weight.
   fp8::Scaler* scaler = nullptr;
   fp8::ProductId product;
+  int microbatch = 0;  // For `Scaler::Cast`.
+
+  const fp8::Recipe& recipe() const { return scaler->products()[product.value()].recipe; }
 };
 
 // Where a backward pass puts a parameter's gradient: FP32, with the parameter's shape.

@@ -1,6 +1,7 @@
 #include "fsdp/plan.h"
 
 #include "absl/status/status_macros.h"
+#include "fp8/sharded_weights.h"
 #include "fsdp/layout.h"
 
 namespace shard8::fsdp {
@@ -40,12 +41,17 @@ absl::StatusOr<Plan> PlanShards(absl::Span<const UnitSpec> units, const PlanShap
   add_pool(Purpose::kGatheredWeights, layout.SharedWeights(options));
   add_pool(Purpose::kFullGradients, layout.SharedGradients(options));
   add(Purpose::kFullGradients, layout.WireCount(options) * SizeOf(options.reduce_dtype));
-  // The amax histories of three slots for each product.
-  add(Purpose::kWorkspace, 3 * std::ssize(layout.product_names) * options.fp8.history * kFloat);
 
   const bool once = options.reduce == Reduce::kOncePerStep;
   const int64_t rounds = CeilDiv(shape.global_microbatches, int64_t{shape.shards} * shape.replicas);
   for (const UnitLayout& unit : layout.units) {
+    for (const ParamSpec& param : unit.spec.params) {
+      if (!IsFp8(param.dtype)) continue;
+      add(Purpose::kCastShards,
+          fp8::ShardedWeights::BytesFor(param.recipe, param.shape[0], param.shape[1]));
+      for (const fp8::Role role : fp8::kRoles)
+        add(Purpose::kWorkspace, param.recipe.history(role) * kFloat);
+    }
     if (unit.has_own_buffer()) add(Purpose::kGatheredWeights, unit.gathered_bytes);
     if (unit.spec.tied) {
       add(Purpose::kFullGradients, options.max_open_passes * unit.gradient_count * kFloat);

@@ -61,8 +61,6 @@ absl::StatusOr<ShardWriter> ShardManager::Write(Stream& stream) {
   return ShardWriter(*runtime_, stream);
 }
 
-absl::Span<const std::string> ShardManager::fp8_products() const {
-  return runtime_->layout().product_names;
-}
+fp8::Scaler* ShardManager::fp8_scaler() const { return runtime_->store().scaler(); }
 
 }  // namespace shard8::fsdp

@@ -2,7 +2,6 @@
 #define SHARD8_FSDP_SHARD_MANAGER_H_
 
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -74,8 +73,9 @@ class ShardManager {
   // Collective, outside steps and passes. Orders `stream` after all that reads the weights.
   absl::StatusOr<ShardWriter> Write(Stream& stream);
 
-  // The weight of each FP8 product, indexed by `fp8::ProductId`.
-  absl::Span<const std::string> fp8_products() const;
+  // Has a product for each E4M3 parameter, with its name, and is null if there is none. The manager
+  // updates it. Load its state only while a `ShardWriter` is open.
+  fp8::Scaler* fp8_scaler() const;
 
  private:
   explicit ShardManager(std::unique_ptr<Runtime> runtime);

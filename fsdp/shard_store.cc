@@ -23,18 +23,15 @@ View Take(View& rest, DType dtype, int64_t count) {
 
 absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Create(Stream& stream, const Layout& layout,
                                                                comm::Communicator& ranks,
-                                                               const fp8::Recipe& recipe) {
+                                                               const fp8::ScalerOptions& fp8) {
   ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
   std::unique_ptr<ShardStore> store(new ShardStore(*kernels, ranks));
-  if (const auto products = static_cast<int>(layout.product_names.size()); products > 0) {
-    ABSL_ASSIGN_OR_RETURN(store->scaler_, fp8::Scaler::Create(stream, products, recipe));
-    ABSL_ASSIGN_OR_RETURN(
-        store->weight_states_,
-        stream.device().Allocate(DType::kU8, products * int64_t{sizeof(fp8::TensorState)},
-                                 Purpose::kCastShards));
-  }
   ABSL_RETURN_IF_ERROR(store->Allocate(stream, layout));
-  store->FindParams(layout);
+  if (const std::vector<fp8::WeightSlice> slices = store->FindParams(layout); !slices.empty()) {
+    ABSL_ASSIGN_OR_RETURN(store->scaler_, fp8::Scaler::Create(stream, layout.products, fp8));
+    ABSL_ASSIGN_OR_RETURN(store->fp8_weights_,
+                          fp8::ShardedWeights::Create(stream, *store->scaler_, slices));
+  }
   ABSL_RETURN_IF_ERROR(store->Initialize(stream));
   return store;
 }
@@ -65,7 +62,8 @@ absl::Status ShardStore::Allocate(Stream& stream, const Layout& layout) {
   return absl::OkStatus();
 }
 
-void ShardStore::FindParams(const Layout& layout) {
+std::vector<fp8::WeightSlice> ShardStore::FindParams(const Layout& layout) {
+  std::vector<fp8::WeightSlice> fp8_slices;
   for (int index = 0; index < std::ssize(layout.units); ++index) {
     const UnitLayout& unit = layout.units[index];
     for (size_t i = 0; i < unit.params.size(); ++i) {
@@ -78,9 +76,12 @@ void ShardStore::FindParams(const Layout& layout) {
                          .offset = slice.param_offset,
                          .weights = of(shard.master),
                          .gradients = spec.trainable ? of(shard.gradients) : View{}});
-      if (param.product >= 0) weight_slices_.push_back({of(shard.master), of(shard.wire)});
+      if (param.product < 0) continue;
+      fp8_slices.push_back(
+          {spec.shape[0], spec.shape[1], slice.param_offset, of(shard.master), of(shard.wire)});
     }
   }
+  return fp8_slices;
 }
 
 absl::Status ShardStore::Initialize(Stream& stream) {
@@ -114,9 +115,8 @@ absl::Status ShardStore::Refresh(Stream& stream) {
       ABSL_RETURN_IF_ERROR(kernels_.DivideAndCast(stream, shard.master, 1, shard.wire));
     }
   }
-  if (scaler_ != nullptr) {
-    ABSL_RETURN_IF_ERROR(
-        scaler_->CastWeightSlices(stream, ranks_, weight_slices_, weight_states()));
+  if (fp8_weights_ != nullptr) {
+    ABSL_RETURN_IF_ERROR(fp8_weights_->Cast(stream, ranks_));
   }
   cast_version_ = version_;
   return MarkUse(stream);

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "comm/communicator.h"
 #include "fp8/scaler.h"
+#include "fp8/sharded_weights.h"
 #include "fsdp/fence.h"
 #include "fsdp/kernels.h"
 #include "fsdp/layout.h"
@@ -28,7 +29,7 @@ class ShardStore {
  public:
   static absl::StatusOr<std::unique_ptr<ShardStore>> Create(Stream& stream, const Layout& layout,
                                                             comm::Communicator& ranks,
-                                                            const fp8::Recipe& recipe);
+                                                            const fp8::ScalerOptions& fp8);
 
   const Kernels& kernels() const { return kernels_; }
   const FlatShard& flat(int unit, int flat) const { return flats_[unit][flat]; }
@@ -38,7 +39,7 @@ class ShardStore {
 
   // Both are null if no parameter is FP8.
   fp8::Scaler* scaler() const { return scaler_.get(); }
-  fp8::TensorState* weight_states() const { return weight_states_.view().as<fp8::TensorState>(); }
+  fp8::ShardedWeights* fp8_weights() const { return fp8_weights_.get(); }
 
   // Orders `stream` after every use that was marked, which includes the casts.
   absl::Status Guard(Stream& stream) const { return uses_.Guard(stream); }
@@ -55,16 +56,16 @@ class ShardStore {
       : kernels_(kernels), ranks_(ranks) {}
 
   absl::Status Allocate(Stream& stream, const Layout& layout);
-  void FindParams(const Layout& layout);
+  std::vector<fp8::WeightSlice> FindParams(const Layout& layout);
   absl::Status Initialize(Stream& stream);
 
   const Kernels& kernels_;
   comm::Communicator& ranks_;
-  Buffer masters_, gradients_, casts_, weight_states_;
+  Buffer masters_, gradients_, casts_;
   std::vector<std::vector<FlatShard>> flats_;
   std::vector<ParamShard> params_;
-  std::vector<fp8::WeightSlice> weight_slices_;
   std::unique_ptr<fp8::Scaler> scaler_;
+  std::unique_ptr<fp8::ShardedWeights> fp8_weights_;
   int64_t version_ = 1;
   int64_t cast_version_ = 0;
   Fence uses_;

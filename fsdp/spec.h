@@ -13,6 +13,7 @@
 #include "absl/types/span.h"
 #include "device/dtype.h"
 #include "device/id.h"
+#include "fp8/recipe.h"
 
 namespace shard8::fsdp {
 
@@ -41,6 +42,7 @@ struct ParamSpec {
   int group = 0;  // For the optimizer.
   int uses = 1;   // How often a backward pass produces its gradient.
   Initializer init;
+  fp8::Recipe recipe;  // For an E4M3 weight. Some recipes gather it as BF16, and cast it then.
 };
 
 // Parameters that are gathered together. Declare units in the order of the forward pass, which is

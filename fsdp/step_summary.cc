@@ -72,7 +72,7 @@ absl::StatusOr<GlobalFindings> StepSummary::Share(Stream& stream, const comm::Me
   ABSL_RETURN_IF_ERROR(SumSquares(stream, mesh, store, fields.as<float>() + kSquaredNorm));
   fp8::Scaler* scaler = store.scaler();
   if (scaler != nullptr) {
-    ABSL_RETURN_IF_ERROR(scaler->RecordWeightSlices(stream, store.weight_states()));
+    ABSL_RETURN_IF_ERROR(store.fp8_weights()->Record(stream));
     ABSL_RETURN_IF_ERROR(scaler->Update(stream, ranks));
     ABSL_RETURN_IF_ERROR(stream.Copy(scaler->non_finite(), fields.Slice(kNonFiniteAmax, 1)));
   }
@@ -90,7 +90,9 @@ absl::StatusOr<GlobalFindings> StepSummary::Share(Stream& stream, const comm::Me
   result.contributions = static_cast<int>(host[kContributions]);
   result.used.assign(host + kUsed, host + first_sum);
   result.sums.assign(host + first_sum, host + fields.count);
-  if (scaler != nullptr) result.fp8 = scaler->ReadReport();
+  if (scaler != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(result.fp8, scaler->FinishUpdate());
+  }
   return global;
 }
 

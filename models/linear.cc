@@ -1,5 +1,6 @@
 #include "models/linear.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -8,10 +9,34 @@
 namespace shard8::models {
 namespace {
 
-fp8::Tensor Shaped(fp8::Tensor room, DType format, int64_t rows, int64_t cols) {
-  room.rows = rows;
-  room.cols = cols;
-  room.bytes.dtype = room.transposed.dtype = format;
+using fp8::Role;
+
+// The shape of a layer's input or output gradient.
+fp8::Tensor ShapeOf(const fsdp::ParamSpec& weight, Role role, int64_t tokens) {
+  return {.rows = tokens,
+          .cols = weight.shape[role == Role::kInput ? 1 : 0],
+          .scale_mode = weight.recipe.scale_mode(role)};
+}
+
+int64_t ScaleBytes(const ScaleLayout& layout) {
+  return layout.mode == ScaleMode::kTensor ? 0 : layout.count() * SizeOf(layout.dtype());
+}
+
+// Gives `room` a transpose and a state of its own.
+fp8::Tensor WithOwnTranspose(fp8::Tensor room, int64_t bytes, int64_t scale_bytes, Arena& arena) {
+  room.transposed = arena.New(DType::kE4M3, bytes);
+  room.transposed_block_scales = arena.New(DType::kU8, scale_bytes);
+  room.state = arena.New(DType::kU8, sizeof(fp8::TensorState)).as<fp8::TensorState>();
+  return room;
+}
+
+fp8::Tensor Shaped(fp8::Tensor room, const fsdp::Fp8Weight& weight, Role role, int64_t tokens) {
+  room.rows = tokens;
+  room.cols = role == Role::kInput ? weight.tensor.cols : weight.tensor.rows;
+  room.bytes.dtype = room.transposed.dtype = weight.recipe().format(role);
+  room.scale_mode = weight.recipe().scale_mode(role);
+  room.block_scales = room.block_scales.Reinterpret(room.layout().dtype());
+  room.transposed_block_scales = room.transposed_block_scales.Reinterpret(room.layout().dtype());
   return room;
 }
 
@@ -35,25 +60,70 @@ absl::Status WideBackward(Stream& stream, const Matrix& x, View weight,
 absl::Status Fp8Backward(Stream& stream, const fp8::Tensor& x, const fsdp::Fp8Weight& weight,
                          const fp8::Tensor& room, const BackwardViews& views) {
   fp8::Scaler& scaler = *weight.scaler;
-  const fp8::Slot slot = {weight.product, fp8::Role::kGradient};
-  fp8::Tensor dy = Shaped(room, scaler.format(slot.role), x.rows, weight.tensor.rows);
+  const fp8::Slot slot = {weight.product, Role::kGradient};
+  fp8::Tensor dy = Shaped(room, weight, slot.role, x.rows);
   if (views.dw.view.empty()) dy.transposed = {};
-  ABSL_RETURN_IF_ERROR(scaler.Cast(stream, slot, views.dy.First(dy.rows * dy.cols), dy));
-  ABSL_RETURN_IF_ERROR(scaler.Record(stream, slot, dy));
-  ABSL_RETURN_IF_ERROR(scaler.Record(stream, {weight.product, fp8::Role::kInput}, x));
   ABSL_RETURN_IF_ERROR(
-      fp8::LinearInputGradient(stream, dy, weight.tensor, views.dx, views.dx_addend));
+      scaler.Cast(stream, slot, views.dy.First(dy.rows * dy.cols), dy, weight.microbatch));
+  ABSL_RETURN_IF_ERROR(scaler.Record(stream, slot, dy));
+  ABSL_RETURN_IF_ERROR(scaler.Record(stream, {weight.product, Role::kInput}, x));
+  ABSL_RETURN_IF_ERROR(fp8::LinearInputGradient(stream, dy, weight.tensor, views.dx,
+                                                views.dx_addend, weight.recipe()));
   if (views.dw.view.empty()) return absl::OkStatus();
-  return fp8::LinearWeightGradient(stream, dy, x, views.dw.view, views.dw.addend());
+  return fp8::LinearWeightGradient(stream, dy, x, views.dw.view, views.dw.addend(),
+                                   weight.recipe());
 }
 
 }  // namespace
 
+fp8::Tensor NewPassingCast(absl::Span<const fsdp::UnitSpec> units, int64_t tokens, Arena& arena) {
+  int64_t bytes = 0;
+  int64_t scale_bytes = 0;
+  for (const fsdp::UnitSpec& unit : units) {
+    for (const fsdp::ParamSpec& param : unit.params) {
+      if (!IsFp8(param.dtype)) continue;
+      for (const Role role : {Role::kInput, Role::kGradient}) {
+        const fp8::Tensor shape = ShapeOf(param, role, tokens);
+        bytes = std::max(bytes, shape.padded_rows() * shape.cols);
+        scale_bytes = std::max(
+            {scale_bytes, ScaleBytes(shape.layout()), ScaleBytes(shape.transposed_layout())});
+      }
+    }
+  }
+  if (bytes == 0) return {};
+  return WithOwnTranspose(
+      {.bytes = arena.New(DType::kE4M3, bytes), .block_scales = arena.New(DType::kU8, scale_bytes)},
+      bytes, scale_bytes, arena);
+}
+
+LinearInput NewLinearInput(const fsdp::UnitSpec& unit, absl::Span<const int> weights,
+                           int64_t tokens, View passing, const fp8::Tensor& passing_cast,
+                           Arena& arena) {
+  LinearInput input = {.width = unit.params[weights.front()].shape[1], .values = passing};
+  const fp8::Recipe* recipe = nullptr;
+  fp8::Tensor cast;
+  bool keeps_values = false;
+  for (const int index : weights) {
+    const fsdp::ParamSpec& weight = unit.params[index];
+    if (!IsFp8(weight.dtype)) {
+      if (!std::exchange(keeps_values, true))
+        input.values = arena.New(weight.dtype, tokens * input.width);
+    } else if (recipe == nullptr || !recipe->CastsInputLike(weight.recipe)) {
+      recipe = &weight.recipe;
+      const fp8::Tensor shape = ShapeOf(weight, Role::kInput, tokens);
+      cast = WithOwnTranspose(passing_cast, shape.padded_rows() * shape.cols,
+                              ScaleBytes(shape.transposed_layout()), arena);
+    }
+    input.casts.push_back(cast);
+  }
+  return input;
+}
+
 absl::Status LinearForward(Stream& stream, const fsdp::Pass& pass, const LinearInput& x,
                            int64_t tokens, absl::Span<const LinearOutput> outputs, bool record) {
-  const fp8::Tensor cast = Shaped(x.cast, DType::kE4M3, tokens, x.width);
-  bool is_cast = false;
-  for (const auto& [index, y, addend] : outputs) {
+  const fp8::TensorState* latest_cast = nullptr;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const auto& [index, y, addend] = outputs[i];
     const fsdp::Fp8Weight weight = pass.fp8_weight(index);
     if (weight.scaler == nullptr) {
       const Matrix wide = {pass.param(index), pass.param(index).count / x.width, x.width};
@@ -61,16 +131,14 @@ absl::Status LinearForward(Stream& stream, const fsdp::Pass& pass, const LinearI
           {.a = {x.values, tokens, x.width}, .b = wide.T(), .out = y, .addend = addend}));
       continue;
     }
-    // Products that share an input record the same amaxes, so one cast serves them all.
-    if (!std::exchange(is_cast, true)) {
-      ABSL_RETURN_IF_ERROR(
-          weight.scaler->Cast(stream, {weight.product, fp8::Role::kInput}, x.Rows(tokens), cast));
+    const fp8::Slot slot = {weight.product, Role::kInput};
+    const fp8::Tensor cast = Shaped(x.casts[i], weight, slot.role, tokens);
+    if (std::exchange(latest_cast, cast.state) != cast.state) {
+      ABSL_RETURN_IF_ERROR(weight.scaler->Cast(stream, slot, x.Rows(tokens), cast));
     }
-    if (record) {
-      ABSL_RETURN_IF_ERROR(
-          weight.scaler->Record(stream, {weight.product, fp8::Role::kInput}, cast));
-    }
-    ABSL_RETURN_IF_ERROR(fp8::LinearForward(stream, cast, weight.tensor, y, addend));
+    ABSL_RETURN_IF_ERROR(record ? weight.scaler->Record(stream, slot, cast) : absl::OkStatus());
+    ABSL_RETURN_IF_ERROR(
+        fp8::LinearForward(stream, cast, weight.tensor, y, addend, weight.recipe()));
   }
   return absl::OkStatus();
 }
@@ -78,15 +146,14 @@ absl::Status LinearForward(Stream& stream, const fsdp::Pass& pass, const LinearI
 absl::Status LinearBackward(Stream& stream, fsdp::Pass& pass, const LinearInput& x, int64_t tokens,
                             absl::Span<const LinearOutput> outputs, const fp8::Tensor& dy_cast,
                             View dx) {
-  View dx_addend;
-  for (const LinearOutput& output : outputs) {
-    const BackwardViews views = {output.y, dx, std::exchange(dx_addend, dx),
-                                 pass.grad(output.weight)};
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const LinearOutput& output = outputs[i];
+    const BackwardViews views = {output.y, dx, i == 0 ? View{} : dx, pass.grad(output.weight)};
     const fsdp::Fp8Weight weight = pass.fp8_weight(output.weight);
     ABSL_RETURN_IF_ERROR(
         weight.scaler == nullptr
             ? WideBackward(stream, {x.values, tokens, x.width}, pass.param(output.weight), views)
-            : Fp8Backward(stream, Shaped(x.cast, DType::kE4M3, tokens, x.width), weight, dy_cast,
+            : Fp8Backward(stream, Shaped(x.casts[i], weight, Role::kInput, tokens), weight, dy_cast,
                           views));
     if (views.dw.view.empty()) continue;
     ABSL_RETURN_IF_ERROR(pass.GradReady(output.weight));

@@ -1,5 +1,6 @@
 #include "models/llama.h"
 
+#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -15,14 +16,39 @@ namespace {
 
 constexpr int64_t kMaxTokens = 1 << 24;
 
-absl::Status Check(const LlamaConfig& config, const LlamaOptions& options) {
+using Units = absl::Span<const fsdp::UnitSpec>;
+
+bool AreOf(const LlamaConfig& config, Units units) {
+  if (units.empty() || units.front().params.empty()) return false;
+  const bool wide = ActivationTypeOf(units) == DType::kF32;
+  const auto fits = [](const fsdp::ParamSpec& given, const fsdp::ParamSpec& own) {
+    return given.shape == own.shape &&
+           (given.dtype == own.dtype || (IsFp8(own.dtype) && given.dtype == DType::kBF16));
+  };
+  return std::ranges::equal(units, LlamaUnits(config, wide ? Precision::kFp32 : Precision::kFp8, 0),
+                            [&](const fsdp::UnitSpec& given, const fsdp::UnitSpec& own) {
+                              return std::ranges::equal(given.params, own.params, fits);
+                            });
+}
+
+// Whether two blocks keep the same activations.
+bool AreAlike(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
+  return std::ranges::equal(a.params, b.params, [](const auto& first, const auto& second) {
+    return first.dtype == second.dtype && first.recipe == second.recipe;
+  });
+}
+
+absl::Status Check(const LlamaConfig& config, Units units, const LlamaOptions& options) {
   if (options.max_length < 1 || options.max_sequences < 1 ||
       options.max_sequences > kMaxTokens / options.max_length) {
     return absl::InvalidArgumentError(
         absl::StrFormat("a microbatch holds from 1 to %d tokens, not %d sequences of %d",
                         kMaxTokens, options.max_sequences, options.max_length));
   }
-  return CheckConfig(config);
+  ABSL_RETURN_IF_ERROR(CheckConfig(config));
+  if (AreOf(config, units)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "the units are not those that LlamaUnits gives for this config");
 }
 
 using OpenPass = absl::FunctionRef<absl::StatusOr<fsdp::Pass>(fsdp::UnitId)>;
@@ -32,19 +58,21 @@ using OpenPass = absl::FunctionRef<absl::StatusOr<fsdp::Pass>(fsdp::UnitId)>;
 class Llama::State {
  public:
   // With no kernels and no device, it only counts its memory.
-  State(const Kernels* kernels, Device* device, const LlamaConfig& config,
+  State(const Kernels* kernels, Device* device, const LlamaConfig& config, Units units,
         const LlamaOptions& options)
       : kernels_(kernels),
         options_(options),
         tied_(config.tie_word_embeddings),
         arena_(device),
-        layers_(kernels, config, options.precision, options.max_sequences, options.max_length,
-                arena_),
+        layers_(kernels, config, units, options.max_sequences, options.max_length, arena_),
         gradient_(layers_.NewResidual()) {
     residuals_.push_back(layers_.NewResidual());
-    for (int64_t block = 0; block < config.num_hidden_layers; ++block) {
-      saved_.push_back(options.recompute && block > 0 ? saved_.front()
-                                                      : layers_.NewBlockActivations());
+    const Units blocks = units.subspan(1, config.num_hidden_layers);
+    for (const fsdp::UnitSpec& block : blocks) {
+      const auto is_alike = [&](const fsdp::UnitSpec& other) { return AreAlike(block, other); };
+      const auto* first = options.recompute ? std::ranges::find_if(blocks, is_alike) : &block;
+      saved_.push_back(first < &block ? saved_[first - blocks.begin()]
+                                      : layers_.NewBlockActivations(block));
       residuals_.push_back(layers_.NewResidual());
     }
   }
@@ -161,20 +189,20 @@ Llama::Llama(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Llama::~Llama() = default;
 
 absl::StatusOr<std::unique_ptr<Llama>> Llama::Create(Stream& stream, const LlamaConfig& config,
-                                                     const LlamaOptions& options) {
-  ABSL_RETURN_IF_ERROR(Check(config, options));
+                                                     Units units, const LlamaOptions& options) {
+  ABSL_RETURN_IF_ERROR(Check(config, units, options));
   ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
-  auto state = std::make_unique<State>(kernels, &stream.device(), config, options);
+  auto state = std::make_unique<State>(kernels, &stream.device(), config, units, options);
   ABSL_RETURN_IF_ERROR(state->Initialize(stream));
   return std::unique_ptr<Llama>(new Llama(std::move(state)));
 }
 
-absl::StatusOr<LlamaMemory> Llama::Plan(const LlamaConfig& config, const LlamaOptions& options,
-                                        DeviceKind kind, int threads) {
-  ABSL_RETURN_IF_ERROR(Check(config, options));
-  return LlamaMemory{State(nullptr, nullptr, config, options).bytes(),
-                     kind == DeviceKind::kCpu ? CpuWorkspaceBytes(config, options, threads)
-                                              : GpuWorkspaceBytes(config, options)};
+absl::StatusOr<LlamaMemory> Llama::Plan(const LlamaConfig& config, Units units,
+                                        const LlamaOptions& options, DeviceKind kind, int threads) {
+  ABSL_RETURN_IF_ERROR(Check(config, units, options));
+  return LlamaMemory{State(nullptr, nullptr, config, units, options).bytes(),
+                     kind == DeviceKind::kCpu ? CpuWorkspaceBytes(config, units, options, threads)
+                                              : GpuWorkspaceBytes(config, units, options)};
 }
 
 absl::Status Llama::Train(fsdp::Step& step, fsdp::MicrobatchId microbatch, Stream& stream,

@@ -12,7 +12,6 @@
 namespace shard8::models {
 
 struct LlamaOptions {
-  Precision precision = Precision::kFp8;
   // The largest batch.
   int64_t max_sequences = 1;
   int64_t max_length = 1;
@@ -37,16 +36,19 @@ struct Batch {
 // Not thread-safe. Use it on one stream.
 //
 // Hugging Face's LlamaForCausalLM. It owns the activations of one microbatch; the weights are in a
-// shard manager made from `LlamaUnits` with the same config and precision. Calls are collective.
+// shard manager made from the same `units`, which come from `LlamaUnits`. Calls are collective.
 class Llama {
  public:
   static absl::StatusOr<std::unique_ptr<Llama>> Create(Stream& stream, const LlamaConfig& config,
+                                                       absl::Span<const fsdp::UnitSpec> units,
                                                        const LlamaOptions& options);
   ~Llama();
 
   // What a model would take on a device of this kind. It allocates nothing.
-  static absl::StatusOr<LlamaMemory> Plan(const LlamaConfig& config, const LlamaOptions& options,
-                                          DeviceKind kind, int threads);
+  static absl::StatusOr<LlamaMemory> Plan(const LlamaConfig& config,
+                                          absl::Span<const fsdp::UnitSpec> units,
+                                          const LlamaOptions& options, DeviceKind kind,
+                                          int threads);
 
   // Runs a microbatch forward and backward, and adds its mean loss to the float in `loss`.
   absl::Status Train(fsdp::Step& step, fsdp::MicrobatchId microbatch, Stream& stream,

@@ -8,11 +8,12 @@
 
 namespace shard8::models {
 
-LlamaLayers::LlamaLayers(const Kernels* kernels, const LlamaConfig& config, Precision precision,
-                         int64_t max_sequences, int64_t max_length, Arena& arena)
+LlamaLayers::LlamaLayers(const Kernels* kernels, const LlamaConfig& config,
+                         absl::Span<const fsdp::UnitSpec> units, int64_t max_sequences,
+                         int64_t max_length, Arena& arena)
     : kernels_(kernels),
       config_(config),
-      precision_(precision),
+      dtype_(ActivationTypeOf(units)),
       max_length_(max_length),
       max_tokens_(max_sequences * max_length),
       arena_(arena) {
@@ -20,10 +21,7 @@ LlamaLayers::LlamaLayers(const Kernels* kernels, const LlamaConfig& config, Prec
       std::max({config.hidden_size, config.query_size(), config.intermediate_size});
   rope_table_ = arena.New(DType::kF32, max_length * config.head_dim);
   passing_ = New(widest);
-  if (precision == Precision::kFp8) {
-    passing_cast_ = NewCast(widest);
-    passing_cast_.bytes = arena.New(DType::kE4M3, max_tokens_ * widest);
-  }
+  passing_cast_ = NewPassingCast(units, max_tokens_, arena);
   qkv_gradients_ = {New(config.query_size()), New(config.key_size()), New(config.key_size())};
   head_in_ = {config.hidden_size, New(config.hidden_size)};
   logits_ = New(config.vocab_size);
@@ -45,26 +43,16 @@ absl::Status LlamaLayers::UploadRopeTable(Stream& stream) const {
   return stream.Upload(table.data(), rope_table_);
 }
 
-fp8::Tensor LlamaLayers::NewCast(int64_t width) {
-  return {.bytes = passing_cast_.bytes,
-          .transposed = arena_.New(DType::kE4M3, RoundUp(max_tokens_, kFp8Multiple) * width),
-          .state = arena_.New(DType::kU8, sizeof(fp8::TensorState)).as<fp8::TensorState>()};
-}
-
-LinearInput LlamaLayers::NewInput(int64_t width, std::initializer_list<int64_t> outputs) {
-  const auto in_fp8 = [&](int64_t out) { return RunsInFp8(precision_, out, width); };
-  return {.width = width,
-          .values = std::ranges::all_of(outputs, in_fp8) ? passing_ : New(width),
-          .cast = std::ranges::any_of(outputs, in_fp8) ? NewCast(width) : fp8::Tensor{}};
-}
-
-BlockActivations LlamaLayers::NewBlockActivations() {
+BlockActivations LlamaLayers::NewBlockActivations(const fsdp::UnitSpec& block) {
   const int64_t hidden = config_.hidden_size;
   const int64_t intermediate = config_.intermediate_size;
-  return {.attention_in = NewInput(hidden, {config_.query_size(), config_.key_size()}),
-          .attention_out = NewInput(config_.query_size(), {hidden}),
-          .mlp_in = NewInput(hidden, {intermediate}),
-          .mlp_hidden = NewInput(intermediate, {hidden}),
+  const auto input_of = [&](absl::Span<const int> weights) {
+    return NewLinearInput(block, weights, max_tokens_, passing_, passing_cast_, arena_);
+  };
+  return {.attention_in = input_of({kQuery, kKey, kValue}),
+          .attention_out = input_of({kOutput}),
+          .mlp_in = input_of({kGate, kUp}),
+          .mlp_hidden = input_of({kDown}),
           .qkv = {New(config_.query_size()), New(config_.key_size()), New(config_.key_size())},
           .middle = New(hidden),
           .gate = New(intermediate),

@@ -2,16 +2,13 @@
 #define SHARD8_MODELS_LLAMA_LAYERS_H_
 
 #include <cstdint>
-#include <initializer_list>
 
 #include "absl/status/statusor.h"
-#include "fp8/linear.h"
 #include "fsdp/pass.h"
 #include "models/arena.h"
 #include "models/kernels.h"
 #include "models/linear.h"
 #include "models/llama_config.h"
-#include "models/llama_spec.h"
 
 namespace shard8::models {
 
@@ -29,8 +26,8 @@ enum BlockParam : uint8_t {
 };
 enum HeadParam : uint8_t { kFinalNorm, kHead };
 
-constexpr bool RunsInFp8(Precision precision, int64_t out, int64_t in) {
-  return precision == Precision::kFp8 && fp8::SupportsWeight(out, in);
+inline DType ActivationTypeOf(absl::Span<const fsdp::UnitSpec> units) {
+  return units.front().params.front().dtype;
 }
 
 // What a block's backward pass needs from its forward pass, beside its input.
@@ -56,12 +53,13 @@ class LlamaLayers {
   };
 
   // Allocates from `arena`, whose status the caller checks.
-  LlamaLayers(const Kernels* kernels, const LlamaConfig& config, Precision precision,
-              int64_t max_sequences, int64_t max_length, Arena& arena);
+  LlamaLayers(const Kernels* kernels, const LlamaConfig& config,
+              absl::Span<const fsdp::UnitSpec> units, int64_t max_sequences, int64_t max_length,
+              Arena& arena);
   absl::Status UploadRopeTable(Stream& stream) const;
 
   View NewResidual() { return New(config_.hidden_size); }
-  BlockActivations NewBlockActivations();
+  BlockActivations NewBlockActivations(const fsdp::UnitSpec& block);
 
   absl::Status Embed(const Call& call, View tokens, View y) const;
   absl::Status EmbedBackward(const Call& call, View tokens, View dy) const;
@@ -77,9 +75,7 @@ class LlamaLayers {
   absl::Status HeadBackward(const Call& call, fsdp::Pass* tied, View x, View dx) const;
 
  private:
-  View New(int64_t width) { return arena_.New(ActivationType(precision_), max_tokens_ * width); }
-  fp8::Tensor NewCast(int64_t width);
-  LinearInput NewInput(int64_t width, std::initializer_list<int64_t> outputs);
+  View New(int64_t width) { return arena_.New(dtype_, max_tokens_ * width); }
 
   AttentionShape ShapeOf(const Call& call) const;
   absl::Status Norm(const Call& call, int param, View x, const LinearInput& y) const;
@@ -89,7 +85,7 @@ class LlamaLayers {
 
   const Kernels* kernels_;
   const LlamaConfig config_;
-  const Precision precision_;
+  const DType dtype_;
   const int64_t max_length_;
   const int64_t max_tokens_;
   Arena& arena_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "fp8/linear.h"
 #include "models/llama_layers.h"
 
 namespace shard8::models {
@@ -15,7 +16,7 @@ std::string_view Name(Precision precision) {
 
 std::vector<fsdp::UnitSpec> LlamaUnits(const LlamaConfig& config, Precision precision,
                                        uint64_t seed) {
-  const DType wide = ActivationType(precision);
+  const DType wide = precision == Precision::kFp32 ? DType::kF32 : DType::kBF16;
   const int64_t hidden = config.hidden_size;
   const auto matrix = [&](const std::string& name, int64_t rows, int64_t cols, DType dtype) {
     return fsdp::ParamSpec{
@@ -42,7 +43,8 @@ std::vector<fsdp::UnitSpec> LlamaUnits(const LlamaConfig& config, Precision prec
       return absl::StrCat("model.layers.", layer, ".", part, ".weight");
     };
     const auto linear = [&](std::string_view part, int64_t out, int64_t in) {
-      return matrix(name(part), out, in, RunsInFp8(precision, out, in) ? DType::kE4M3 : wide);
+      const bool in_fp8 = precision == Precision::kFp8 && fp8::SupportsWeight(out, in);
+      return matrix(name(part), out, in, in_fp8 ? DType::kE4M3 : wide);
     };
     std::vector<fsdp::ParamSpec> params(kBlockParams);
     params[kAttentionNorm] = norm(name("input_layernorm"));

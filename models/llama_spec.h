@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
-#include "device/dtype.h"
 #include "fsdp/spec.h"
 #include "models/llama_config.h"
 
@@ -20,16 +19,13 @@ enum class Precision : uint8_t { kFp32, kBf16, kFp8 };
 // "fp32", "bf16" or "fp8".
 std::string_view Name(Precision precision);
 
-constexpr DType ActivationType(Precision precision) {
-  return precision == Precision::kFp32 ? DType::kF32 : DType::kBF16;
-}
-
 // Optimizer groups.
 inline constexpr int kMatrixGroup = 0;
 inline constexpr int kVectorGroup = 1;
 
 // The embedding, each block, and the final norm with the head. Parameters have Hugging Face's names
-// and shapes, and start from random values. `config` must pass `CheckConfig`.
+// and shapes, and start from random values. `config` must pass `CheckConfig`. You may then give
+// each E4M3 weight its own recipe, or make it BF16.
 std::vector<fsdp::UnitSpec> LlamaUnits(const LlamaConfig& config, Precision precision,
                                        uint64_t seed);
 

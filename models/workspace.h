@@ -10,8 +10,10 @@
 
 namespace shard8::models {
 
-int64_t CpuWorkspaceBytes(const LlamaConfig& config, const LlamaOptions& options, int threads);
-int64_t GpuWorkspaceBytes(const LlamaConfig& config, const LlamaOptions& options);
+int64_t CpuWorkspaceBytes(const LlamaConfig& config, absl::Span<const fsdp::UnitSpec> units,
+                          const LlamaOptions& options, int threads);
+int64_t GpuWorkspaceBytes(const LlamaConfig& config, absl::Span<const fsdp::UnitSpec> units,
+                          const LlamaOptions& options);
 
 }  // namespace shard8::models
 

@@ -12,7 +12,7 @@ _BACK_ENDS = {
     "sim": ("_sim_test", "//tests/cuda_sim", {}),
 }
 
-def suite(name, srcs, deps, hdrs = [], back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
+def suite(name, srcs, deps, hdrs = [], data = [], back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
     """Declares the library `<name>_suite`, and a test that runs it on each back end.
 
     Args:
@@ -20,6 +20,7 @@ def suite(name, srcs, deps, hdrs = [], back_ends = ["cpu", "sim"], tags = [], si
       srcs: Catch2 tests that reach a device only through //tests/support.
       deps: What they test.
       hdrs: Headers that they share.
+      data: Files that they read.
       back_ends: "cpu"; "sim", for simulated GPUs and NCCL; "shared_sim", for ranks on one of those.
       tags: For the CPU test. "concurrency" also runs it under ThreadSanitizer.
       sim_tags: For the others. AddressSanitizer leaves out those with "long_runs".
@@ -29,6 +30,7 @@ def suite(name, srcs, deps, hdrs = [], back_ends = ["cpu", "sim"], tags = [], si
         testonly = True,
         srcs = srcs + hdrs,
         copts = TEST_COPTS,
+        data = data,
         visibility = ["//tools/gpu_check:__pkg__"],
         deps = deps + [
             "//tests/support",

@@ -1,5 +1,7 @@
 #include "device/cpu/convert.h"
 
+#include <algorithm>
+
 #include "device/cpu/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -32,17 +34,25 @@ HWY_INLINE Floats DecodeE4M3(Halves codes) {
   return hn::Mul(PromoteHalves(hn::Or3(sign, hn::ShiftLeft<7>(magnitude), nan)), Splat(256.0F));
 }
 
+// Calls `body` with a function that loads codes of this format as floats.
+template <typename Body>
+HWY_INLINE void WithDecoder(DType format, const Body& body) {
+  if (format == DType::kE4M3) {
+    body([](const uint8_t* codes, int64_t n)
+             SHARD8_LAMBDA { return DecodeE4M3(hn::PromoteTo(kU16, LoadLanes(kU8, codes, n))); });
+  } else {
+    body([](const uint8_t* codes, int64_t n)
+             SHARD8_LAMBDA { return DecodeE5M2(hn::PromoteTo(kU16, LoadLanes(kU8, codes, n))); });
+  }
+}
+
 void WidenVectors(View from, float* to) {
-  const auto widen_bytes = [&](auto decode) SHARD8_LAMBDA {
-    const auto* codes = from.as<uint8_t>();
-    ForVectors(from.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
-      Store(decode(hn::PromoteTo(kU16, LoadLanes(kU8, codes + i, n))), to + i, n);
+  if (IsFp8(from.dtype)) {
+    WithDecoder(from.dtype, [&](auto decode) SHARD8_LAMBDA {
+      const auto* codes = from.as<uint8_t>();
+      ForVectors(from.count, [=](int64_t i, int64_t n)
+                                 SHARD8_LAMBDA { Store(decode(codes + i, n), to + i, n); });
     });
-  };
-  if (from.dtype == DType::kE4M3) {
-    widen_bytes([](Halves codes) SHARD8_LAMBDA { return DecodeE4M3(codes); });
-  } else if (from.dtype == DType::kE5M2) {
-    widen_bytes([](Halves codes) SHARD8_LAMBDA { return DecodeE5M2(codes); });
   } else {
     WithWideType(from.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
       const T* values = from.as<T>();
@@ -50,6 +60,25 @@ void WidenVectors(View from, float* to) {
                                  SHARD8_LAMBDA { Store(Load(values + i, n), to + i, n); });
     });
   }
+}
+
+void WidenScaledVectors(const Matrix& from, Scales scales, bool round_to_bf16, int64_t begin,
+                        int64_t end, float* to) {
+  const ScaleLayout layout = {scales.mode, from.rows, from.cols};
+  const int64_t width = layout.block_cols();
+  const auto* codes = from.view.as<uint8_t>();
+  WithDecoder(from.view.dtype, [&](auto decode) SHARD8_LAMBDA {
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t col = 0; col < layout.cols; col += width) {
+        const Floats scale = Splat(layout.Read(scales.data, row, col));
+        const int64_t first = row * layout.cols + col;
+        ForVectors(std::min(width, layout.cols - col), [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+          const Floats value = hn::Mul(decode(codes + first + i, n), scale);
+          Store(round_to_bf16 ? RoundToBf16(value) : value, to + first + i, n);
+        });
+      }
+    }
+  });
 }
 
 void NarrowVectors(const float* from, View addend, View to) {
@@ -74,10 +103,16 @@ HWY_AFTER_NAMESPACE();
 namespace shard8::cpu {
 
 HWY_EXPORT(WidenVectors);
+HWY_EXPORT(WidenScaledVectors);
 HWY_EXPORT(NarrowVectors);
 HWY_EXPORT(TargetName);
 
 void Widen(View from, float* to) { HWY_DYNAMIC_DISPATCH(WidenVectors)(from, to); }
+
+void WidenScaled(const Matrix& from, Scales scales, bool round_to_bf16, int64_t begin, int64_t end,
+                 float* to) {
+  HWY_DYNAMIC_DISPATCH(WidenScaledVectors)(from, scales, round_to_bf16, begin, end, to);
+}
 
 void Narrow(const float* from, View addend, View to) {
   HWY_DYNAMIC_DISPATCH(NarrowVectors)(from, addend, to);

@@ -78,6 +78,8 @@ class CpuDevice final : public Device {
                            workers_->size() == 1 ? "" : "s");
   }
 
+  bool HasScaleMode(ScaleMode /*mode*/) const override { return true; }
+
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
     return std::make_unique<CpuStream>(*this, *workers_);
   }

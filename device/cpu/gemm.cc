@@ -38,13 +38,31 @@ int64_t WideningSpace(DType dtype, int64_t count) {
   return dtype == DType::kF32 ? 0 : RoundUp(count, kAlignment / sizeof(float));
 }
 
-Gemm::Operand Widened(Workers& workers, const Matrix& matrix, int64_t index, float* space) {
+// One scale for each operand multiplies the sums, as on a GPU. Other scales multiply the operands.
+bool ScalesSums(const MatmulArgs& args) {
+  return args.a_scale.mode == ScaleMode::kTensor && !args.emulate;
+}
+
+float Alpha(const MatmulArgs& args) {
+  if (args.a_scale.data == nullptr || !ScalesSums(args)) return 1;
+  return *static_cast<const float*>(args.a_scale.data) *
+         *static_cast<const float*>(args.b_scale.data);
+}
+
+Gemm::Operand Widened(Workers& workers, const MatmulArgs& args, const Matrix& matrix, Scales scales,
+                      int64_t index, float* space) {
   const int64_t count = matrix.rows * matrix.cols;
   const View view = matrix.view.Slice(index * count, count);
   if (view.dtype == DType::kF32) return {view.as<float>(), matrix.cols, matrix.transposed};
-  workers.For(count, kGrain, [&](Range range) {
-    Widen(view.Slice(range.begin, range.size()), space + range.begin);
-  });
+  if (scales.data == nullptr || ScalesSums(args)) {
+    workers.For(count, kGrain, [&](Range range) {
+      Widen(view.Slice(range.begin, range.size()), space + range.begin);
+    });
+  } else {
+    workers.ForRows(matrix.rows, matrix.cols, [&](Range rows) {
+      WidenScaled(matrix, scales, args.emulate, rows.begin, rows.end, space);
+    });
+  }
   return {space, matrix.cols, matrix.transposed};
 }
 
@@ -89,11 +107,11 @@ absl::Status RunMatmul(Stream& stream, const MatmulArgs& args) {
     const Gemm gemm = {.m = args.m(),
                        .n = args.n(),
                        .k = args.k(),
-                       .a = Widened(workers, args.a, index, space),
-                       .b = Widened(workers, args.b, index, space + a_space),
+                       .a = Widened(workers, args, args.a, args.a_scale, index, space),
+                       .b = Widened(workers, args, args.b, args.b_scale, index, space + a_space),
                        .out = direct ? out.as<float>() : space + a_space + b_space,
                        .out_stride = args.n(),
-                       .alpha = args.a_scale == nullptr ? 1.0F : *args.a_scale * *args.b_scale,
+                       .alpha = Alpha(args),
                        .beta = direct && add ? 1.0F : 0.0F};
     ABSL_RETURN_IF_ERROR(RunGemm(gemm, &workers));
     if (direct) continue;

@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//third_party:cuda.bzl", "NEEDS_CUDA_CONFIG")
+load("//third_party:cuda.bzl", "NEEDS_CUDA_CONFIG", "cuda_kernels")
 
 cc_library(
     name = "cuda",
@@ -7,6 +7,7 @@ cc_library(
     target_compatible_with = NEEDS_CUDA_CONFIG,
     visibility = ["//visibility:public"],
     deps = [
+        ":decode",
         ":unlinked",
         "//third_party:cublasLt",
         "//third_party:cudart",
@@ -18,6 +19,7 @@ cc_library(
     name = "unlinked",
     srcs = [
         "cuda_device.cc",
+        "decode.h",
         "memory_pool.cc",
         "memory_pool.h",
         "products.cc",
@@ -31,6 +33,15 @@ cc_library(
         "//third_party:absl",
         "//third_party:cuda_headers",
     ],
+)
+
+cuda_kernels(
+    name = "decode",
+    srcs = [
+        "decode.cu",
+        "decode.h",
+    ],
+    deps = [],
 )
 
 cc_library(

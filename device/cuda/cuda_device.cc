@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "device/cuda/check.h"
+#include "device/cuda/decode.h"
 #include "device/cuda/memory_pool.h"
 #include "device/cuda/products.h"
 
@@ -69,7 +70,44 @@ class CudaStream final : public Stream {
     if (products_ == nullptr) {
       ABSL_ASSIGN_OR_RETURN(products_, Products::Create(device()));
     }
-    return products_->Run(stream_, args);
+    if (args.emulate) return RunDecoded(args);
+    const bool by_128 =
+        args.a_scale.mode == ScaleMode::kVector128 || args.a_scale.mode == ScaleMode::kBlock128;
+    return by_128 && args.m() % kFp8Multiple != 0 ? RunPadded(args) : products_->Run(stream_, args);
+  }
+
+  absl::Status RunDecoded(const MatmulArgs& args) {
+    const int64_t a_count = RoundUp(args.m() * args.k(), kAlignment);
+    const int64_t b_count = args.n() * args.k();
+    ABSL_ASSIGN_OR_RETURN(const View scratch, Scratch(DType::kBF16, a_count + b_count));
+    MatmulArgs decoded = {.a = args.a, .b = args.b, .out = args.out, .addend = args.addend};
+    decoded.a.view = scratch.First(a_count);
+    decoded.b.view = scratch.Slice(a_count, b_count);
+    ABSL_RETURN_IF_ERROR(Decode(*this, args.a, args.a_scale, decoded.a.view));
+    ABSL_RETURN_IF_ERROR(Decode(*this, args.b, args.b_scale, decoded.b.view));
+    return products_->Run(stream_, decoded);
+  }
+
+  // Blocks of 128 need whole groups of rows, which their scales already have. Whatever is in the
+  // rows that are added reaches only results that are dropped.
+  absl::Status RunPadded(const MatmulArgs& args) {
+    MatmulArgs padded = args;
+    padded.a.rows = RoundUp(args.m(), kFp8Multiple);
+    const int64_t a_bytes = padded.m() * args.k();
+    const int64_t out_bytes = padded.m() * args.n() * SizeOf(args.out.dtype);
+    ABSL_ASSIGN_OR_RETURN(const View scratch, Scratch(args.a.view.dtype, a_bytes + out_bytes));
+    padded.a.view = scratch.First(a_bytes);
+    padded.out = scratch.Slice(a_bytes, out_bytes).Reinterpret(args.out.dtype);
+    const auto copy = [&](View from, View to, int64_t cols) {
+      return Copy(from.First(args.m() * cols), to.First(args.m() * cols));
+    };
+    ABSL_RETURN_IF_ERROR(copy(args.a.view, padded.a.view, args.k()));
+    if (!args.addend.empty()) {
+      padded.addend = padded.out;
+      ABSL_RETURN_IF_ERROR(copy(args.addend, padded.out, args.n()));
+    }
+    ABSL_RETURN_IF_ERROR(products_->Run(stream_, padded));
+    return copy(padded.out, args.out, args.n());
   }
 
   const int ordinal_;
@@ -84,14 +122,21 @@ MemoryAccount Pooled(int ordinal, std::shared_ptr<Allocator> source) {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int ordinal, std::shared_ptr<Allocator> allocator, std::string description)
+  CudaDevice(int ordinal, std::shared_ptr<Allocator> allocator, std::string description,
+             bool is_hopper)
       : Device(Pooled(ordinal, std::move(allocator)), Pooled(ordinal, PinnedAllocator(ordinal))),
         ordinal_(ordinal),
-        description_(std::move(description)) {}
+        description_(std::move(description)),
+        is_hopper_(is_hopper) {}
 
   DeviceKind kind() const override { return DeviceKind::kCuda; }
   int ordinal() const override { return ordinal_; }
   std::string description() const override { return description_; }
+
+  // Later GPUs have `kVector32`, but nothing here has been checked against one.
+  bool HasScaleMode(ScaleMode mode) const override {
+    return mode == ScaleMode::kTensor || (is_hopper_ && mode != ScaleMode::kVector32);
+  }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
     ABSL_RETURN_IF_ERROR(Activate(ordinal_));
@@ -115,6 +160,7 @@ class CudaDevice final : public Device {
  private:
   const int ordinal_;
   const std::string description_;
+  const bool is_hopper_;
 };
 
 }  // namespace
@@ -148,7 +194,7 @@ absl::StatusOr<std::unique_ptr<Device>> CreateDevice(const DeviceOptions& option
   }
   return std::make_unique<CudaDevice>(
       ordinal, options.allocator ? options.allocator : DeviceAllocator(ordinal),
-      std::move(description));
+      std::move(description), /*is_hopper=*/gpu.major == 9);
 }
 
 absl::StatusOr<std::unique_ptr<Stream>> BorrowStream(Device& device, cudaStream_t stream) {

@@ -45,6 +45,22 @@ cudaDataType_t TypeOf(DType dtype) {
   }
 }
 
+int32_t ModeOf(Scales scales) {
+  switch (scales.mode) {
+    case ScaleMode::kRow:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+    case ScaleMode::kVector128:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+    case ScaleMode::kBlock128:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+    case ScaleMode::kVector32:
+      return CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
+    case ScaleMode::kTensor:
+      break;
+  }
+  return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+}
+
 // The largest power of two, up to 256, that divides the address of every row.
 uint32_t AlignmentOf(View view, int64_t cols) {
   const uint64_t bits = reinterpret_cast<uintptr_t>(view.data) | (cols * SizeOf(view.dtype)) | 256;
@@ -66,10 +82,11 @@ absl::Status Describe(Owned<cublasLtMatrixLayout_t>& layout, const Matrix& matri
 }
 
 absl::Status SetScales(const Owned<cublasLtMatmulDesc_t>& operation, const MatmulArgs& args) {
-  if (args.a_scale == nullptr) return absl::OkStatus();
+  if (args.a_scale.data == nullptr) return absl::OkStatus();
   const auto set = cublasLtMatmulDescSetAttribute;
-  ABSL_RETURN_IF_ERROR(Set(set, operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, args.b_scale));
-  return Set(set, operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, args.a_scale);
+  ABSL_RETURN_IF_ERROR(
+      Set(set, operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, args.b_scale.data));
+  return Set(set, operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, args.a_scale.data);
 }
 
 absl::Status Describe(Owned<cublasLtMatmulDesc_t>& operation, const MatmulArgs& args) {
@@ -84,6 +101,12 @@ absl::Status Describe(Owned<cublasLtMatmulDesc_t>& operation, const MatmulArgs& 
   ABSL_RETURN_IF_ERROR(Set(set, operation, CUBLASLT_MATMUL_DESC_TRANSB, mode(args.a)));
   if (args.fast_accumulation && IsFp8(args.a.view.dtype)) {
     ABSL_RETURN_IF_ERROR(Set(set, operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1}));
+  }
+  if (args.a_scale.mode != ScaleMode::kTensor) {
+    ABSL_RETURN_IF_ERROR(
+        Set(set, operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, ModeOf(args.b_scale)));
+    ABSL_RETURN_IF_ERROR(
+        Set(set, operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, ModeOf(args.a_scale)));
   }
   return SetScales(operation, args);
 }
@@ -168,7 +191,7 @@ absl::StatusOr<std::unique_ptr<Products::Plan>> Products::MakePlan(const MatmulA
 absl::Status Products::Run(cudaStream_t stream, const MatmulArgs& args) {
   const View addend = AddendOrOut(args);
   const auto code = [](auto value) { return static_cast<int64_t>(value); };
-  const std::array<int64_t, 14> key = {args.m(),
+  const std::array<int64_t, 16> key = {args.m(),
                                        args.n(),
                                        args.k(),
                                        args.batch,
@@ -178,6 +201,8 @@ absl::Status Products::Run(cudaStream_t stream, const MatmulArgs& args) {
                                        code(args.a.transposed),
                                        code(args.b.transposed),
                                        code(args.fast_accumulation),
+                                       code(args.a_scale.mode),
+                                       code(args.b_scale.mode),
                                        AlignmentOf(args.a.view, args.a.cols),
                                        AlignmentOf(args.b.view, args.b.cols),
                                        AlignmentOf(addend, args.n()),

@@ -34,7 +34,7 @@ class Products {
 
   cublasLtHandle_t handle_ = nullptr;
   Buffer workspace_;
-  std::map<std::array<int64_t, 14>, std::unique_ptr<Plan>> plans_;
+  std::map<std::array<int64_t, 16>, std::unique_ptr<Plan>> plans_;
 };
 
 }  // namespace shard8::cuda

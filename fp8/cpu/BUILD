@@ -2,7 +2,12 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 
 cc_library(
     name = "cpu",
-    srcs = ["kernels.cc"],
+    srcs = [
+        "blocks.cc",
+        "blocks.h",
+        "kernels.cc",
+    ],
+    textual_hdrs = ["caster-inl.h"],
     visibility = ["//fp8:__pkg__"],
     deps = [
         "//device/cpu:kernel_support",

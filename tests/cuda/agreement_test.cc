@@ -2,11 +2,14 @@
 
 #include <cstdint>
 #include <tuple>
+#include <utility>
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
 #include "device/cpu/cpu_device.h"
+#include "tests/fp8/lab.h"
 #include "tests/fp8/probes.h"
+#include "tests/fp8/quantized.h"
 #include "tests/train/run.h"
 #include "tools/train/rank_trainer.h"
 
@@ -31,6 +34,31 @@ TEST_CASE("Casts give the same bytes, transposes and scales on both back ends") 
                       StateOf(bench, tensor).amax, StateOf(bench, tensor).inverse_scale);
   };
   CHECK((cast(gpu) == cast(cpu)));
+}
+
+TEST_CASE("Stochastic rounding and statistics are the same on both back ends, in every recipe") {
+  Bench gpu;
+  const auto cpu_device = Must(cpu::CreateDevice({.threads = 3}));
+  Bench cpu(*cpu_device);
+  fp8::Recipe recipe = RecipeOn(gpu.device(), GENERATE(from_range(kScalings)));
+  recipe.stochastic_rounding = true;
+  recipe.gradient.margin = recipe.weight.margin = -1;
+  for (const auto& [role, cols] : {std::pair(fp8::Role::kGradient, 304),
+                                   {fp8::Role::kGradient, 131},
+                                   {fp8::Role::kWeight, 304}}) {
+    const auto cast = [&](Bench& bench) {
+      Lab lab(bench, recipe, {.statistics = true, .seed = 5});
+      const fp8::Tensor tensor = lab.CastMatrix(bench.Put(Uneven(270, cols, 1)), 270, role, 1, 2);
+      const fp8::TensorState state = StateOf(bench, tensor);
+      CHECK(state.saturated > 0);
+      return std::tuple(bench.GetRaw<uint8_t>(tensor.bytes),
+                        bench.GetRaw<uint8_t>(tensor.transposed), state.amax, state.scale_max,
+                        state.inverted_scale_min, state.elements, state.saturated,
+                        state.underflowed);
+    };
+    CAPTURE(Name(recipe.scaling), Name(role), cols);
+    CHECK((cast(gpu) == cast(cpu)));
+  }
 }
 
 // Each seed has its own weights, batches and, in simulation, order of streams. The back ends sum in

@@ -50,6 +50,8 @@ BareProduct::BareProduct(Stream& stream, const BareShape& shape) : stream_(strea
   if (IsFp8(shape.a)) {
     set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales_.view().as<char>() + shape.scale_offset);
     set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales_.view().data);
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, shape.a_mode);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, shape.b_mode);
   }
   cublasLtMatmulPreference_t preference = nullptr;
   Succeed(cublasLtMatmulPreferenceCreate(&preference));

@@ -21,6 +21,8 @@ struct BareShape {
   int64_t n = 16;
   int64_t k = 16;
   int scale_offset = 0;  // Bytes past an aligned address.
+  int32_t a_mode = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+  int32_t b_mode = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
 };
 
 // A call of cuBLASLt with none of shard8's checks or caches, on matrices that start as zeros.

@@ -20,6 +20,11 @@ struct Row {
 
 TEST_CASE("cuBLASLt accepts and refuses what the table says", "[contracts]") {
   using enum DType;
+  const Bench bench;
+  const bool hopper = bench.device().HasScaleMode(ScaleMode::kRow);
+  constexpr int32_t kOuter = CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+  constexpr int32_t kVector = CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+  constexpr int32_t kBlock = CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
   const std::vector<Row> table = {
       {"E4M3 x E4M3 into FP32", true, {}},
       {"E4M3 x E5M2 into BF16", true, {.b = kE5M2, .out = kBF16}},
@@ -35,9 +40,13 @@ TEST_CASE("cuBLASLt accepts and refuses what the table says", "[contracts]") {
       {"FP8 with k = 24", false, {.k = 24}},
       {"FP8 with columns of D that are 36 bytes", false, {.out = kBF16, .m = 18}},
       {"FP32 into BF16", false, {kF32, kF32, kBF16}},
-
+      {"outer vectors with any n", hopper, {.n = 23, .a_mode = kOuter, .b_mode = kOuter}},
+      {"partial 1 x 128 blocks into FP32", hopper, {.a_mode = kVector, .b_mode = kVector}},
+      {"128 x 128 with 1 x 128", hopper, {.out = kBF16, .a_mode = kBlock, .b_mode = kVector}},
+      {"an outer vector with a scalar", false, {.a_mode = kOuter}},
+      {"128 x 128 with 128 x 128", false, {.a_mode = kBlock, .b_mode = kBlock}},
+      {"1 x 128 with n = 23", false, {.n = 23, .a_mode = kVector, .b_mode = kVector}},
   };
-  const Bench bench;
   for (const Row& row : table) {
     CAPTURE(row.what);
     const BareProduct product(bench.stream(), row.shape);

@@ -12,6 +12,7 @@ cc_library(
     target_compatible_with = if_cuda(["@platforms//:incompatible"]),
     visibility = ["//tests:__subpackages__"],
     deps = [
+        ":decode_kernels",
         ":fp8_kernels",
         ":fsdp_kernels",
         ":model_kernels",
@@ -50,6 +51,13 @@ cc_library(
 )
 
 simulated_kernels(
+    name = "decode_kernels",
+    sources = "//device/cuda:decode_sources",
+    units = ["device/cuda/decode.cu"],
+    deps = [],
+)
+
+simulated_kernels(
     name = "reduce_kernels",
     sources = "//comm/threads:cuda_sources",
     units = ["comm/threads/cuda_kernels.cu"],
@@ -59,7 +67,10 @@ simulated_kernels(
 simulated_kernels(
     name = "fp8_kernels",
     sources = "//fp8/cuda:cuda_sources",
-    units = ["fp8/cuda/kernels.cu"],
+    units = [
+        "fp8/cuda/blocks.cu",
+        "fp8/cuda/kernels.cu",
+    ],
     deps = ["//fp8:kernels"],
 )
 
@@ -94,12 +105,14 @@ cc_test(
         "benchmarks_test.cc",
         "overlap_test.cc",
         "planted_faults_test.cc",
+        "scale_modes_test.cc",
         "streams_test.cc",
     ],
     copts = TEST_COPTS,
     deps = [
         ":cuda_sim",
         "//tests/cuda:bare_product",
+        "//tests/fp8:probes",
         "//tests/fsdp:toy",
         "//tests/train:run",
         "//tools/gpu_check:benchmarks",

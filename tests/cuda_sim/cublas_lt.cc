@@ -1,4 +1,5 @@
-// cuBLASLt, as on compute capability 9.0: column-major products, computed from their descriptors.
+// cuBLASLt, as on compute capability 8.9 or 9.0: column-major products, computed from their
+// descriptors.
 
 #include <cublasLt.h>
 
@@ -10,6 +11,7 @@
 
 #include "tests/cuda_sim/machine.h"
 #include "tests/support/reference.h"
+#include "tests/support/scale_places.h"
 
 namespace shard8::sim {
 namespace {
@@ -92,6 +94,28 @@ struct Operand {
   bool valid;
 };
 
+// The scales of A or B, whose `lines` are what is not summed.
+struct OperandScales {
+  bool scalar() const { return mode == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F; }
+  bool by_128() const {
+    return mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F ||
+           mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+  }
+
+  int64_t Place(int64_t line, int64_t term) const {
+    if (!by_128()) return scalar() ? 0 : line;
+    return mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F
+               ? testing::Vector128Place(lines, line, term)
+               : testing::Block128Place(k, line, term);
+  }
+
+  uint64_t bytes() const { return (Place(lines - 1, k - 1) + 1) * sizeof(float); }
+
+  const float* data;
+  uint64_t mode;
+  int64_t lines, k;
+};
+
 struct Product {
   Product(cublasLtMatmulDesc_t operation, cublasLtMatrixLayout_t a_layout,
           cublasLtMatrixLayout_t b_layout, cublasLtMatrixLayout_t c_layout,
@@ -102,8 +126,23 @@ struct Product {
         c(c_layout, false),
         d(d_layout, false) {}
 
-  const float* Scale(int attribute) const {
-    return reinterpret_cast<const float*>(settings.Get(attribute));
+  OperandScales ScalesOf(bool of_a) const {
+    return {
+        reinterpret_cast<const float*>(settings.Get(of_a ? CUBLASLT_MATMUL_DESC_A_SCALE_POINTER
+                                                         : CUBLASLT_MATMUL_DESC_B_SCALE_POINTER)),
+        settings.Get(of_a ? CUBLASLT_MATMUL_DESC_A_SCALE_MODE : CUBLASLT_MATMUL_DESC_B_SCALE_MODE),
+        static_cast<int64_t>(of_a ? d.rows : d.cols), static_cast<int64_t>(a.cols)};
+  }
+
+  bool HasScaleModes() const {
+    const OperandScales of_a = ScalesOf(true), of_b = ScalesOf(false);
+    if (of_a.scalar() && of_b.scalar()) return true;
+    if (!IsHopper()) return false;
+    if (!of_a.by_128() || !of_b.by_128()) {
+      return of_a.mode == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F && of_b.mode == of_a.mode;
+    }
+    return std::min(of_a.mode, of_b.mode) == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F &&
+           d.rows % 4 == 0 && d.cols % 4 == 0 && settings.Get(CUBLASLT_MATMUL_DESC_FAST_ACCUM) == 0;
   }
 
   cublasStatus_t Check() const {
@@ -114,7 +153,7 @@ struct Product {
     }
     bool supported = c.dtype == d.dtype && !IsFp8(c.dtype);
     if (IsFp8(a.dtype)) {
-      supported = supported && IsFp8(b.dtype) &&
+      supported = supported && IsFp8(b.dtype) && HasScaleModes() &&
                   (a.dtype == DType::kE4M3 || b.dtype == DType::kE4M3) &&
                   settings.Get(CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T &&
                   settings.Get(CUBLASLT_MATMUL_DESC_TRANSB) == CUBLAS_OP_N && a.cols % 16 == 0 &&
@@ -122,21 +161,26 @@ struct Product {
                   d.rows * SizeOf(d.dtype) % 16 == 0;
     } else {
       supported = supported && b.dtype == a.dtype &&
-                  (d.dtype == a.dtype || d.dtype == DType::kF32) &&
-                  Scale(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER) == nullptr;
+                  (d.dtype == a.dtype || d.dtype == DType::kF32) && ScalesOf(true).data == nullptr;
     }
     return supported ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
   }
 
   void Run(float alpha, const void* a_data, const void* b_data, float beta, const void* c_data,
            void* d_data) const {
-    for (const int attribute :
-         {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER}) {
-      if (Scale(attribute) != nullptr) alpha *= *Scale(attribute);
+    const OperandScales of_a = ScalesOf(true), of_b = ScalesOf(false);
+    for (const OperandScales& scales : {of_a, of_b}) {
+      if (scales.data != nullptr && scales.scalar()) alpha *= *scales.data;
     }
     for (uint64_t item = 0; item < d.batch; ++item) {
-      const std::vector<float> sums = testing::Product(
-          a.Values(a_data, item), b.Values(b_data, item), static_cast<int64_t>(a.cols));
+      std::vector<float> a_values = a.Values(a_data, item), b_values = b.Values(b_data, item);
+      for (int64_t i = 0; i < std::ssize(a_values) && !of_a.scalar(); ++i) {
+        a_values[i] *= of_a.data[of_a.Place(i / of_a.k, i % of_a.k)];
+      }
+      for (int64_t i = 0; i < std::ssize(b_values) && !of_b.scalar(); ++i) {
+        b_values[i] *= of_b.data[of_b.Place(i % of_b.lines, i / of_b.lines)];
+      }
+      const std::vector<float> sums = testing::Product(a_values, b_values, of_a.k);
       const auto addend = beta == 0 ? std::vector<float>(sums.size()) : c.Values(c_data, item);
       for (uint64_t i = 0; i < sums.size(); ++i) {
         const uint32_t code = testing::Encode(d.dtype, alpha * sums[i] + beta * addend[i]);
@@ -203,6 +247,8 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
              {{CUBLASLT_MATMUL_DESC_TRANSA, 4},
               {CUBLASLT_MATMUL_DESC_TRANSB, 4},
               {CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1},
+              {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, 4},
+              {CUBLASLT_MATMUL_DESC_B_SCALE_MODE, 4},
               {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, 8},
               {CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, 8}},
              attribute, value, bytes);
@@ -268,9 +314,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
               Fits(c, product.c.bytes, promised(2)) && Fits(d, product.d.bytes, promised(3)) &&
               workspace_bytes >= algorithm->data[kWorkspace] &&
               Fits(workspace, workspace_bytes, 256);
-  for (const int attribute :
-       {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER}) {
-    fits = fits && (product.Scale(attribute) == nullptr || Fits(product.Scale(attribute), 4, 16));
+  for (const OperandScales& scales : {product.ScalesOf(true), product.ScalesOf(false)}) {
+    fits = fits && (scales.data == nullptr || Fits(scales.data, scales.bytes(), 16));
   }
   if (!fits) return CUBLAS_STATUS_NOT_SUPPORTED;
   const cudaError_t queued = Enqueue(stream, [=, alpha = *static_cast<const float*>(alpha),

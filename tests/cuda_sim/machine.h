@@ -32,6 +32,7 @@ class Lock {
 uint32_t Random();
 void Fault(const std::string& message);
 int CurrentGpu();
+bool IsHopper();
 
 // Refuses a stream that does not exist, or is not on the current GPU.
 cudaError_t Enqueue(cudaStream_t stream, Work work);

@@ -31,6 +31,7 @@ std::mutex mutex;
 std::condition_variable changed;
 std::mt19937 generator;
 int gpu_count = 4;
+std::pair<int, int> capability = {9, 0};
 std::vector<cudaStream_t> streams;  // The first that can move always does.
 std::map<const char*, size_t> pinned;
 std::vector<std::string> faults;
@@ -93,6 +94,7 @@ void Lock::RunUntil(const std::function<bool()>& done) {
 uint32_t Random() { return generator(); }
 void Fault(const std::string& message) { faults.push_back(message); }
 int CurrentGpu() { return current_gpu; }
+bool IsHopper() { return capability.first == 9; }
 
 cudaError_t Enqueue(cudaStream_t stream, Work work) {
   if (std::ranges::count(streams, stream) == 0 || stream->gpu != current_gpu) {
@@ -106,6 +108,12 @@ void Reset(uint32_t seed, int gpus) {
   const Lock lock;
   generator.seed(seed);
   gpu_count = gpus;
+  capability = {9, 0};
+}
+
+void SetCapability(int major, int minor) {
+  const Lock lock;
+  capability = {major, minor};
 }
 
 std::vector<std::string> TakeFaults() {
@@ -142,7 +150,9 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
   *properties = {.name = "Simulated GPU"};
-  properties->major = 9;
+  const Lock lock;
+  properties->major = capability.first;
+  properties->minor = capability.second;
   return cudaSuccess;
 }
 

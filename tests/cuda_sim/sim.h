@@ -18,6 +18,9 @@ namespace shard8::sim {
 
 void Reset(uint32_t seed, int gpus = 4);
 
+// Of the GPUs, until the next `Reset` makes it 9.0 again.
+void SetCapability(int major, int minor);
+
 // What went wrong since the last call, other than calls that returned an error.
 std::vector<std::string> TakeFaults();
 

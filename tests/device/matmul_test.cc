@@ -78,8 +78,8 @@ TEST_CASE("FP8 products use the real bytes and both scales") {
     Must(bench.stream().Matmul({.a = Stored(bench, a, a_type, kM, false),
                                 .b = Stored(bench, b, b_type, kK, true),
                                 .out = out,
-                                .a_scale = bench.Put({0.5F}).as<float>(),
-                                .b_scale = bench.Put({3}).as<float>()}));
+                                .a_scale = {bench.Put({0.5F}).as<float>()},
+                                .b_scale = {bench.Put({3}).as<float>()}}));
     ExpectClose(bench.Get(out), Scaled(Product(a, b, kK), 1.5F),
                 ToleranceOf(out_type) + back_end::Fp8SumTolerance(kK));
   }
@@ -96,8 +96,8 @@ TEST_CASE("A product reads every FP8 code as its value") {
     Must(bench.stream().Matmul({.a = Stored(bench, a, format, 256, false),
                                 .b = Stored(bench, ones, DType::kE4M3, 16, true),
                                 .out = out,
-                                .a_scale = one,
-                                .b_scale = one}));
+                                .a_scale = {one},
+                                .b_scale = {one}}));
     ExpectEqual(bench.Get(out), Product(Round(format, a), ones, 16));
   }
 }
@@ -109,8 +109,8 @@ TEST_CASE("A product that a GPU would refuse is refused everywhere") {
   const MatmulArgs good = {.a = {bytes, 16, 16},
                            .b = {bytes, 16, 16, true},
                            .out = bench.New(DType::kF32, 256),
-                           .a_scale = scale,
-                           .b_scale = scale};
+                           .a_scale = {scale},
+                           .b_scale = {scale}};
   CHECK(CheckMatmul(good).ok());
   const auto refused = [&](auto change, std::string_view reason) {
     MatmulArgs args = good;
@@ -120,8 +120,23 @@ TEST_CASE("A product that a GPU would refuse is refused everywhere") {
   refused([](MatmulArgs& args) { args.b.transposed = false; }, "b transposed");
   refused([](MatmulArgs& args) { args.a.cols = args.b.cols = 8; }, "multiples of 16");
   refused([](MatmulArgs& args) { args.a.view.dtype = args.b.view.dtype = DType::kE5M2; }, "e4m3");
-  refused([](MatmulArgs& args) { ++args.a_scale; }, "aligned");
-  refused([](MatmulArgs& args) { args.b_scale = nullptr; }, "both scales");
+  refused([&](MatmulArgs& args) { args.a_scale.data = scale + 1; }, "aligned");
+  refused([](MatmulArgs& args) { args.b_scale = {}; }, "both scales");
+  refused([](MatmulArgs& args) { args.a_scale.mode = ScaleMode::kRow; }, "do not pair");
+  refused([](MatmulArgs& args) { args.a_scale.mode = args.b_scale.mode = ScaleMode::kBlock128; },
+          "do not pair");
+  refused(
+      [](MatmulArgs& args) {
+        args.a_scale.mode = args.b_scale.mode = ScaleMode::kVector128;
+        args.fast_accumulation = true;
+      },
+      "no fast accumulation");
+  refused(
+      [](MatmulArgs& args) {
+        args.emulate = true;
+        args.out.dtype = DType::kF16;
+      },
+      "cannot write fp16");
   refused([](MatmulArgs& args) { args.a.cols = 32; }, "inner dimensions");
   refused([](MatmulArgs& args) { args.a.rows = 17; }, "smaller than its matrix");
   refused([](MatmulArgs& args) { args.a.rows = 0; }, "positive");

@@ -28,7 +28,10 @@ cc_library(
 cc_library(
     name = "reference",
     srcs = ["reference.cc"],
-    hdrs = ["reference.h"],
+    hdrs = [
+        "reference.h",
+        "scale_places.h",
+    ],
     deps = ["//device"],
 )
 

@@ -34,9 +34,21 @@ suite(
 
 suite(
     name = "trainer",
-    srcs = ["trainer_test.cc"],
+    srcs = [
+        "fp8_config_test.cc",
+        "trainer_test.cc",
+    ],
     back_ends = ["cpu"],
     deps = [":run"],
+)
+
+suite(
+    name = "recipes",
+    srcs = ["recipes_test.cc"],
+    deps = [
+        ":run",
+        "//fsdp",
+    ],
 )
 
 suite(
@@ -59,6 +71,12 @@ sh_test(
     name = "binary_test",
     size = "small",
     srcs = ["binary_test.sh"],
-    args = ["$(rootpath //tools/train)"],
-    data = ["//tools/train"],
+    args = [
+        "$(rootpath //tools/train)",
+        "$(rootpath //examples:percentile_recipe)",
+    ],
+    data = [
+        "//examples:percentile_recipe",
+        "//tools/train",
+    ],
 )

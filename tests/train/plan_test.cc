@@ -11,7 +11,7 @@ namespace {
 
 TEST_CASE("A plan is within 2% of the allocator's peak, and of the bytes that are sent") {
   const TempFolder folder;
-  const int variant = GENERATE(range(0, 5));
+  const int variant = GENERATE(range(0, 8));
   train::Options options = FixtureOptions("even");
   options.model = folder.Write("config.json",
                                R"({"vocab_size": 128, "hidden_size": 64, "intermediate_size": 160,
@@ -19,11 +19,15 @@ TEST_CASE("A plan is within 2% of the allocator's peak, and of the bytes that ar
                          "tie_word_embeddings": )" +
                                    std::string(variant % 2 == 1 ? "true}" : "false}"));
   options.precision = std::vector<std::string>{"fp32", "bf16", "fp8"}[variant % 3];
+  if (variant >= 5) {
+    options.precision = "fp8";
+    options.fp8_config = Fp8Options("even", folder, Fp8Configs()[variant - 2]).fp8_config;
+  }
   options.seq_len = 40;
   options.ranks = 2;
   options.global_batch = 3;
   options.reshard_after_forward = variant != 1;
-  options.recompute = options.reproducible = variant == 2;
+  options.recompute = options.reproducible = variant == 2 || variant == 7;
   options.replicas = variant == 3 ? 2 : 1;
   options.freeze = variant == 4 ? R"(embed|layers\.0|mlp)" : "";
   CAPTURE(variant);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "catch2/catch_test_macros.hpp"
-#include "catch2/generators/catch_generators.hpp"
+#include "catch2/generators/catch_generators_range.hpp"
 #include "tests/support/bench.h"
 #include "tests/train/run.h"
 #include "tools/train/rank_trainer.h"
@@ -59,6 +59,18 @@ TEST_CASE("Reproducible mode gives the same bits at any rank count") {
     options.recompute = ranks % 4 == 0;
     CHECK((Train(options, ranks) == alone));
   }
+}
+
+TEST_CASE("Reproducible mode holds under every recipe, and with stochastic rounding") {
+  const TempFolder folder;
+  const nlohmann::json config = GENERATE(from_range(Fp8Configs()));
+  CAPTURE(config.dump());
+  train::Options options = Fp8Options("tied", folder, config);
+  options.reproducible = true;
+  const Outcome alone = Train(options, 1);
+  CHECK((Train(options, 2) == alone));
+  options.recompute = true;
+  CHECK((Train(options, 3) == alone));
 }
 
 TEST_CASE(

@@ -40,6 +40,25 @@ train::Options FixtureOptions(std::string_view name) {
 
 std::vector<json> FixtureSteps(std::string_view name) { return Expected(name)["steps"]; }
 
+train::Options Fp8Options(std::string_view name, const TempFolder& folder, json config) {
+  train::Options options = FixtureOptions(name);
+  if (options.device == "cuda" && config.value("recipe", "") == "mxfp8")
+    config.emplace("emulate", true);
+  options.precision = "fp8";
+  options.fp8_config = folder.Write("fp8.json", config.dump());
+  return options;
+}
+
+std::vector<json> Fp8Configs() {
+  std::vector<json> configs;
+  for (const std::string_view name : fp8::kScalingNames) configs.push_back({{"recipe", name}});
+  configs.push_back(json::parse(R"({"stochastic_rounding": true, "layers": [
+      {"match": "0.self_attn.k", "precision": "bf16"}, {"match": "0.self_attn.v", "margin": 2},
+      {"match": "1.self_attn.[kv]", "recipe": "blockwise"}, {"match": "gate", "recipe": "rowwise"},
+      {"match": "1.mlp.up", "recipe": "mxfp8", "emulate": true}]})"));
+  return configs;
+}
+
 Run::Run(train::Options options) {
   if (options.out.empty()) options.out = folder_.path();
   out_ = options.out;

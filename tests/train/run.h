@@ -16,6 +16,12 @@ namespace shard8::testing {
 train::Options FixtureOptions(std::string_view name);
 std::vector<nlohmann::json> FixtureSteps(std::string_view name);
 
+// The same in FP8, with this --fp8_config in `folder`. On a GPU, mxfp8 is emulated unless it says.
+train::Options Fp8Options(std::string_view name, const TempFolder& folder, nlohmann::json config);
+
+// Each recipe, and then a mix of recipes and options that differs between blocks.
+std::vector<nlohmann::json> Fp8Configs();
+
 // A finished call of the trainer. Unless the options name a folder, it has one of its own.
 class Run {
  public:

@@ -1,7 +1,10 @@
-# PyTorch, to remake the parity fixtures. No build or test needs it.
+# PyTorch and torchao, to remake the fixtures. No build or test needs it.
 channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.13
   - pytorch-cpu=2.14.1
   - transformers=5.9.0
   - safetensors=0.7.0
+  - pip
+  - pip:
+      - torchao==0.18.0

@@ -44,6 +44,7 @@ cc_binary(
         "//tests/support:cuda_back_end",
         "//tests/train:parity_suite",
         "//tests/train:plan_suite",
+        "//tests/train:recipes_suite",
         "//tests/train:reproducible_suite",
     ],
 )
@@ -59,10 +60,11 @@ genrule(
     srcs = BINARIES + [
         "pack.sh",
         "run.sh",
+        "//tests/fp8:fixtures",
         "//tests/train:fixtures",
     ],
     outs = ["gpu_check.tar.gz"],
-    cmd = "$(location pack.sh) $@ $(location run.sh) tests/train/parity " +
+    cmd = "$(location pack.sh) $@ $(location run.sh) " +
           " ".join(["$(location %s)" % binary for binary in BINARIES]),
     visibility = ["//tools:__pkg__"],
 )

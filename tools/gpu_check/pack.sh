@@ -1,18 +1,18 @@
 #!/usr/bin/env bash
-# usage: pack.sh ARCHIVE SCRIPT FIXTURES_FOLDER BINARY...
+# usage: pack.sh ARCHIVE SCRIPT BINARY...
 set -euo pipefail
 
 stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 root=$stage/gpu_check
-mkdir -p "$root/bin" "$root/lib" "$root/tests/train"
+mkdir -p "$root/bin" "$root/lib"
 install "$2" "$root/run"
-cp -rL "$3" "$root/tests/train/"
-install "${@:4}" "$root/bin"
+cp -rL --parents tests/train/parity tests/fp8/torchao.json "$root"
+install "${@:3}" "$root/bin"
 
 # All that comes from the pinned environment, which is where oneDNN is; nothing of NVIDIA's or the
 # system's.
-needed=$(ldd "${@:4}" | awk '$2 == "=>" { print $3 }' | sed 's|\(/\.\)*/|/|g' | sort -u)
+needed=$(ldd "${@:3}" | awk '$2 == "=>" { print $3 }' | sed 's|\(/\.\)*/|/|g' | sort -u)
 environment=$(dirname "$(grep -m1 /libdnnl <<<"$needed")")
 grep -F "$environment/" <<<"$needed" | xargs install -t "$root/lib"
 

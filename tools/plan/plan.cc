@@ -59,7 +59,7 @@ absl::StatusOr<RunPlan> PlanRun(const train::Options& options) {
                                          ShardOptionsOf(options)));
   ABSL_ASSIGN_OR_RETURN(
       const models::LlamaMemory llama,
-      models::Llama::Plan(model.config, LlamaOptionsOf(options),
+      models::Llama::Plan(model.config, model.units, LlamaOptionsOf(options),
                           options.device == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda,
                           ThreadsOf(options)));
   const int64_t tokens_and_targets = 2 * rounds * options.microbatch_size * options.seq_len;

@@ -3,15 +3,25 @@ load("//third_party:cuda.bzl", "if_cuda")
 
 cc_binary(
     name = "train",
+    srcs = ["main.cc"],
+    visibility = ["//visibility:public"],
+    deps = [":command_line"],
+)
+
+cc_library(
+    name = "command_line",
     srcs = [
         "built_in_text.cc",
         "built_in_text.h",
-        "main.cc",
+        "command_line.cc",
     ],
+    hdrs = ["command_line.h"],
     visibility = ["//visibility:public"],
     deps = [
         ":flags",
+        ":parts",
         ":trainer",
+        "//fp8",
         "//third_party:absl",
     ],
 )
@@ -34,6 +44,7 @@ cc_library(
         ":parts",
         "//comm",
         "//device:split_mix",
+        "//fp8",
         "//models:llama",
         "//third_party:absl",
     ] + if_cuda([
@@ -46,16 +57,22 @@ cc_library(
     name = "parts",
     srcs = [
         "dataset.cc",
+        "fp8_config.cc",
         "job.cc",
         "local_ranks.cc",
         "machine.cc",
         "options.cc",
+        "pattern.cc",
+        "pattern.h",
         "rank_trainer.cc",
+        "recipe_json.cc",
+        "recipe_json.h",
         "records.cc",
         "run_folder.cc",
     ],
     hdrs = [
         "dataset.h",
+        "fp8_config.h",
         "job.h",
         "local_ranks.h",
         "machine.h",
@@ -72,6 +89,7 @@ cc_library(
         "//comm/threads",
         "//device:split_mix",
         "//device/cpu",
+        "//fp8",
         "//fsdp",
         "//models:input_file",
         "//models:llama",

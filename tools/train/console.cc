@@ -1,5 +1,6 @@
 #include "tools/train/console.h"
 
+#include <map>
 #include <set>
 #include <string>
 #include <utility>
@@ -9,6 +10,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
+#include "fp8/linear.h"
 
 namespace shard8::train {
 namespace {
@@ -21,12 +23,32 @@ std::string Mebibytes(int64_t bytes) {
 std::set<std::string> LayersNotInFp8(const Job& job) {
   std::set<std::string> layers;
   for (const fsdp::ParamSpec& param : job.units[1].params) {
-    if (param.shape.size() != 2 || IsFp8(param.dtype)) continue;
+    if (param.shape.size() != 2 || fp8::SupportsWeight(param.shape[0], param.shape[1])) continue;
     const std::vector<std::string_view> parts = absl::StrSplit(param.name, '.');
     layers.insert(
         absl::StrCat(parts[parts.size() - 2], " [", absl::StrJoin(param.shape, ", "), "]"));
   }
   return layers;
+}
+
+// As in "2 bf16, 26 blockwise".
+std::string CountRecipes(const Job& job) {
+  std::map<std::string, int> counts;
+  for (const fsdp::UnitSpec& block :
+       absl::MakeSpan(job.units).subspan(1, job.config.num_hidden_layers)) {
+    for (const fsdp::ParamSpec& param : block.params) {
+      if (param.shape.size() != 2) continue;
+      const fp8::Recipe& recipe = param.recipe;
+      const std::string name =
+          absl::StrCat(recipe.custom ? absl::StrCat("\"", recipe.custom->name(), "\"")
+                                     : std::string(Name(recipe.scaling)),
+                       recipe.emulate ? " (emulated)" : "");
+      ++counts[IsFp8(param.dtype) ? name : "bf16"];
+    }
+  }
+  return absl::StrJoin(counts, ", ", [](std::string* out, const auto& entry) {
+    absl::StrAppend(out, entry.second, " ", entry.first);
+  });
 }
 
 }  // namespace
@@ -44,6 +66,7 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
   const Options& options = job.options;
   Say(absl::StrFormat("Model: %s, %.2fM parameters, in %s", options.model,
                       static_cast<double>(job.config.parameter_count()) / 1e6, options.precision));
+  if (options.precision == "fp8") Say("Linear layers in the blocks: " + CountRecipes(job));
   Say(absl::StrFormat("Data: %s, %d tokens",
                       options.data.empty() ? "shard8's own docs and sources" : options.data,
                       job.data.text().size()));

@@ -41,13 +41,19 @@ ABSL_FLAG(int64_t, warmup_steps, Options().warmup_steps,
 ABSL_FLAG(double, weight_decay, Options().weight_decay, "Applies to matrices, not to vectors");
 ABSL_FLAG(double, clip_norm, Options().clip_norm,
           "The largest gradient norm; 0 turns clipping off");
-ABSL_FLAG(uint64_t, seed, Options().seed, "For initial weights, shuffling and the sample");
+ABSL_FLAG(uint64_t, seed, Options().seed,
+          "For initial weights, shuffling, stochastic rounding and the sample");
 ABSL_FLAG(bool, shuffle, Options().shuffle,
           "Whether to take the sequences in a new random order in each epoch");
 ABSL_FLAG(std::string, precision, Options().precision, "fp32, bf16 or fp8");
-ABSL_FLAG(std::string, fp8_recipe, Options().fp8_recipe, "delayed");
-ABSL_FLAG(int, fp8_history, Options().fp8_history, "How many amaxes a scale looks back on");
-ABSL_FLAG(int, fp8_margin, Options().fp8_margin, "Powers of two of headroom above the amax");
+ABSL_FLAG(std::optional<std::string>, fp8_recipe, Options().fp8_recipe,
+          "delayed (the default), current, rowwise, blockwise or mxfp8");
+ABSL_FLAG(std::optional<int>, fp8_history, Options().fp8_history,
+          "How many amaxes a delayed scale looks back on. By default, 1024");
+ABSL_FLAG(std::optional<int>, fp8_margin, Options().fp8_margin,
+          "Powers of two of headroom above the amax. By default, 0");
+ABSL_FLAG(std::string, fp8_config, Options().fp8_config,
+          "A JSON file with every recipe option, by tensor role and layer; see docs/fp8.md");
 ABSL_FLAG(bool, fp8_stats, Options().fp8_stats, "Also write fp8.jsonl");
 ABSL_FLAG(int, replicas, Options().replicas,
           "Copies of the model, each sharded over ranks / replicas");
@@ -116,6 +122,7 @@ absl::StatusOr<Options> ParseFlags(int argc, char** argv, std::string_view purpo
       .fp8_recipe = absl::GetFlag(FLAGS_fp8_recipe),
       .fp8_history = absl::GetFlag(FLAGS_fp8_history),
       .fp8_margin = absl::GetFlag(FLAGS_fp8_margin),
+      .fp8_config = absl::GetFlag(FLAGS_fp8_config),
       .fp8_stats = absl::GetFlag(FLAGS_fp8_stats),
       .replicas = absl::GetFlag(FLAGS_replicas),
       .reshard_after_forward = absl::GetFlag(FLAGS_reshard_after_forward),

@@ -5,24 +5,15 @@
 #include <system_error>
 #include <utility>
 
-// Under AddressSanitizer, GCC warns falsely about this header's own code (GCC bug 105616).
-#pragma GCC diagnostic push
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <regex>
-#pragma GCC diagnostic pop
-
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "comm/threads/threads.h"
 #include "models/llama_spec.h"
 #include "models/safetensors.h"
+#include "tools/train/pattern.h"
 
 namespace shard8::train {
 namespace {
-
-constexpr size_t kMaxPatternBytes = 4096;
 
 template <typename T>
 absl::StatusOr<T> ForFlag(std::string_view flag, absl::StatusOr<T> value) {
@@ -58,16 +49,9 @@ absl::Status Freeze(const std::string& pattern, std::vector<fsdp::UnitSpec>& uni
   const auto invalid = [](std::string_view problem) {
     return absl::InvalidArgumentError(absl::StrCat("--freeze ", problem));
   };
-  if (pattern.size() > kMaxPatternBytes) return invalid("is longer than 4096 bytes");
-  std::regex expression;
-  try {
-    // This extension of libstdc++ rules out back-references, and so exponential time.
-    expression.assign(pattern, std::regex::ECMAScript | std::regex_constants::__polynomial);
-  } catch (const std::regex_error& error) {
-    return invalid(absl::StrCat("is not a valid regular expression: ", error.what()));
-  }
-  const auto matches = [&](const std::string& name) { return std::regex_search(name, expression); };
-  if (models::Freeze(matches, units) == 0) {
+  const absl::StatusOr<Pattern> matches = CompilePattern(pattern);
+  if (!matches.ok()) return invalid(matches.status().message());
+  if (models::Freeze(*matches, units) == 0) {
     return invalid(
         absl::StrCat("matches no parameter; they have names like ", units[1].params[1].name));
   }
@@ -80,6 +64,7 @@ absl::StatusOr<Model> Model::Load(const Options& options, bool read_weights) {
   ABSL_ASSIGN_OR_RETURN(Model model, ForFlag("model", LoadModel(options, read_weights)));
   ABSL_RETURN_IF_ERROR(options.freeze.empty() ? absl::OkStatus()
                                               : Freeze(options.freeze, model.units));
+  ABSL_ASSIGN_OR_RETURN(model.fp8, ConfigureFp8(options, model.units));
   for (fsdp::UnitSpec& unit : model.units) {
     if (!options.reshard_after_forward) unit.reshard_after_forward = false;
   }
@@ -96,7 +81,7 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
                           ? Dataset::Create("the built-in text", std::string(options.default_text),
                                             options.seq_len, vocab_size)
                           : Dataset::Read(options.data, options.seq_len, vocab_size)));
-  Job job = {options, model.config, std::move(model.units), std::move(data)};
+  Job job = {options, model.config, std::move(model.units), std::move(data), {}, model.fp8};
   if (!options.val_data.empty()) {
     ABSL_ASSIGN_OR_RETURN(
         job.val_data,

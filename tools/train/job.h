@@ -8,6 +8,7 @@
 #include "fsdp/spec.h"
 #include "models/llama_config.h"
 #include "tools/train/dataset.h"
+#include "tools/train/fp8_config.h"
 #include "tools/train/options.h"
 
 namespace shard8::train {
@@ -18,6 +19,7 @@ struct Model {
 
   models::LlamaConfig config;
   std::vector<fsdp::UnitSpec> units;
+  Fp8Config fp8;
 };
 
 // The checked inputs of a run, which all ranks of the process share and none changes.
@@ -29,6 +31,7 @@ struct Job {
   std::vector<fsdp::UnitSpec> units;
   Dataset data;
   std::optional<Dataset> val_data;
+  Fp8Config fp8;
 };
 
 }  // namespace shard8::train

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <initializer_list>
 #include <numbers>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -28,7 +28,7 @@ absl::Status InRange(std::string_view flag, T value, std::type_identity_t<T> min
 }
 
 absl::Status OneOf(std::string_view flag, std::string_view value,
-                   std::initializer_list<std::string_view> choices) {
+                   absl::Span<const std::string_view> choices) {
   if (std::ranges::find(choices, value) != choices.end()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(
       "--", flag, " must be ", absl::StrJoin(choices, " or "), ", not \"", value, "\""));
@@ -52,9 +52,9 @@ absl::Status CheckOptions(const Options& options, int max_ranks) {
            InRange("weight_decay", options.weight_decay, 0, kMaxRate),
            InRange("clip_norm", options.clip_norm, 0, kMaxRate),
            OneOf("precision", options.precision, {"fp32", "bf16", "fp8"}),
-           OneOf("fp8_recipe", options.fp8_recipe, {"delayed"}),
-           InRange("fp8_history", options.fp8_history, 1, fp8::kMaxHistory),
-           InRange("fp8_margin", options.fp8_margin, -fp8::kMaxMargin, fp8::kMaxMargin),
+           OneOf("fp8_recipe", options.fp8_recipe.value_or("delayed"), fp8::kScalingNames),
+           InRange("fp8_history", options.fp8_history.value_or(1), 1, fp8::kMaxHistory),
+           InRange("fp8_margin", options.fp8_margin.value_or(0), -fp8::kMaxMargin, fp8::kMaxMargin),
        }) {
     ABSL_RETURN_IF_ERROR(status);
   }
@@ -67,8 +67,11 @@ absl::Status CheckOptions(const Options& options, int max_ranks) {
     return absl::InvalidArgumentError(absl::StrCat(
         "--ranks (", options.ranks, ") must be a multiple of --replicas (", options.replicas, ")"));
   }
-  if (options.fp8_stats && options.precision != "fp8") {
-    return absl::InvalidArgumentError("--fp8_stats needs --precision=fp8");
+  for (const auto& [given, what] : {std::pair(options.fp8_stats, "--fp8_stats"),
+                                    {!options.fp8_config.empty(), "--fp8_config"},
+                                    {options.custom_recipe != nullptr, "a custom recipe"}}) {
+    if (!given || options.precision == "fp8") continue;
+    return absl::InvalidArgumentError(absl::StrCat(what, " needs --precision=fp8"));
   }
   return fsdp::CheckOptions(ShardOptionsOf(options), options.replicas);
 }
@@ -81,14 +84,11 @@ int ThreadsOf(const Options& options) {
 
 fsdp::Options ShardOptionsOf(const Options& options) {
   return {.reproducible = options.reproducible,
-          .fp8 = {.history = options.fp8_history,
-                  .margin = options.fp8_margin,
-                  .statistics = options.fp8_stats}};
+          .fp8 = {.statistics = options.fp8_stats, .seed = options.seed}};
 }
 
 models::LlamaOptions LlamaOptionsOf(const Options& options) {
-  return {.precision = PrecisionOf(options),
-          .max_sequences = options.microbatch_size,
+  return {.max_sequences = options.microbatch_size,
           .max_length = options.seq_len,
           .recompute = options.recompute};
 }

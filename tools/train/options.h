@@ -2,11 +2,13 @@
 #define SHARD8_TOOLS_TRAIN_OPTIONS_H_
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "fp8/recipe.h"
 #include "models/llama.h"
 
 namespace shard8::train {
@@ -32,9 +34,10 @@ struct Options {
   uint64_t seed = 0;
   bool shuffle = true;
   std::string precision = "fp8";
-  std::string fp8_recipe = "delayed";
-  int fp8_history = 1024;
-  int fp8_margin = 0;
+  std::optional<std::string> fp8_recipe;  // These three win over the top level of `fp8_config`.
+  std::optional<int> fp8_history;
+  std::optional<int> fp8_margin;
+  std::string fp8_config;
   bool fp8_stats = false;
   int replicas = 1;
   bool reshard_after_forward = true;
@@ -44,6 +47,8 @@ struct Options {
 
   // What to train on when `data` is empty.
   std::string_view default_text;
+  // Optional: takes over from `delayed` in every layer that would use it.
+  std::shared_ptr<const fp8::CustomRecipe> custom_recipe;
 };
 
 // Names the first flag whose value is not allowed, if any.

@@ -33,8 +33,8 @@ absl::Status RankTrainer::Allocate() {
   const Options& options = job_.options;
   Device& device = ranks_.device();
   ABSL_ASSIGN_OR_RETURN(stream_, device.CreateStream());
-  ABSL_ASSIGN_OR_RETURN(model_,
-                        models::Llama::Create(*stream_, job_.config, LlamaOptionsOf(options)));
+  ABSL_ASSIGN_OR_RETURN(
+      model_, models::Llama::Create(*stream_, job_.config, job_.units, LlamaOptionsOf(options)));
   const int64_t tokens = CeilDiv(Microbatches(options), ranks_.size()) * RoundSize(options);
   const int64_t losses = kValidationSteps * Microbatches(options) + 1;
   ABSL_ASSIGN_OR_RETURN(tokens_, device.Allocate(DType::kU32, tokens, Purpose::kActivations));

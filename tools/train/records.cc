@@ -2,7 +2,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::train {
@@ -17,9 +16,8 @@ std::string Dump(const Json& json, int indent = -1) {
   return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
 }
 
-std::string_view LayerOf(std::string_view weight) { return absl::StripSuffix(weight, ".weight"); }
-
-Json ToJson(const Options& options, std::string_view folder) {
+Json OptionsOf(const Job& job, std::string_view folder) {
+  const Options& options = job.options;
   return {{"model", options.model},
           {"data", options.data},
           {"val_data", options.val_data},
@@ -39,9 +37,10 @@ Json ToJson(const Options& options, std::string_view folder) {
           {"seed", options.seed},
           {"shuffle", options.shuffle},
           {"precision", options.precision},
-          {"fp8_recipe", options.fp8_recipe},
-          {"fp8_history", options.fp8_history},
-          {"fp8_margin", options.fp8_margin},
+          {"fp8_recipe", job.fp8.recipe},
+          {"fp8_history", job.fp8.history},
+          {"fp8_margin", job.fp8.margin},
+          {"fp8_config", options.fp8_config},
           {"fp8_stats", options.fp8_stats},
           {"replicas", options.replicas},
           {"reshard_after_forward", options.reshard_after_forward},
@@ -74,7 +73,8 @@ Json Products(const Job& job) {
   for (const fsdp::UnitSpec& unit : absl::MakeSpan(job.units).subspan(1)) {
     for (const fsdp::ParamSpec& param : unit.params) {
       if (param.shape.size() != 2) continue;
-      products[LayerOf(param.name)] = IsFp8(param.dtype) ? "fp8" : Name(param.dtype);
+      const std::string_view fp8 = param.recipe.emulate ? "fp8_emulated" : "fp8";
+      products[LayerOf(param.name)] = IsFp8(param.dtype) ? fp8 : Name(param.dtype);
     }
   }
   if (job.config.tie_word_embeddings) products["lm_head"] = Name(job.units[0].params[0].dtype);
@@ -85,7 +85,8 @@ Json Products(const Job& job) {
 
 std::string RunRecord(const Job& job, std::string_view folder, std::string_view device) {
   return Dump({{"format_version", kRunFormatVersion},
-               {"options", ToJson(job.options, folder)},
+               {"options", OptionsOf(job, folder)},
+               {"fp8", Json::parse(job.fp8.json)},
                {"device", device},
                {"model", ToJson(job.config)},
                {"parameters", job.config.parameter_count()},
@@ -106,18 +107,19 @@ std::string MetricsLine(const StepMetrics& metrics) {
   return Dump(line);
 }
 
-std::string Fp8Lines(const StepMetrics& metrics, absl::Span<const std::string> weight_names) {
+std::string Fp8Lines(const StepMetrics& metrics, absl::Span<const fp8::Product> products) {
   std::string lines;
   for (const fp8::SlotReport& report : metrics.fp8) {
-    const std::string& weight = weight_names[report.slot.product.value()];
+    const std::string& weight = products[report.slot.product.value()].name;
     Json line = {{"step", metrics.step},
                  {"tensor", absl::StrCat(LayerOf(weight), ".", Name(report.slot.role))},
                  {"format", Name(report.format)},
                  {"amax", report.amax},
                  {"scale", nullptr}};
-    if (report.ran && report.scale_min == report.scale_max) {
+    const bool scaled = report.ran && report.scale_max > 0;
+    if (scaled && report.scale_min == report.scale_max) {
       line["scale"] = report.scale_max;
-    } else if (report.ran) {
+    } else if (scaled) {
       line["scale_min"] = report.scale_min;
       line["scale_max"] = report.scale_max;
     }

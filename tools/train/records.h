@@ -28,7 +28,7 @@ struct StepMetrics {
 
 std::string RunRecord(const Job& job, std::string_view folder, std::string_view device);
 std::string MetricsLine(const StepMetrics& metrics);
-std::string Fp8Lines(const StepMetrics& metrics, absl::Span<const std::string> weight_names);
+std::string Fp8Lines(const StepMetrics& metrics, absl::Span<const fp8::Product> products);
 
 // Replaces invalid UTF-8 and control characters, which a terminal would act on.
 std::string Printable(std::string_view text);

@@ -21,6 +21,18 @@ namespace {
 constexpr int kMaxSkippedInARow = 10;
 constexpr int64_t kValidateEvery = 100;
 
+absl::Status CheckRecipes(const Job& job, const Device& device) {
+  for (const fsdp::UnitSpec& unit : job.units) {
+    for (const fsdp::ParamSpec& param : unit.params) {
+      const absl::Status status = fp8::CheckRecipe(param.recipe, &device);
+      if (status.ok()) continue;
+      return {status.code(),
+              absl::StrCat(status.message(), "; put \"emulate\": true in --fp8_config")};
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::unique_ptr<RunFolder>> BeginOutput(const Job& job, const Device& device,
                                                        std::string_view placement,
                                                        Console& console) {
@@ -38,8 +50,9 @@ absl::StatusOr<std::unique_ptr<RunFolder>> BeginOutput(const Job& job, const Dev
 absl::Status WriteStep(const RunFolder& folder, const Job& job, const RankTrainer& trainer,
                        const StepMetrics& metrics) {
   ABSL_RETURN_IF_ERROR(folder.Append(kMetricsFile, MetricsLine(metrics)));
-  if (!job.options.fp8_stats) return absl::OkStatus();
-  return folder.Append(kFp8File, Fp8Lines(metrics, trainer.shards().fp8_products()));
+  const fp8::Scaler* scaler = trainer.shards().fp8_scaler();
+  if (!job.options.fp8_stats || scaler == nullptr) return absl::OkStatus();
+  return folder.Append(kFp8File, Fp8Lines(metrics, scaler->products()));
 }
 
 // Only rank 0 writes and prints.
@@ -84,6 +97,7 @@ absl::Status RunRank(const Job& job, comm::Communicator& ranks, std::string_view
 absl::Status Train(const Options& options, std::ostream& out, bool is_terminal) {
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(options));
   ABSL_ASSIGN_OR_RETURN(LocalRanks local, LocalRanks::Create(job.options));
+  for (const auto& device : local.devices) ABSL_RETURN_IF_ERROR(CheckRecipes(job, *device));
   Console console(out, is_terminal);
   absl::Status status = comm::RunRanks(
       std::move(local.communicators),

@@ -1,0 +1,178 @@
+// What the CPU's casts share. Highway includes this file once for each instruction set.
+
+#if defined(SHARD8_FP8_CPU_CASTER_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARD8_FP8_CPU_CASTER_INL_H_
+#undef SHARD8_FP8_CPU_CASTER_INL_H_
+#else
+#define SHARD8_FP8_CPU_CASTER_INL_H_
+#endif
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <mutex>
+
+#include "device/cpu/simd-inl.h"
+#include "fp8/kernels.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shard8::fp8::HWY_NAMESPACE {
+
+using namespace cpu::HWY_NAMESPACE;
+
+inline constexpr int64_t kTile = 16;
+
+HWY_INLINE Words MagnitudeBits(Floats values) { return hn::BitCast(kU, hn::Abs(values)); }
+
+template <typename T>
+HWY_INLINE uint32_t AmaxOf(const T* from, int64_t count) {
+  Words largest = hn::Zero(kU);
+  ForVectors(count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+    largest = hn::Max(largest, MagnitudeBits(Load(from + i, n)));
+  });
+  return hn::ReduceMax(kU, largest);
+}
+
+// `Dither::Mix`.
+HWY_INLINE Words Mix(Words bits) {
+  bits = hn::Mul(hn::Xor(bits, hn::ShiftRight<16>(bits)), SplatBits(Dither::kFirstFactor));
+  bits = hn::Mul(hn::Xor(bits, hn::ShiftRight<13>(bits)), SplatBits(Dither::kSecondFactor));
+  return hn::Xor(bits, hn::ShiftRight<16>(bits));
+}
+
+// `Dither::Round`, for magnitudes within the format's range.
+HWY_INLINE Floats RoundAtRandom(const Dither& dither, Floats magnitude, int64_t index,
+                                DType format) {
+  const Words indices =
+      hn::Add(hn::Iota(kU, 0), SplatBits(static_cast<uint32_t>(index) + dither.offset));
+  const Words random = hn::ShiftRight<8>(Mix(hn::Xor(Mix(indices), SplatBits(dither.mask))));
+  const Floats uniform =
+      hn::Mul(hn::ConvertTo(kF, hn::BitCast(hn::ScalableTag<int32_t>(), random)), Splat(0x1p-24F));
+  const Floats binade = hn::And(magnitude, hn::BitCast(kF, SplatBits(kExponentBits)));
+  const Floats gap =
+      hn::Mul(hn::Max(binade, Splat(Dither::MinNormal(format))), Splat(Dither::Epsilon(format)));
+  const Floats gaps =
+      hn::Mul(magnitude, hn::BitCast(kF, hn::Sub(SplatBits(254U << 23), hn::BitCast(kU, gap))));
+  const Floats below = hn::Floor(gaps);
+  const Floats up = hn::IfThenElseZero(hn::Lt(uniform, hn::Sub(gaps, below)), Splat(1));
+  return hn::Mul(hn::Add(below, up), gap);
+}
+
+// One thread's share of a cast. Without `kExtras` it neither counts nor rounds at random.
+template <typename T, DType kFormat, bool kExtras>
+class Caster {
+ public:
+  HWY_INLINE explicit Caster(const CastArgs& args) : args_(args), amax_(hn::Zero(kU)) {}
+
+  const T* source() const { return args_.source.as<T>(); }
+
+  // Casts `count` elements of the source from `first` on. `scales(i, n)` loads theirs.
+  template <typename ScaleLoader>
+  HWY_INLINE void Cast(int64_t first, int64_t count, uint8_t* to, const ScaleLoader& scales) {
+    constexpr bool kE4M3 = kFormat == DType::kE4M3;
+    const T* from = source() + first;
+    Words amax = amax_;  // Byte stores may alias a member, but not this.
+    ForVectors(count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+      const Floats values = Load(from + i, n);
+      amax = hn::Max(amax, MagnitudeBits(values));
+      const Floats scaled = hn::Mul(values, scales(i, n));
+      Floats clamped = hn::Min(hn::Abs(scaled), Splat(MaxValue(kFormat)));
+      if (kExtras && args_.dither.on) {
+        clamped = RoundAtRandom(args_.dither, clamped, first + i, kFormat);
+      }
+      const Words code = RoundToCode<kE4M3 ? 3 : 2, kE4M3 ? 7 : 15>(clamped);
+      const Words sign = hn::And(hn::ShiftRight<24>(hn::BitCast(kU, scaled)), SplatBits(0x80));
+      const Words byte = hn::IfThenElse(hn::RebindMask(kU, hn::IsNaN(scaled)), SplatBits(0x7F),
+                                        hn::Or(code, sign));
+      StoreLanes(hn::U8FromU32(byte), kU8, to + i, n);
+      if (!kExtras || !args_.count) return;
+      tally_.elements += n;
+      tally_.saturated +=
+          hn::CountTrue(kF, hn::Gt(hn::Abs(scaled), Splat(SaturationThreshold(MaxValue(kFormat)))));
+      tally_.underflowed += hn::CountTrue(
+          kU, hn::And(hn::Eq(code, hn::Zero(kU)), hn::Ne(MagnitudeBits(values), hn::Zero(kU))));
+    });
+    amax_ = amax;
+  }
+
+  HWY_INLINE void Cast(int64_t first, int64_t count, uint8_t* to, float scale) {
+    Cast(first, count, to, [scale](int64_t, int64_t) SHARD8_LAMBDA { return Splat(scale); });
+  }
+
+  // The scale of a block with this amax.
+  HWY_INLINE float ScaleOfBlock(uint32_t amax) {
+    const float scale = args_.scale.rule.For(amax);
+    if (kExtras && CountsForRange(args_, amax)) {
+      tally_.scale_max = Larger(tally_.scale_max, ToBits(scale));
+      tally_.inverted_scale_min = Larger(tally_.inverted_scale_min, ~ToBits(scale));
+    }
+    return scale;
+  }
+
+  HWY_INLINE void Publish() const {
+    TensorState& state = *args_.to.state;
+    state.amax = Larger(state.amax, hn::ReduceMax(kU, amax_));
+    state.scale_max = Larger(state.scale_max, tally_.scale_max);
+    state.inverted_scale_min = Larger(state.inverted_scale_min, tally_.inverted_scale_min);
+    state.elements += tally_.elements;
+    state.saturated += tally_.saturated;
+    state.underflowed += tally_.underflowed;
+  }
+
+ private:
+  const CastArgs& args_;
+  Words amax_;
+  TensorState tally_ = {};
+};
+
+// Cuts [0, count) among the stream's threads, and calls `work(caster, range)` on each.
+template <typename Work>
+void CastInParallel(Stream& stream, const CastArgs& args, int64_t count, int64_t grain,
+                    const Work& work) {
+  std::mutex mutex;
+  cpu::Workers::Of(stream).For(count, grain, [&](cpu::Range range) HWY_ATTR {
+    const auto run = [&](auto caster) SHARD8_LAMBDA {
+      work(caster, range);
+      const std::lock_guard lock(mutex);
+      caster.Publish();
+    };
+    const bool extras = args.count || args.dither.on;
+    WithActivationType(args.source.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
+      if (args.to.bytes.dtype == DType::kE4M3) {
+        extras ? run(Caster<T, DType::kE4M3, true>(args))
+               : run(Caster<T, DType::kE4M3, false>(args));
+      } else {
+        extras ? run(Caster<T, DType::kE5M2, true>(args))
+               : run(Caster<T, DType::kE5M2, false>(args));
+      }
+    });
+  });
+}
+
+// Four perfect shuffles of 16 rows of 16 bytes transpose them. Writes the first `cols` results.
+HWY_INLINE void TransposeTile(const uint8_t* from, int64_t from_stride, uint8_t* to,
+                              int64_t to_stride, int64_t cols) {
+  const hn::Full128<uint8_t> d;
+  using Row = hn::Vec<decltype(d)>;
+  std::array<Row, kTile> rows;
+  HWY_UNROLL(16)
+  for (int i = 0; i < kTile; ++i) rows[i] = hn::LoadU(d, from + i * from_stride);
+  HWY_UNROLL(4)
+  for (int round = 0; round < 4; ++round) {
+    const std::array<Row, kTile> old = rows;
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < kTile / 2; ++i) {
+      rows[2 * i] = hn::InterleaveLower(d, old[i], old[i + kTile / 2]);
+      rows[2 * i + 1] = hn::InterleaveUpper(d, old[i], old[i + kTile / 2]);
+    }
+  }
+  HWY_UNROLL(16)
+  for (int i = 0; i < kTile; ++i) {
+    if (i < cols) hn::StoreU(rows[i], d, to + i * to_stride);
+  }
+}
+
+}  // namespace shard8::fp8::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif  // SHARD8_FP8_CPU_CASTER_INL_H_

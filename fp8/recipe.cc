@@ -1,0 +1,85 @@
+#include "fp8/recipe.h"
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_format.h"
+
+namespace shard8::fp8 {
+namespace {
+
+absl::Status CheckRole(const Recipe& recipe, Role role) {
+  const ScaleOptions& options = recipe.options(role);
+  if (options.history < 1 || options.history > kMaxHistory) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the FP8 history must be from 1 to %d, not %d", kMaxHistory, options.history));
+  }
+  if (options.margin < -kMaxMargin || options.margin > kMaxMargin) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the FP8 margin must be from %d to %d, not %d", -kMaxMargin, kMaxMargin, options.margin));
+  }
+  if (recipe.scaling == Scaling::kMxfp8 && !recipe.power_of_two(role)) {
+    return absl::InvalidArgumentError("mxfp8 stores only exponents, so it needs power_of_two");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+const ScaleOptions& Recipe::options(Role role) const {
+  if (role == Role::kInput) return input;
+  return role == Role::kWeight ? weight : gradient;
+}
+
+DType Recipe::format(Role role) const {
+  if (role != Role::kGradient) return DType::kE4M3;
+  return gradient_format.value_or(scale_mode(role) == ScaleMode::kTensor ? DType::kE5M2
+                                                                         : DType::kE4M3);
+}
+
+ScaleMode Recipe::scale_mode(Role role) const {
+  switch (scaling) {
+    case Scaling::kRowwise:
+      return ScaleMode::kRow;
+    case Scaling::kBlockwise:
+      return role == Role::kWeight ? ScaleMode::kBlock128 : ScaleMode::kVector128;
+    case Scaling::kMxfp8:
+      return ScaleMode::kVector32;
+    case Scaling::kDelayed:
+    case Scaling::kCurrent:
+      break;
+  }
+  return ScaleMode::kTensor;
+}
+
+bool Recipe::power_of_two(Role role) const {
+  return options(role).power_of_two.value_or(scale_mode(role) != ScaleMode::kTensor);
+}
+
+int Recipe::history(Role role) const {
+  if (scaling != Scaling::kDelayed || custom != nullptr) return 0;
+  return options(role).most_recent ? 1 : options(role).history;
+}
+
+absl::Status CheckRecipe(const Recipe& recipe, const Device* device) {
+  for (const Role role : kRoles) ABSL_RETURN_IF_ERROR(CheckRole(recipe, role));
+  if (!IsFp8(recipe.format(Role::kGradient))) {
+    return absl::InvalidArgumentError("the FP8 gradient format must be e5m2 or e4m3");
+  }
+  if (recipe.fast_accumulation && recipe.scaling == Scaling::kBlockwise) {
+    return absl::InvalidArgumentError(
+        "blockwise scales each 128 terms of a sum in FP32, so it has no fast_accumulation");
+  }
+  if (recipe.custom != nullptr && recipe.scaling != Scaling::kDelayed) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "a custom recipe replaces the rule of delayed scaling, not of %s", Name(recipe.scaling)));
+  }
+  if (device != nullptr && !recipe.emulate &&
+      !device->HasScaleMode(recipe.scale_mode(Role::kInput))) {
+    return absl::UnimplementedError(absl::StrFormat(
+        "%s has no native product for the %s recipe; the option \"emulate\" decodes its FP8 bytes "
+        "for a BF16 product",
+        device->description(), Name(recipe.scaling)));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shard8::fp8

@@ -1,0 +1,68 @@
+#ifndef SHARD8_FP8_SHARDED_WEIGHTS_H_
+#define SHARD8_FP8_SHARDED_WEIGHTS_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "comm/communicator.h"
+#include "fp8/scaler.h"
+#include "fp8/tensor.h"
+
+namespace shard8::fp8 {
+
+// This rank's part of a weight: any run of its elements, which may be empty.
+struct WeightSlice {
+  int64_t rows = 0;  // Of the whole.
+  int64_t cols = 0;
+  int64_t offset = 0;
+  View master;  // FP32.
+  View bytes;   // E4M3, as many. Neither view is used unless the recipe `gathers_fp8`.
+};
+
+// Not thread-safe. The scaler and the slices' memory must outlive it.
+//
+// Casts weights where they are sharded, so that they can be gathered as FP8. It holds the state and
+// the scales of each whole weight, which every rank computes, so that only bytes travel.
+class ShardedWeights {
+ public:
+  // Takes a slice for each of the scaler's products.
+  static absl::StatusOr<std::unique_ptr<ShardedWeights>> Create(
+      Stream& stream, Scaler& scaler, absl::Span<const WeightSlice> slices);
+
+  // What it allocates for one weight, beside a state.
+  static int64_t BytesFor(const Recipe& recipe, int64_t rows, int64_t cols);
+
+  // Collective. Casts the slices whose recipes gather FP8, so that those of all ranks together
+  // equal a cast of the whole. One MAX all-reduce settles every amax that a scale needs, if any.
+  absl::Status Cast(Stream& stream, comm::Communicator& ranks);
+
+  // `Scaler::Record` for the latest cast of every weight.
+  absl::Status Record(Stream& stream);
+
+  // A whole weight, without its bytes. Unless the recipe gathers FP8 it has no scales either: cast
+  // the gathered weight to a tensor with this one's state.
+  const Tensor& tensor(ProductId product) const { return weights_[product.value()].whole; }
+
+ private:
+  struct Weight {
+    WeightSlice slice;
+    Tensor whole;
+    uint32_t* amaxes = nullptr;  // One for each place of its scales. Null unless it gathers FP8.
+  };
+
+  explicit ShardedWeights(Scaler& scaler) : scaler_(scaler) {}
+
+  absl::Status Allocate(Stream& stream);
+  absl::Status SettleAmaxes(Stream& stream, comm::Communicator& ranks);
+
+  Scaler& scaler_;
+  std::vector<Weight> weights_;
+  Buffer states_, amaxes_, scales_;
+};
+
+}  // namespace shard8::fp8
+
+#endif  // SHARD8_FP8_SHARDED_WEIGHTS_H_

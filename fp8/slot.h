@@ -1,0 +1,47 @@
+#ifndef SHARD8_FP8_SLOT_H_
+#define SHARD8_FP8_SLOT_H_
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "device/dtype.h"
+#include "device/id.h"
+
+namespace shard8::fp8 {
+
+// A linear layer that runs in FP8, from 0.
+using ProductId = Id<struct ProductTag>;
+
+enum class Role : uint8_t { kInput, kWeight, kGradient };
+inline constexpr std::array kRoles = {Role::kInput, Role::kWeight, Role::kGradient};
+
+constexpr std::string_view Name(Role role) {
+  if (role == Role::kInput) return "input";
+  return role == Role::kWeight ? "weight" : "grad_output";
+}
+
+// One tensor of one product, with its own history and scale.
+struct Slot {
+  ProductId product;
+  Role role = Role::kInput;
+};
+
+// What a slot saw, on all ranks together, before its latest update.
+struct SlotReport {
+  Slot slot;
+  DType format = DType::kE4M3;
+  bool ran = false;  // If not, only `next_scale` has a meaning.
+  float amax = 0;
+  // The range of the scales that it used, or zeros. Those of blocks count only with
+  // `ScalerOptions::statistics`, and only if the block is not all zeros.
+  float scale_min = 0;
+  float scale_max = 0;
+  double saturated = 0;  // Shares of elements, with `ScalerOptions::statistics`.
+  double underflowed = 0;
+  float next_scale = 0;  // Zero if the next tensor's own values decide.
+};
+
+}  // namespace shard8::fp8
+
+#endif  // SHARD8_FP8_SLOT_H_

@@ -1,0 +1,85 @@
+#ifndef SHARD8_TESTS_FP8_LAB_H_
+#define SHARD8_TESTS_FP8_LAB_H_
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "fp8/scaler.h"
+#include "tests/support/bench.h"
+
+namespace shard8::testing {
+
+inline constexpr std::array kScalings = {fp8::Scaling::kDelayed, fp8::Scaling::kCurrent,
+                                         fp8::Scaling::kRowwise, fp8::Scaling::kBlockwise,
+                                         fp8::Scaling::kMxfp8};
+
+// Emulated only where the device needs that.
+inline fp8::Recipe RecipeOn(const Device& device, fp8::Scaling scaling) {
+  fp8::Recipe recipe = {.scaling = scaling};
+  recipe.emulate = !device.HasScaleMode(recipe.scale_mode(fp8::Role::kInput));
+  return recipe;
+}
+
+// Delayed scaling with the same options for all roles.
+inline fp8::Recipe Delayed(const fp8::ScaleOptions& options) {
+  return {.input = options, .weight = options, .gradient = options};
+}
+
+// A scaler with two products.
+class Lab {
+ public:
+  Lab(Bench& bench, const fp8::Recipe& recipe, const fp8::ScalerOptions& options = {})
+      : bench_(bench),
+        recipe_(recipe),
+        scaler_(
+            Must(fp8::Scaler::Create(bench.stream(), {{"a", recipe}, {"b", recipe}}, options))) {}
+
+  fp8::Scaler& scaler() { return *scaler_; }
+
+  fp8::Tensor CastMatrix(View source, int64_t rows, fp8::Role role, int product = 0,
+                         int microbatch = 0) {
+    buffers_.push_back(
+        Must(fp8::TensorBuffer::Create(bench_.device(), recipe_.format(role), rows,
+                                       source.count / rows, recipe_.scale_mode(role))));
+    const fp8::Tensor tensor = buffers_.back().tensor();
+    Must(scaler_->Cast(bench_.stream(), {fp8::ProductId(product), role}, source, tensor,
+                       microbatch));
+    return tensor;
+  }
+
+  // These take one row.
+  fp8::Tensor Cast(const Floats& values, fp8::Role role = fp8::Role::kInput, int product = 0) {
+    return CastMatrix(bench_.Put(values), 1, role, product);
+  }
+
+  fp8::Tensor Record(const Floats& values, fp8::Role role = fp8::Role::kInput, int product = 0) {
+    const fp8::Tensor tensor = Cast(values, role, product);
+    Must(scaler_->Record(bench_.stream(), {fp8::ProductId(product), role}, tensor));
+    return tensor;
+  }
+
+  // Returns the report of product 0's input.
+  fp8::SlotReport Update(Rank& rank, fp8::Half half = fp8::Half::kBoth) {
+    Must(scaler_->Update(rank.stream(), rank.ranks(), half));
+    Must(rank.ranks().Await(rank.stream()));
+    reports_ = Must(scaler_->FinishUpdate());
+    return reports_[0];
+  }
+
+  const fp8::SlotReport& Report(fp8::Role role, int product = 0) const {
+    return reports_[static_cast<int>(role) * 2 + product];
+  }
+
+ private:
+  Bench& bench_;
+  const fp8::Recipe recipe_;
+  std::unique_ptr<fp8::Scaler> scaler_;
+  std::vector<fp8::TensorBuffer> buffers_;
+  std::vector<fp8::SlotReport> reports_;
+};
+
+}  // namespace shard8::testing
+
+#endif  // SHARD8_TESTS_FP8_LAB_H_

@@ -1,0 +1,135 @@
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "catch2/catch_test_macros.hpp"
+#include "tests/train/run.h"
+#include "tools/train/job.h"
+
+namespace shard8::testing {
+namespace {
+
+using nlohmann::json;
+
+absl::StatusOr<train::Model> Load(std::string_view config, train::Options options = {}) {
+  const TempFolder folder;
+  options.fp8_config = folder.Write("fp8.json", config);
+  return train::Model::Load(options, /*read_weights=*/false);
+}
+
+TEST_CASE("Flags win over the file's top level, roles over both, and later rules over all") {
+  const train::Model model =
+      Must(Load("\xEF\xBB\xBF"
+                R"({
+      // Comments are allowed.
+      "recipe": "current", "history": 7, "margin": 1, "format": "e4m3", "amax": "most_recent",
+      "power_of_two": true, "start_at_one": true, "stochastic_rounding": true,
+      "fast_accumulation": true, "emulate": true, "grad_output": {"margin": 3, "history": 16.0},
+      "layers": [{"match": "layers\\.[12]\\.", "precision": "bf16"},
+                 {"match": "down_proj$", "precision": "fp8", "margin": -1, "input": {"margin": 4}},
+                 {"match": "^lm_head$", "precision": "bf16"}]})",
+                {.fp8_recipe = "delayed", .fp8_margin = 2}));
+  const fp8::ScaleOptions all = {2, true, 7, true, true};
+  fp8::Recipe expected = {fp8::Scaling::kDelayed, all,  all,  {3, true, 16, true, true},
+                          DType::kE4M3,           true, true, true};
+  CHECK((model.units[1].params[1].recipe == expected));
+  CHECK(model.units[2].params[1].dtype == DType::kBF16);
+  expected.input.margin = 4;
+  expected.weight.margin = expected.gradient.margin = -1;
+  CHECK(model.units[2].params.back().dtype == DType::kE4M3);
+  CHECK((model.units[2].params.back().recipe == expected));
+  CHECK((model.fp8.recipe == "delayed" && model.fp8.history == 7 && model.fp8.margin == 2));
+
+  const train::Model again = Must(Load(model.fp8.json));
+  CHECK(again.fp8.json == model.fp8.json);
+  CHECK((again.units[2].params.back().recipe == expected));
+}
+
+TEST_CASE("A bad FP8 config is refused with its place and cause") {
+  const auto refused = [](std::string_view config, std::string_view reason) {
+    ExpectError(Load(config).status(), {"--fp8_config: ", reason});
+  };
+  refused("", "not JSON");
+  refused("{\n\"margin\": 1,\n}", "line 3");
+  refused("[]", "JSON object");
+  refused(std::string(100000, '['), "more keys or levels");
+  refused(std::string(2 << 20, ' '), "the limit is 1048576");
+  refused(R"({"margin": 1, "margin": 2})", "\"margin\" is repeated");
+  refused(R"({"marign": 1})", "no option \"marign\" here; there are recipe");
+  refused(R"({"margin": "1"})", "margin must be a whole number from -32 to 32, not \"1\"");
+  refused(R"({"history": 1.5})", "not 1.5");
+  refused(R"({"history": 4294967297})", "from 1 to 65536");
+  refused(R"({"emulate": 1})", "true or false");
+  refused(R"({"recipe": "mx"})", "delayed or current or rowwise or blockwise or mxfp8");
+  refused(R"({"weight": {"format": "e4m3"}})", "weight: there is no option \"format\"");
+  refused(R"({"input": 3})", "input: the options must be an object");
+  refused(R"({"layers": {}})", "a list");
+  refused(R"({"layers": [{"precision": "bf16"}]})", "rule 1 of layers: it needs \"match\"");
+  refused(R"({"layers": [{"match": "mlp"}, {"match": "("}]})",
+          "rule 2 of layers: match is not a valid");
+  refused(R"({"layers": [{"match": "fc1"}]})", "matches no layer");
+  refused(R"({"layers": [{"match": "mlp", "precision": "fp32"}]})", "fp8 or bf16");
+  refused(R"({"fast_accumulation": true, "layers": [{"match": "up", "recipe": "blockwise"}]})",
+          "model.layers.0.mlp.up_proj: blockwise");
+  ExpectError(Run({.fp8_config = "absent.json"}).status(),
+              {"--fp8_config: cannot open absent.json"});
+  ExpectError(Run({.precision = "bf16", .fp8_config = "a.json"}).status(),
+              {"needs --precision=fp8"});
+}
+
+TEST_CASE("A run records its resolved recipe, and how each product ran") {
+  const TempFolder folder;
+  train::Options options =
+      Fp8Options("even", folder, json::parse(R"({"recipe": "blockwise", "layers": [
+      {"match": "up_proj", "emulate": true}, {"match": "0.mlp.down", "precision": "bf16"}]})"));
+  options.steps = 1;
+  const Run run(options);
+  const json record = run.Record();
+  CHECK(record["options"]["fp8_recipe"] == "blockwise");
+  CHECK(record["fp8"]["format"] == "e4m3");
+  CHECK(record["fp8"]["weight"] == json{{"margin", 0}, {"power_of_two", true}});
+  CHECK(record["products"]["model.layers.0.mlp.up_proj"] == "fp8_emulated");
+  CHECK(record["products"]["model.layers.0.mlp.down_proj"] == "bf16");
+  CHECK(record["products"]["model.layers.1.mlp.down_proj"] == "fp8");
+  CHECK(absl::StrContains(run.console(), "1 bf16, 11 blockwise, 2 blockwise (emulated)"));
+}
+
+TEST_CASE("With every layer kept in BF16, a run equals one in BF16") {
+  const TempFolder folder;
+  train::Options options = Fp8Options(
+      "even", folder, json::parse(R"({"layers": [{"match": "", "precision": "bf16"}]})"));
+  options.steps = 2;
+  options.fp8_stats = true;
+  train::Options wide = FixtureOptions("even");
+  wide.steps = 2;
+  wide.precision = "bf16";
+  ExpectSameCurve(Run(options).Lines(), Run(wide).Lines(), 0, 0);
+}
+
+// Gives each product a scale of its own, even those that share an input.
+class ByProduct final : public fp8::CustomRecipe {
+ public:
+  std::string name() const override { return "by product"; }
+  float NextScale(const fp8::SlotReport& latest, std::vector<double>& /*state*/) const override {
+    return static_cast<float>(10 + latest.slot.product.value());
+  }
+};
+
+TEST_CASE("The trainer casts with the scales of a custom recipe") {
+  const TempFolder folder;
+  train::Options options = Fp8Options("even", folder, json::object());
+  options.steps = 2;
+  options.fp8_stats = true;
+  options.custom_recipe = std::make_shared<ByProduct>();
+  const Run run(options);
+  CHECK(run.Record()["fp8"]["custom"] == "by product");
+  const std::vector<json> slots = run.Lines("fp8.jsonl");
+  REQUIRE(slots.size() == 84);
+  for (int i = 0; i < 42; ++i) CHECK(slots[42 + i]["scale"] == 10 + i % 14);
+  options.fp8_recipe = "current";
+  ExpectError(Run(options).status(), {"no layer uses that"});
+}
+
+}  // namespace
+}  // namespace shard8::testing

@@ -1,0 +1,142 @@
+// The Llama under each recipe.
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "catch2/catch_test_macros.hpp"
+#include "catch2/generators/catch_generators_range.hpp"
+#include "fsdp/shard_manager.h"
+#include "tests/support/bench.h"
+#include "tests/train/run.h"
+#include "tools/train/rank_trainer.h"
+
+namespace shard8::testing {
+namespace {
+
+using nlohmann::json;
+
+// Passes everything on, and counts the FP8 products by the modes of their scales.
+class CountingStream final : public Stream {
+ public:
+  explicit CountingStream(Stream& inner) : Stream(inner.device()), inner_(inner) {}
+
+  absl::Status Record(Event& event) override { return inner_.Record(event); }
+  absl::Status WaitFor(const Event& event) override { return inner_.WaitFor(event); }
+  absl::Status Synchronize() override { return inner_.Synchronize(); }
+  void* native_handle() const override { return inner_.native_handle(); }
+
+  std::map<ScaleMode, int> products;  // By the second operand's.
+  int fast = 0;
+
+ private:
+  absl::Status DoCopy(const void* from, void* to, int64_t bytes) override {
+    return inner_.Copy({const_cast<void*>(from), DType::kU8, bytes}, {to, DType::kU8, bytes});
+  }
+  absl::Status DoZero(void* data, int64_t bytes) override {
+    return inner_.Zero({data, DType::kU8, bytes});
+  }
+  absl::Status DoMatmul(const MatmulArgs& args) override {
+    if (IsFp8(args.a.view.dtype)) ++products[args.b_scale.mode];
+    if (args.fast_accumulation) ++fast;
+    return inner_.Matmul(args);
+  }
+
+  Stream& inner_;
+};
+
+// The FP8 products of one microbatch, and how many accumulated fast.
+std::pair<std::map<ScaleMode, int>, int> CountProducts(const train::Options& options) {
+  const train::Job job = Must(train::Job::Load(options));
+  std::pair<std::map<ScaleMode, int>, int> counts;
+  OnRanks(1, [&](Rank& rank) {
+    CountingStream stream(rank.stream());
+    const auto model =
+        Must(models::Llama::Create(stream, job.config, job.units, {.max_length = 5}));
+    const auto shards = Must(fsdp::ShardManager::Create({.shard = &rank.ranks()}, job.units));
+    const View tokens = rank.PutRaw<uint32_t>({1, 2, 3, 4, 5}, DType::kU32);
+    fsdp::Step step = Must(shards->BeginStep({}));
+    Must(model->Train(step, fsdp::MicrobatchId(0), stream, {tokens, tokens, 5}, rank.Put({0})));
+    Expect(Must(step.Finish(stream)).finite);
+    counts = {stream.products, stream.fast};
+  });
+  return counts;
+}
+
+TEST_CASE("All three products of every eligible layer get FP8 bytes and the recipe's scales") {
+  using enum ScaleMode;
+  using Counts = std::map<ScaleMode, int>;
+  constexpr int kLayers = 2 * 7;
+  const TempFolder folder;
+  for (const auto& [recipe, expected] : std::map<std::string, Counts>{
+           {"delayed", {{kTensor, 3 * kLayers}}},
+           {"current", {{kTensor, 3 * kLayers}}},
+           {"rowwise", {{kRow, 3 * kLayers}}},
+           {"blockwise", {{kBlock128, 2 * kLayers}, {kVector128, kLayers}}},
+           {"mxfp8", {{kVector32, 3 * kLayers}}}}) {
+    CAPTURE(recipe);
+    CHECK((CountProducts(Fp8Options("even", folder, {{"recipe", recipe}})) ==
+           std::pair(expected, 0)));
+  }
+  const json mixed = json::parse(R"({"fast_accumulation": true, "layers": [
+      {"match": "layers\\.0\\.", "precision": "bf16"}, {"match": "k_proj", "recipe": "rowwise"}]})");
+  CHECK((CountProducts(Fp8Options("even", folder, mixed)) ==
+         std::pair(Counts{{kTensor, 18}, {kRow, 3}}, 7)));
+}
+
+// The tolerances are those of delayed scaling in parity_test.cc.
+TEST_CASE("Every recipe, and a mix of them, stays near PyTorch's FP32 and reports every slot") {
+  const TempFolder folder;
+  const json config = GENERATE(from_range(Fp8Configs()));
+  CAPTURE(config.dump());
+  train::Options options = Fp8Options("even", folder, config);
+  options.steps = 3;
+  options.fp8_stats = true;
+  const Run run(options);
+  std::vector<json> expected = FixtureSteps("even");
+  expected.resize(options.steps);
+  ExpectSameCurve(run.Lines(), expected, 2e-2, 2e-1);
+  const std::vector<json> slots = run.Lines("fp8.jsonl");
+  CHECK(slots.size() == 3 * 3 * (config.contains("layers") ? 13 : 14));
+  CHECK(std::ranges::all_of(slots, [](const json& slot) {
+    return slot["amax"] > 0 && slot[slot["scale"].is_null() ? "scale_min" : "scale"] > 1;
+  }));
+}
+
+// A power of two leaves the significand alone, so blocks matter only to what underflows.
+TEST_CASE("With powers of two and E4M3, all recipes agree on a step") {
+  const TempFolder folder;
+  const auto first_step = [&](std::string_view recipe, bool power_of_two) {
+    train::Options options = Fp8Options(
+        "even", folder, {{"recipe", recipe}, {"format", "e4m3"}, {"power_of_two", power_of_two}});
+    options.steps = 1;
+    return Run(options).Lines();
+  };
+  const std::vector<json> expected = first_step("current", true);
+  for (const std::string_view recipe : {"rowwise", "blockwise", "mxfp8"}) {
+    ExpectSameCurve(first_step(recipe, true), expected, 1e-3, 2e-2);
+  }
+  CHECK_THROWS(ExpectSameCurve(first_step("current", false), expected, 1e-3, 2e-2));
+}
+
+TEST_CASE("Under a mix of recipes too, only the first step allocates") {
+  const TempFolder folder;
+  train::Options options = Fp8Options("even", folder, Fp8Configs().back());
+  options.global_batch = 3;
+  options.seq_len = 13;
+  const train::Job job = Must(train::Job::Load(options));
+  OnRanks(2, [&](Rank& rank) {
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    Must(trainer->Step(0));
+    const int64_t allocations = rank.device().memory_stats().allocations;
+    Must(trainer->Step(1));
+    Expect(rank.device().memory_stats().allocations == allocations);
+  });
+}
+
+}  // namespace
+}  // namespace shard8::testing

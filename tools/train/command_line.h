@@ -1,0 +1,16 @@
+#ifndef SHARD8_TOOLS_TRAIN_COMMAND_LINE_H_
+#define SHARD8_TOOLS_TRAIN_COMMAND_LINE_H_
+
+#include <memory>
+
+#include "fp8/recipe.h"
+
+namespace shard8::train {
+
+// The whole training binary, with all its flags, for a `main` to return. See
+// `Options::custom_recipe`.
+int Main(int argc, char** argv, std::shared_ptr<const fp8::CustomRecipe> custom_recipe = nullptr);
+
+}  // namespace shard8::train
+
+#endif  // SHARD8_TOOLS_TRAIN_COMMAND_LINE_H_
