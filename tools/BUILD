@@ -1,3 +1,8 @@
+exports_files([
+    "env",
+    "environments/compare.yml",
+])
+
 alias(
     name = "gpu_check",
     testonly = True,

@@ -1,0 +1,1 @@
+"""Compares the folders that //tools/train writes."""

@@ -1,0 +1,157 @@
+"""What a run was asked to do, as flat keys, and the few of them that tell runs apart."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from .records import CompareError
+
+Settings = dict[str, object]
+
+MAX_SETTINGS = 1024
+_MAX_DEPTH = 8
+_ROLES = ("input", "weight", "grad_output")
+_RESOLVED_BY_FP8 = ("fp8_recipe", "fp8_history", "fp8_margin", "fp8_config")
+_IGNORED = ("out", "fp8_stats", *_RESOLVED_BY_FP8)
+
+
+@dataclass
+class Data:
+    hash: str
+
+
+@dataclass
+class RunRecord:
+    """The parts of run.json that a comparison uses."""
+
+    options: dict[str, object]
+    model: dict[str, object] = field(default_factory=dict)
+    data: Data | None = None
+    val_data: Data | None = None
+    fp8: dict[str, object] | None | msgspec.UnsetType = msgspec.UNSET
+
+
+def _flatten(path: str, key: str, value: object, into: Settings, depth: int = 0) -> None:
+    _check_depth(path, value, depth)
+    if isinstance(value, dict):
+        for name, part in value.items():
+            _flatten(path, f"{key}.{name}" if key else name, part, into, depth + 1)
+        return
+    # Then 1 and 1.0 have the same `identity`.
+    into[key] = int(value) if isinstance(value, float) and _is_count(value) else value
+    if len(into) > MAX_SETTINGS:
+        raise CompareError(f"{path} has more than {MAX_SETTINGS} settings")
+
+
+def _is_count(value: float) -> bool:
+    return value.is_integer() and abs(value) < 2**53
+
+
+def _check_depth(path: str, value: object, depth: int) -> None:
+    if depth > _MAX_DEPTH:
+        raise CompareError(f"{path} has a setting nested more than {_MAX_DEPTH} deep")
+    if isinstance(value, dict | list):
+        for part in value.values() if isinstance(value, dict) else value:
+            _check_depth(path, part, depth + 1)
+
+
+def _recipe(record: RunRecord) -> dict[str, object]:
+    if record.fp8 is not msgspec.UNSET:
+        return record.fp8 or {}
+    # Without the resolved recipe, only the options tell FP8 runs apart.
+    options = record.options
+    if options.get("precision") != "fp8":
+        return {}
+    role = {key: options[f"fp8_{key}"] for key in ("history", "margin") if f"fp8_{key}" in options}
+    return {"recipe": options.get("fp8_recipe", "delayed"), **dict.fromkeys(_ROLES, role)}
+
+
+def from_record(path: str, record: RunRecord) -> Settings:
+    """Options, then `fp8.*` and `model.*`. `data` and `val_data` are hashes, not paths."""
+    for key in ("seed", "steps"):
+        if type(record.options.get(key, 0)) is not int:
+            raise CompareError(f"{path}: options.{key} is not an integer")
+    settings: Settings = {}
+    _flatten(path, "", {k: v for k, v in record.options.items() if k not in _IGNORED}, settings)
+    settings["data"] = record.data.hash if record.data else None
+    settings["val_data"] = record.val_data.hash if record.val_data else None
+    _flatten(path, "fp8", _recipe(record), settings)
+    _flatten(path, "model", record.model, settings)
+    return settings
+
+
+def identity(value: object) -> str:
+    return json.dumps(value, sort_keys=True)
+
+
+def _keys(runs: Sequence[Mapping[str, object]]) -> list[str]:
+    return list(dict.fromkeys(key for run in runs for key in run))
+
+
+def _varies(key: str, runs: Sequence[Settings]) -> bool:
+    """Whether the runs that have the setting disagree."""
+    return len({identity(run[key]) for run in runs if key in run}) > 1
+
+
+def common(runs: Sequence[Settings]) -> Settings:
+    """The settings that every run has, with the same value."""
+    return {
+        key: value
+        for key, value in runs[0].items()
+        if all(key in run for run in runs) and not _varies(key, runs)
+    }
+
+
+def _shortened(runs: Sequence[Settings]) -> list[Settings]:
+    """Merges precision and recipe into `recipe`, and an option that all roles share into one."""
+    short = []
+    for run in runs:
+        rest = dict(run)
+        recipe = rest.pop("fp8.recipe", rest.pop("precision", None))
+        custom = rest.pop("fp8.custom", None)
+        short.append({"recipe": f"{recipe}+{custom}" if custom else recipe, **rest})
+    prefix = f"fp8.{_ROLES[0]}."
+    for option in [key.removeprefix(prefix) for key in _keys(runs) if key.startswith(prefix)]:
+        keys = [f"fp8.{role}.{option}" for role in _ROLES]
+        if all(len({identity(run.get(key)) for key in keys}) == 1 for run in short):
+            for run in short:
+                for key in keys:
+                    if key in run:
+                        run[f"fp8.{option}"] = run.pop(key)
+    return short
+
+
+def _follows(key: str, leader: str, runs: Sequence[Settings]) -> bool:
+    """Whether runs with the same `leader` always agree on `key`."""
+    seen: dict[str, str] = {}
+    return all(
+        seen.setdefault(identity(run.get(leader)), identity(run[key])) == identity(run[key])
+        for run in runs
+        if key in run
+    )
+
+
+@dataclass
+class Columns:
+    keys: list[str]
+    values: list[Settings]  # For each run. It may lack some of `keys`.
+    by_recipe: dict[str, Settings]  # What differs, but only from one recipe to another.
+
+
+def columns(runs: Sequence[Settings]) -> Columns:
+    """The settings worth a column. `steps` is not among them: tables show how far a run got."""
+    short = _shortened(runs)
+    result = Columns([], short, {})
+    for key in _keys(short):
+        if key == "steps" or not _varies(key, short):
+            continue
+        if key.startswith("fp8.") and _follows(key, "recipe", short):
+            for run in short:
+                if key in run:
+                    result.by_recipe.setdefault(str(run["recipe"]), {})[key] = run[key]
+        elif not (key.startswith("model.") and _follows(key, "model", short)):
+            result.keys.append(key)
+    result.keys.sort(key=lambda key: key == "seed")
+    return result
