@@ -11,7 +11,7 @@ from .runs import MAX_STEP_NUMBER
 
 MAX_TENSORS = 8192
 MAX_NAME_LENGTH = 256
-MAX_BUCKETS = 512
+MAX_BUCKETS = 384  # Fewer than a heat map has pixels, so that no bucket goes undrawn.
 
 _FP8_MAX = {"e4m3": 448.0, "e5m2": 57344.0}
 _NONE = -1.0  # Loses to every real value in a maximum.
@@ -55,6 +55,8 @@ class Tensor:
         limit = _FP8_MAX[line.format] / scale if scale else _NONE
         if amax is None:
             self.not_finite.add(bucket)
+            if self.amax[bucket] < 0:
+                self.limit[bucket] = limit
         else:
             if amax > self.amax[bucket]:
                 self.amax[bucket] = amax

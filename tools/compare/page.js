@@ -157,7 +157,8 @@ function drawHeat() {
     type: "heatmap", xaxis, coloraxis: "coloraxis", hoverongaps: false,
     // One more than there are cells, so these are their edges.
     x: [0.5, ...spans.map(([, last]) => last + 0.5)],
-    y: tensors.map((tensor) => tensor.label),
+    // The space also keeps plotly from dropping a row named, say, "constructor".
+    y: tensors.map((tensor) => `${tensor.label}&nbsp;`),
     z: tensors.map((tensor) => tensor[key].map(logShare)),
     customdata: tensors.map((tensor) => tensor[key]),
     text: tensors.map(() => steps),
@@ -170,8 +171,10 @@ function drawHeat() {
   const axis = {title: {text: "step"}, showgrid: false, zeroline: false};
   const edge = 0.5 / -ZERO_SHARE;
   draw("heat", [map("saturated", "x"), map("underflowed", "x2")], {
-    height: Math.min(Math.max(110 + 13 * tensors.length, 300), 1250),
+    // Room for every name while that fits on about a screen, and always a pixel for every row.
+    height: 110 + Math.max(190, Math.min(13 * tensors.length, 1140), tensors.length),
     margin: {t: 50, r: 20, b: 45, l: 70},
+    minreducedwidth: 800,  // A long name is cut off before it squeezes the maps.
     annotations: [title("Saturated", 0.24), title("Underflowed", 0.76)],
     xaxis: {...axis, domain: [0, 0.485]},
     xaxis2: {...axis, domain: [0.515, 1], matches: "x"},

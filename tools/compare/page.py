@@ -63,7 +63,7 @@ def _unwritable(path: str, error: OSError) -> CompareError:
 def check_destination(path: str) -> None:
     """Refuses to replace anything but an earlier page."""
     try:
-        os.stat(os.path.dirname(os.path.realpath(path)))
+        os.stat(os.path.dirname(path) or os.curdir)
         if not os.path.exists(path):
             return
         if os.path.isfile(path):
