@@ -1,0 +1,16 @@
+[sh_test(
+    name = test.removesuffix(".py"),
+    size = "small",
+    srcs = ["run_test.sh"],
+    args = [
+        "$(rootpath @shard8_compare//:prefix)",
+        "$(rootpath //tools/compare)",
+        "$(rootpath %s)" % test,
+    ],
+    data = [
+        test,
+        "harness.py",
+        "//tools/compare",
+        "@shard8_compare//:prefix",
+    ],
+) for test in glob(["*_test.py"])]
