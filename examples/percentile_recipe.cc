@@ -20,8 +20,7 @@ class Percentile final : public shard8::fp8::CustomRecipe {
   std::string name() const override { return "90th percentile of 64"; }
 
   // The runtime keeps one `amaxes` for each tensor, and saves it with the scaler's state.
-  float NextScale(const shard8::fp8::SlotReport& latest,
-                  std::vector<double>& amaxes) const override {
+  float NextScale(const Observation& latest, std::vector<double>& amaxes) const override {
     amaxes.push_back(latest.amax);
     if (amaxes.size() > 64) amaxes.erase(amaxes.begin());
     std::vector<double> sorted = amaxes;

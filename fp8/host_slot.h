@@ -10,14 +10,19 @@ namespace shard8::fp8 {
 
 // What the host knows of a slot.
 struct Scaler::HostSlot {
+  float FirstScale() const {
+    return recipe->scaling == Scaling::kDelayed && recipe->options(slot.role).start_at_one ? 1 : 0;
+  }
+
   Slot slot;
   const Recipe* recipe = nullptr;
   SlotRule rule;
   // Under a custom recipe this is the scale, and kernels get it by value. Otherwise it copies the
   // device's, and may lag behind it, which is only slower.
   float scale = 0;
+  float custom_scale = 0;  // Zero before the recipe's first answer.
   std::vector<double> custom_state;
-  bool updated = false;  // Since the last `FinishUpdate`.
+  int64_t unread_step = 0;  // Of an update that `FinishUpdate` has yet to see.
 };
 
 }  // namespace shard8::fp8

@@ -26,11 +26,11 @@ absl::Status CheckRole(const Recipe& recipe, Role role) {
 
 const ScaleOptions& Recipe::options(Role role) const {
   if (role == Role::kInput) return input;
-  return role == Role::kWeight ? weight : gradient;
+  return role == Role::kWeight ? weight : grad_output;
 }
 
 DType Recipe::format(Role role) const {
-  if (role != Role::kGradient) return DType::kE4M3;
+  if (role != Role::kGradOutput) return DType::kE4M3;
   return gradient_format.value_or(scale_mode(role) == ScaleMode::kTensor ? DType::kE5M2
                                                                          : DType::kE4M3);
 }
@@ -61,7 +61,7 @@ int Recipe::history(Role role) const {
 
 absl::Status CheckRecipe(const Recipe& recipe, const Device* device) {
   for (const Role role : kRoles) ABSL_RETURN_IF_ERROR(CheckRole(recipe, role));
-  if (!IsFp8(recipe.format(Role::kGradient))) {
+  if (!IsFp8(recipe.format(Role::kGradOutput))) {
     return absl::InvalidArgumentError("the FP8 gradient format must be e5m2 or e4m3");
   }
   if (recipe.fast_accumulation && recipe.scaling == Scaling::kBlockwise) {

@@ -57,21 +57,36 @@ struct ScaleOptions {
 // get the same answer: keep what changes in `state`.
 class CustomRecipe {
  public:
+  // What a slot saw on all ranks in one update.
+  struct Observation {
+    std::string_view product;  // Its name.
+    Role role = Role::kInput;
+    DType format = DType::kE4M3;
+    int64_t step = 0;      // From 1.
+    float amax = 0;        // Finite, and above zero.
+    float scale = 0;       // The latest answer for this slot, or zero before the first.
+    double saturated = 0;  // Shares of elements, if `needs_statistics`.
+    double underflowed = 0;
+  };
+
   virtual ~CustomRecipe() = default;
 
-  // For the records of a run.
+  // For records, and to tell whose state a checkpoint holds.
   virtual std::string name() const = 0;
 
-  // Called for each slot and update that has a finite amax above zero, and returns a positive
-  // normal float. `state` is that slot's own, starts empty, and is part of `Scaler::SaveState`.
-  virtual float NextScale(const SlotReport& latest, std::vector<double>& state) const = 0;
+  // Counting costs some time in each cast, and an all-reduce in each update.
+  virtual bool needs_statistics() const { return false; }
+
+  // Returns a positive normal float. `state` is the slot's own, starts empty, and is part of
+  // `Scaler::SaveState`.
+  virtual float NextScale(const Observation& latest, std::vector<double>& state) const = 0;
 };
 
 struct Recipe {
   Scaling scaling = Scaling::kDelayed;
   ScaleOptions input;
   ScaleOptions weight;
-  ScaleOptions gradient;
+  ScaleOptions grad_output;
   // Inputs and weights are E4M3. Gradients are by default E5M2 where a tensor has one scale, and
   // else E4M3.
   std::optional<DType> gradient_format;

@@ -1,6 +1,7 @@
 #include "fp8/scaler.h"
 
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -21,7 +22,12 @@ absl::Status Check(absl::Span<const Product> products, const Device& device) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "a scaler takes from 1 to %d products, not %d", kMaxProducts, products.size()));
   }
+  std::set<std::string_view> names;
   for (const Product& product : products) {
+    if (!names.insert(product.name).second) {
+      return absl::InvalidArgumentError(
+          absl::StrFormat("two FP8 products are named \"%s\"", product.name));
+    }
     const absl::Status status = CheckRecipe(product.recipe, &device);
     if (status.ok()) continue;
     return {status.code(), absl::StrFormat("\"%s\": %s", product.name, status.message())};
@@ -65,11 +71,11 @@ Scaler::Scaler(const Kernels& kernels, absl::Span<const Product> products,
   for (const Role role : kRoles) {
     for (int product = 0; product < product_count(); ++product) {
       const Recipe& recipe = products_[product].recipe;
-      const bool at_one = recipe.scaling == Scaling::kDelayed && recipe.options(role).start_at_one;
-      slots_.push_back({.slot = {ProductId(product), role},
-                        .recipe = &recipe,
-                        .rule = {RuleOf(recipe, role), offset, recipe.history(role)},
-                        .scale = at_one ? 1.0F : 0.0F});
+      HostSlot& slot =
+          slots_.emplace_back(Slot{ProductId(product), role}, &recipe,
+                              SlotRule{RuleOf(recipe, role), offset, recipe.history(role)});
+      slot.scale = slot.FirstScale();
+      if (recipe.custom != nullptr && recipe.custom->needs_statistics()) options_.statistics = true;
       offset += recipe.history(role);
     }
   }
@@ -150,7 +156,7 @@ CastArgs Scaler::ArgsFor(int index, View source, const Tensor& to, const uint32_
 }
 
 absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& to,
-                          int microbatch) {
+                          std::optional<int> microbatch) {
   ABSL_ASSIGN_OR_RETURN(const int index, IndexOf(slot));
   const Recipe& recipe = *slots_[index].recipe;
   if (to.bytes.dtype != recipe.format(slot.role) || to.scale_mode != recipe.scale_mode(slot.role)) {
@@ -160,8 +166,12 @@ absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& 
   }
   ABSL_RETURN_IF_ERROR(PrepareCast(stream, source, to));
   CastArgs args = ArgsFor(index, source, to, &to.state->amax);
-  if (slot.role == Role::kGradient && recipe.stochastic_rounding) {
-    args.dither = DitherFor(options_.seed, steps_, microbatch, index);
+  if (slot.role == Role::kGradOutput && recipe.stochastic_rounding) {
+    if (!microbatch.has_value()) {
+      return absl::InvalidArgumentError(absl::StrFormat(
+          "%s is rounded stochastically, so its cast needs the microbatch", NameOf(index)));
+    }
+    args.dither = DitherFor(options_.seed, steps_, *microbatch, index);
   }
   if (to.scale_mode != ScaleMode::kTensor) return CastByBlocks(kernels_, stream, args);
   ABSL_RETURN_IF_ERROR(NeedsAmax(index) ? kernels_.Amax(stream, source, &to.state->amax)
@@ -186,7 +196,7 @@ absl::Status Scaler::Update(Stream& stream, comm::Communicator& ranks, Half half
   const auto part = [&](View all, int64_t words) {
     return all.Slice(first * words, count * words);
   };
-  for (HostSlot& slot : absl::MakeSpan(slots_).subspan(first, count)) slot.updated = true;
+  for (HostSlot& slot : absl::MakeSpan(slots_).subspan(first, count)) slot.unread_step = steps_ + 1;
   if (half != Half::kForward) ++steps_;
 
   ABSL_ASSIGN_OR_RETURN(
@@ -221,8 +231,31 @@ SlotReport Scaler::ReportOf(int index) const {
           .scale_min = record.scale_max == 0 ? 0 : FromBits(~record.inverted_scale_min),
           .scale_max = FromBits(record.scale_max),
           .saturated = Share(counts.saturated, counts.elements),
-          .underflowed = Share(counts.underflowed, counts.elements),
-          .next_scale = slot.scale};
+          .underflowed = Share(counts.underflowed, counts.elements)};
+}
+
+absl::Status Scaler::AskCustomRecipe(int index, int64_t step, const SlotReport& report) {
+  HostSlot& slot = slots_[index];
+  const CustomRecipe& custom = *slot.recipe->custom;
+  // Counts that only a log asked for must not change the run.
+  const bool counts = custom.needs_statistics();
+  const float scale = custom.NextScale({.product = products_[slot.slot.product.value()].name,
+                                        .role = slot.slot.role,
+                                        .format = report.format,
+                                        .step = step,
+                                        .amax = report.amax,
+                                        .scale = slot.custom_scale,
+                                        .saturated = counts ? report.saturated : 0,
+                                        .underflowed = counts ? report.underflowed : 0},
+                                       slot.custom_state);
+  if (!IsScale(scale)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the recipe \"%s\" gave %s a scale of %g for an amax of %g; it must be a positive normal "
+        "float",
+        custom.name(), NameOf(index), scale, report.amax));
+  }
+  slot.scale = slot.custom_scale = scale;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::vector<SlotReport>> Scaler::FinishUpdate() {
@@ -230,19 +263,15 @@ absl::StatusOr<std::vector<SlotReport>> Scaler::FinishUpdate() {
   reports.reserve(slots_.size());
   for (int index = 0; index < std::ssize(slots_); ++index) {
     HostSlot& slot = slots_[index];
-    const CustomRecipe* custom = slot.recipe->custom.get();
-    if (custom == nullptr) slot.scale = host_scales_.as<const float>()[index];
+    const bool custom = slot.recipe->custom != nullptr;
     SlotReport& report = reports.emplace_back(ReportOf(index));
-    const bool updated = std::exchange(slot.updated, false);
-    if (custom == nullptr || !updated || !report.ran || !IsUsable(ToBits(report.amax))) continue;
-    const float scale = custom->NextScale(report, slot.custom_state);
-    if (!IsScale(scale)) {
-      return absl::InvalidArgumentError(absl::StrFormat(
-          "the recipe \"%s\" gave %s a scale of %g for an amax of %g; it must be a positive normal "
-          "float",
-          custom->name(), NameOf(index), scale, report.amax));
+    const int64_t step = std::exchange(slot.unread_step, 0);
+    if (!custom) {
+      slot.scale = host_scales_.as<const float>()[index];
+    } else if (step > 0 && report.ran && IsUsable(ToBits(report.amax))) {
+      ABSL_RETURN_IF_ERROR(AskCustomRecipe(index, step, report));
     }
-    report.next_scale = slot.scale = scale;
+    report.next_scale = slot.scale;
   }
   return reports;
 }

@@ -1,8 +1,11 @@
 #ifndef SHARD8_FP8_SCALER_H_
 #define SHARD8_FP8_SCALER_H_
 
+#include <array>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,7 +24,7 @@ class Kernels;
 struct CastArgs;
 
 struct Product {
-  std::string name;  // For errors and records.
+  std::string name;  // Unique in its scaler.
   Recipe recipe;
 };
 
@@ -37,16 +40,18 @@ enum class Half : uint8_t { kBoth, kForward, kBackward };
 
 struct SlotState {
   std::vector<float> history;  // Amaxes, the oldest first.
-  float scale = 0;             // As `SlotReport::next_scale`.
-  std::vector<double> custom;  // See `CustomRecipe::NextScale`.
+  // A custom recipe's name, latest answer and state.
+  std::string custom_name;
+  float custom_scale = 0;
+  std::vector<double> custom_state;
 
   friend bool operator==(const SlotState&, const SlotState&) = default;
 };
 
 // All that a scaler carries from one step to the next. It is the same on all ranks.
 struct ScalerState {
-  int64_t steps = 0;             // Updates of the backward half.
-  std::vector<SlotState> slots;  // By role, then by product.
+  int64_t steps = 0;  // Updates of the backward half.
+  std::map<std::string, std::array<SlotState, kRoles.size()>> products;  // By name, then by role.
 
   friend bool operator==(const ScalerState&, const ScalerState&) = default;
 };
@@ -67,8 +72,10 @@ class Scaler {
 
   // Casts `source`, FP32 or BF16, to a tensor with the slot's format and scale mode. It records
   // nothing, so it also serves evaluation and recomputation. Stochastic rounding depends only on
-  // the seed, the step, `microbatch`, the slot and the element.
-  absl::Status Cast(Stream& stream, Slot slot, View source, const Tensor& to, int microbatch = 0);
+  // the seed, the step, `microbatch`, the slot and the element, and is an error without a
+  // `microbatch`.
+  absl::Status Cast(Stream& stream, Slot slot, View source, const Tensor& to,
+                    std::optional<int> microbatch = {});
 
   // Counts a cast tensor in the slot's next update. Call it from the backward pass, so that a
   // forward whose output is dropped leaves no trace. A weight counts only if its input does.
@@ -87,8 +94,9 @@ class Scaler {
   // them a pass over the data and the weights an all-reduce. Reports are by role, then by product.
   absl::StatusOr<std::vector<SlotReport>> FinishUpdate();
 
-  // For checkpoints, between steps. They wait for the stream. A state loads into any scaler with as
-  // many products, and each slot takes the parts that its recipe has room for.
+  // For checkpoints, between steps. They wait for the stream. Recipes may have changed: a slot
+  // takes the newest amaxes that its history has room for, or the state of the same custom recipe,
+  // and otherwise starts afresh, as does a product that the state does not name.
   absl::StatusOr<ScalerState> SaveState(Stream& stream) const;
   absl::Status LoadState(Stream& stream, const ScalerState& state);
 
@@ -107,10 +115,11 @@ class Scaler {
   CastArgs ArgsFor(int index, View source, const Tensor& to, const uint32_t* amax) const;
   absl::Status RecordRange(Stream& stream, int first, int count, const TensorState* states);
   SlotReport ReportOf(int index) const;
+  absl::Status AskCustomRecipe(int index, int64_t step, const SlotReport& report);
 
   const Kernels& kernels_;
   const std::vector<Product> products_;
-  const ScalerOptions options_;
+  ScalerOptions options_;
   std::vector<HostSlot> slots_;
   int64_t steps_ = 0;
 

@@ -1,7 +1,6 @@
 // Saving and loading a scaler's state.
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -13,8 +12,18 @@ namespace shard8::fp8 {
 namespace {
 
 bool IsValid(const SlotState& state) {
-  return (state.scale == 0 || IsScale(state.scale)) &&
+  return (state.custom_scale == 0 || IsScale(state.custom_scale)) &&
          std::ranges::all_of(state.history, [](float amax) { return IsUsable(ToBits(amax)); });
+}
+
+absl::Status Check(const ScalerState& state) {
+  if (state.steps < 0) return absl::InvalidArgumentError("the FP8 state's step is negative");
+  for (const auto& [name, slots] : state.products) {
+    if (std::ranges::all_of(slots, IsValid)) continue;
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the FP8 state of \"%s\" has a scale or an amax that is not positive and finite", name));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -22,16 +31,16 @@ bool IsValid(const SlotState& state) {
 absl::StatusOr<ScalerState> Scaler::SaveState(Stream& stream) const {
   std::vector<float> history(history_.count);
   std::vector<uint32_t> cursors(cursors_.count);
-  std::vector<float> scales(scales_.count);
   ABSL_RETURN_IF_ERROR(stream.Download(history_, history.data()));
   ABSL_RETURN_IF_ERROR(stream.Download(cursors_, cursors.data()));
-  ABSL_RETURN_IF_ERROR(stream.Download(scales_, scales.data()));
   ScalerState state = {.steps = steps_};
   for (size_t index = 0; index < slots_.size(); ++index) {
     const HostSlot& slot = slots_[index];
-    SlotState& saved = state.slots.emplace_back();
-    saved.scale = slot.recipe->custom != nullptr ? slot.scale : scales[index];
-    saved.custom = slot.custom_state;
+    SlotState& saved =
+        state.products[products_[slot.slot.product.value()].name][static_cast<int>(slot.slot.role)];
+    if (const auto& custom = slot.recipe->custom) {
+      saved = {{}, custom->name(), slot.custom_scale, slot.custom_state};
+    }
     for (int64_t age = 0; age < slot.rule.length; ++age) {
       const float amax = history[slot.rule.offset + (cursors[index] + age) % slot.rule.length];
       if (amax != 0) saved.history.push_back(amax);
@@ -41,32 +50,30 @@ absl::StatusOr<ScalerState> Scaler::SaveState(Stream& stream) const {
 }
 
 absl::Status Scaler::LoadState(Stream& stream, const ScalerState& state) {
-  if (state.slots.size() != slots_.size() || state.steps < 0) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("an FP8 state of %d slots at step %d does not fit a scaler with %d",
-                        state.slots.size(), state.steps, slots_.size()));
-  }
-  if (const auto bad = std::ranges::find_if_not(state.slots, IsValid); bad != state.slots.end()) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("the state of %s has a scale or an amax that is not positive and finite",
-                        NameOf(static_cast<int>(bad - state.slots.begin()))));
-  }
+  ABSL_RETURN_IF_ERROR(Check(state));
+  const SlotState fresh;
   std::vector<float> history(history_.count);
   std::vector<uint32_t> cursors(cursors_.count);
   std::vector<float> scales(scales_.count);
   for (size_t index = 0; index < slots_.size(); ++index) {
     HostSlot& slot = slots_[index];
-    const SlotState& saved = state.slots[index];
-    slot.updated = false;
-    if (slot.recipe->scaling != Scaling::kDelayed) continue;
-    scales[index] = slot.scale = saved.scale;
-    if (slot.recipe->custom != nullptr) {
-      slot.custom_state = saved.custom;
-      continue;
+    const auto found = state.products.find(products_[slot.slot.product.value()].name);
+    const SlotState& saved =
+        found == state.products.end() ? fresh : found->second[static_cast<int>(slot.slot.role)];
+    const bool same_custom =
+        slot.recipe->custom && slot.recipe->custom->name() == saved.custom_name;
+    slot.unread_step = 0;
+    slot.custom_scale = (same_custom ? saved : fresh).custom_scale;
+    slot.custom_state = (same_custom ? saved : fresh).custom_state;
+    slot.scale = slot.custom_scale > 0 ? slot.custom_scale : slot.FirstScale();
+    if (const auto kept = absl::MakeSpan(saved.history)
+                              .last(std::min<size_t>(saved.history.size(), slot.rule.length));
+        !kept.empty()) {
+      std::ranges::copy(kept, history.begin() + slot.rule.offset);
+      cursors[index] = kept.size() % slot.rule.length;
+      slot.scale = slot.rule.scale.For(ToBits(std::ranges::max(kept)));
     }
-    const int64_t kept = std::min<int64_t>(std::ssize(saved.history), slot.rule.length);
-    std::copy(saved.history.end() - kept, saved.history.end(), history.begin() + slot.rule.offset);
-    cursors[index] = kept % slot.rule.length;
+    scales[index] = slot.scale;
   }
   steps_ = state.steps;
   ABSL_RETURN_IF_ERROR(stream.Upload(history.data(), history_));

@@ -13,8 +13,8 @@ namespace shard8::fp8 {
 // A linear layer that runs in FP8, from 0.
 using ProductId = Id<struct ProductTag>;
 
-enum class Role : uint8_t { kInput, kWeight, kGradient };
-inline constexpr std::array kRoles = {Role::kInput, Role::kWeight, Role::kGradient};
+enum class Role : uint8_t { kInput, kWeight, kGradOutput };
+inline constexpr std::array kRoles = {Role::kInput, Role::kWeight, Role::kGradOutput};
 
 constexpr std::string_view Name(Role role) {
   if (role == Role::kInput) return "input";

@@ -17,7 +17,7 @@ struct alignas(16) TensorState {
   float inverse_scale;  // Under `ScaleMode::kTensor`, a byte's value times this is the element.
   float scale;
   uint32_t amax;  // The bits of the source's largest magnitude, which order NaN above infinity.
-  // The rest is for `SlotReport`.
+  // The rest is the scaler's own, and may change. `SlotReport` gives what it means.
   uint32_t scale_max;           // Bits.
   uint32_t inverted_scale_min;  // Complemented bits.
   uint64_t elements;            // Twice over, if each orientation is cast from the source.

@@ -60,7 +60,7 @@ absl::Status WideBackward(Stream& stream, const Matrix& x, View weight,
 absl::Status Fp8Backward(Stream& stream, const fp8::Tensor& x, const fsdp::Fp8Weight& weight,
                          const fp8::Tensor& room, const BackwardViews& views) {
   fp8::Scaler& scaler = *weight.scaler;
-  const fp8::Slot slot = {weight.product, Role::kGradient};
+  const fp8::Slot slot = {weight.product, Role::kGradOutput};
   fp8::Tensor dy = Shaped(room, weight, slot.role, x.rows);
   if (views.dw.view.empty()) dy.transposed = {};
   ABSL_RETURN_IF_ERROR(
@@ -82,7 +82,7 @@ fp8::Tensor NewPassingCast(absl::Span<const fsdp::UnitSpec> units, int64_t token
   for (const fsdp::UnitSpec& unit : units) {
     for (const fsdp::ParamSpec& param : unit.params) {
       if (!IsFp8(param.dtype)) continue;
-      for (const Role role : {Role::kInput, Role::kGradient}) {
+      for (const Role role : {Role::kInput, Role::kGradOutput}) {
         const fp8::Tensor shape = ShapeOf(param, role, tokens);
         bytes = std::max(bytes, shape.padded_rows() * shape.cols);
         scale_bytes = std::max(

@@ -42,9 +42,9 @@ TEST_CASE("Stochastic rounding and statistics are the same on both back ends, in
   Bench cpu(*cpu_device);
   fp8::Recipe recipe = RecipeOn(gpu.device(), GENERATE(from_range(kScalings)));
   recipe.stochastic_rounding = true;
-  recipe.gradient.margin = recipe.weight.margin = -1;
-  for (const auto& [role, cols] : {std::pair(fp8::Role::kGradient, 304),
-                                   {fp8::Role::kGradient, 131},
+  recipe.grad_output.margin = recipe.weight.margin = -1;
+  for (const auto& [role, cols] : {std::pair(fp8::Role::kGradOutput, 304),
+                                   {fp8::Role::kGradOutput, 131},
                                    {fp8::Role::kWeight, 304}}) {
     const auto cast = [&](Bench& bench) {
       Lab lab(bench, recipe, {.statistics = true, .seed = 5});

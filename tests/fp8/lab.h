@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "fp8/scaler.h"
@@ -24,7 +25,7 @@ inline fp8::Recipe RecipeOn(const Device& device, fp8::Scaling scaling) {
 
 // Delayed scaling with the same options for all roles.
 inline fp8::Recipe Delayed(const fp8::ScaleOptions& options) {
-  return {.input = options, .weight = options, .gradient = options};
+  return {.input = options, .weight = options, .grad_output = options};
 }
 
 // A scaler with two products.
@@ -39,7 +40,7 @@ class Lab {
   fp8::Scaler& scaler() { return *scaler_; }
 
   fp8::Tensor CastMatrix(View source, int64_t rows, fp8::Role role, int product = 0,
-                         int microbatch = 0) {
+                         std::optional<int> microbatch = 0) {
     buffers_.push_back(
         Must(fp8::TensorBuffer::Create(bench_.device(), recipe_.format(role), rows,
                                        source.count / rows, recipe_.scale_mode(role))));

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
 #include "tests/fp8/lab.h"
@@ -24,7 +25,7 @@ TEST_CASE("Each role follows its own options") {
   OnRanks(1, [](Rank& rank) {
     Lab lab(rank, {.input = {.margin = 1, .history = 2},
                    .weight = {.power_of_two = true},
-                   .gradient = {.most_recent = true},
+                   .grad_output = {.most_recent = true},
                    .gradient_format = DType::kE4M3});
     for (const float amax : {5.0F, 2.0F, 1.0F}) {
       for (const Role role : fp8::kRoles) lab.Record({amax}, role);
@@ -32,7 +33,7 @@ TEST_CASE("Each role follows its own options") {
     }
     Expect(lab.Report(Role::kInput).next_scale == 112);
     Expect(lab.Report(Role::kWeight).next_scale == 64);
-    Expect(lab.Report(Role::kGradient).next_scale == 448);
+    Expect(lab.Report(Role::kGradOutput).next_scale == 448);
   });
 }
 
@@ -40,13 +41,13 @@ TEST_CASE("Recipes without a history take a margin, either format and exact scal
   OnRanks(1, [](Rank& rank) {
     for (const Scaling scaling : absl::MakeSpan(kScalings).subspan(1)) {
       fp8::Recipe recipe = RecipeOn(rank.device(), scaling);
-      recipe.gradient = {.margin = 3, .power_of_two = scaling == Scaling::kMxfp8};
+      recipe.grad_output = {.margin = 3, .power_of_two = scaling == Scaling::kMxfp8};
       recipe.gradient_format = DType::kE5M2;
       Lab lab(rank, recipe);
-      lab.Record({1000}, Role::kGradient);
+      lab.Record({1000}, Role::kGradOutput);
       lab.Update(rank);
-      Expect(lab.Report(Role::kGradient).next_scale == 0);
-      ExpectEqual(Read(rank, lab.Cast({5}, Role::kGradient)).inverse_scales,
+      Expect(lab.Report(Role::kGradOutput).next_scale == 0);
+      ExpectEqual(Read(rank, lab.Cast({5}, Role::kGradOutput)).inverse_scales,
                   {scaling == Scaling::kMxfp8 ? 0x1p-10F : 1 / (7168 / 5.0F)});
     }
   });
@@ -73,7 +74,7 @@ TEST_CASE("Stochastic rounding picks a neighbour, without bias, in both orientat
   fp8::Recipe recipe = RecipeOn(bench.device(), scaling);
   recipe.stochastic_rounding = true;
   Lab lab(bench, recipe);
-  const DType format = recipe.format(Role::kGradient);
+  const DType format = recipe.format(Role::kGradOutput);
   const float max_value = fp8::MaxValue(format);
   constexpr int64_t kSide = 96;
   // Subnormal and normal codes. With the largest value on diagonals, every block's scale is 1.
@@ -84,8 +85,8 @@ TEST_CASE("Stochastic rounding picks a neighbour, without bias, in both orientat
     for (int64_t i = 0; i < kSide * kSide; ++i) {
       if ((i / kSide + i % kSide) % 32 == 0) values[i] = max_value * 0.999F;
     }
-    values[0] = recipe.power_of_two(Role::kGradient) ? values[0] : max_value;
-    const fp8::Tensor tensor = lab.CastMatrix(bench.Put(values), kSide, Role::kGradient, 0, code);
+    values[0] = recipe.power_of_two(Role::kGradOutput) ? values[0] : max_value;
+    const fp8::Tensor tensor = lab.CastMatrix(bench.Put(values), kSide, Role::kGradOutput, 0, code);
     const Floats cast = Read(bench, tensor).Values();
     const auto highs = static_cast<double>(std::ranges::count(cast, high));
     const double count = kSide * kSide * 31.0 / 32;
@@ -99,10 +100,10 @@ TEST_CASE("Stochastic rounding depends on the seed, step, microbatch and slot, a
   OnRanks(1, [](Rank& rank) {
     const View values = rank.Put(Random(256, 1));
     const auto bytes = [&](uint64_t seed, int step, int microbatch, int product,
-                           Role role = Role::kGradient) {
+                           Role role = Role::kGradOutput) {
       Lab lab(rank, {.scaling = Scaling::kCurrent, .stochastic_rounding = true}, {.seed = seed});
       for (int i = 0; i < step; ++i) lab.Update(rank);
-      lab.Cast({1}, Role::kGradient);
+      lab.Cast({1}, Role::kGradOutput);
       return rank.Get(lab.CastMatrix(values, 16, role, product, microbatch).bytes);
     };
     Expect(bytes(1, 2, 3, 1) == bytes(1, 2, 3, 1));
@@ -118,9 +119,9 @@ class Mean final : public fp8::CustomRecipe {
  public:
   explicit Mean(double target) : target_(target) {}
 
-  std::string name() const override { return "mean"; }
+  std::string name() const override { return absl::StrCat("mean to ", target_); }
 
-  float NextScale(const fp8::SlotReport& latest, std::vector<double>& amaxes) const override {
+  float NextScale(const Observation& latest, std::vector<double>& amaxes) const override {
     amaxes.push_back(latest.amax);
     return static_cast<float>(target_ * static_cast<double>(amaxes.size()) /
                               std::accumulate(amaxes.begin(), amaxes.end(), 0.0));
@@ -148,14 +149,46 @@ TEST_CASE("A custom recipe sees each usable amax of all ranks once, and sets the
   });
 }
 
+// Keeps what it is shown of the latest update.
+class Witness final : public fp8::CustomRecipe {
+ public:
+  explicit Witness(bool counts) : counts_(counts) {}
+
+  std::string name() const override { return "witness"; }
+  bool needs_statistics() const override { return counts_; }
+
+  float NextScale(const Observation& latest, std::vector<double>& state) const override {
+    Expect(latest.product == "b" && latest.role == Role::kGradOutput &&
+           latest.format == DType::kE5M2);
+    state = {static_cast<double>(latest.step), latest.scale, latest.saturated, latest.underflowed};
+    return 57344;
+  }
+
+ private:
+  bool counts_;
+};
+
+TEST_CASE("A custom recipe gets statistics if it asks for them, whatever is logged") {
+  const bool counts = GENERATE(false, true);
+  OnRanks(1, [&](Rank& rank) {
+    Lab lab(rank, {.custom = std::make_shared<Witness>(counts)}, {.statistics = !counts});
+    for (int step = 0; step < 2; ++step) {
+      lab.Record({2, 3, 1, 1e-20F}, Role::kGradOutput, 1);
+      lab.Update(rank);
+    }
+    Expect(Must(lab.scaler().SaveState(rank.stream())).products["b"][2].custom_state ==
+           std::vector<double>{2, 57344, counts ? 0.5 : 0, counts ? 0.25 : 0});
+  });
+}
+
 TEST_CASE("A custom recipe's bad scale is an error that names it") {
   const double target = GENERATE(0.0, -1.0, 1e-40, 1e40, double{NAN});
   OnRanks(1, [&](Rank& rank) {
     Lab lab(rank, {.custom = std::make_shared<Mean>(target)});
-    lab.Record({1}, Role::kGradient, 1);
+    lab.Record({1}, Role::kGradOutput, 1);
     Must(lab.scaler().Update(rank.stream(), rank.ranks()));
     Must(rank.ranks().Await(rank.stream()));
-    ExpectError(lab.scaler().FinishUpdate().status(), {"\"mean\"", "the grad_output of \"b\""});
+    ExpectError(lab.scaler().FinishUpdate().status(), {"\"mean to ", "the grad_output of \"b\""});
   });
 }
 
@@ -169,7 +202,7 @@ TEST_CASE("A scaler that loads a state goes on as the one that saved it") {
       for (const float amax : amaxes) {
         Floats values = Random(64, 1, 0.1F);
         values[0] = amax;
-        casts.push_back(Dequantized(rank, lab.Record(values, Role::kGradient)));
+        casts.push_back(Dequantized(rank, lab.Record(values, Role::kGradOutput)));
         lab.Update(rank);
       }
       return casts;
@@ -178,19 +211,33 @@ TEST_CASE("A scaler that loads a state goes on as the one that saved it") {
     run(original, {1, 9, 7, 5});
     fp8::ScalerState state = Must(original.scaler().SaveState(rank.stream()));
     Expect(state.steps == 4);
-    Expect(recipe.custom ? state.slots[4].custom == std::vector<double>{1, 9, 7, 5}
-                         : state.slots[4].history == Floats{9, 7, 5});
+    const fp8::SlotState& slot = state.products["a"][2];
+    Expect(recipe.custom ? slot.custom_state == std::vector<double>{1, 9, 7, 5}
+                         : slot.history == Floats{9, 7, 5});
     Must(resumed.scaler().LoadState(rank.stream(), state));
     Expect(run(resumed, {3, 2, 1, 1}) == run(original, {3, 2, 1, 1}));
-
-    Lab shorter(rank, Delayed({.history = 2}));
-    Must(shorter.scaler().LoadState(rank.stream(), state));
-    Expect(Must(shorter.scaler().SaveState(rank.stream())).slots[4].history ==
-           (recipe.custom ? Floats{} : Floats{7, 5}));
-    state.slots[4].scale = NAN;
-    ExpectError(resumed.scaler().LoadState(rank.stream(), state), {"grad_output of \"a\""});
-    ExpectError(resumed.scaler().LoadState(rank.stream(), {}), {"0 slots"});
   });
+}
+
+TEST_CASE("A state loads by name into other recipes, which take what still has a meaning") {
+  Bench bench;
+  fp8::ScalerState state;
+  state.products["b"][2] = {{9, 7, 5}, "mean to 1", 3, {1}};
+  state.products["absent"][2] = {{1}};
+  const auto scale_of = [&](const fp8::Recipe& recipe, int product) {
+    Lab lab(bench, recipe);
+    Must(lab.scaler().LoadState(bench.stream(), state));
+    return StateOf(bench, lab.Cast({2}, Role::kGradOutput, product)).scale;
+  };
+  const fp8::Recipe shorter = {.grad_output = {.margin = 1, .history = 2},
+                               .gradient_format = DType::kE4M3};
+  CHECK(scale_of(shorter, 1) == 32);
+  CHECK(scale_of(shorter, 0) == 112);
+  CHECK(scale_of({.scaling = Scaling::kCurrent}, 1) == 28672);
+  CHECK(scale_of({.custom = std::make_shared<Mean>(1)}, 1) == 3);
+  CHECK(scale_of({.custom = std::make_shared<Mean>(2)}, 1) == 28672);
+  state.products["b"][0].history = {NAN};
+  ExpectError(Lab(bench, {}).scaler().LoadState(bench.stream(), state), {"state of \"b\""});
 }
 
 TEST_CASE("Options that contradict their recipe are refused, as is a tensor of another mode") {
@@ -211,6 +258,11 @@ TEST_CASE("Options that contradict their recipe are refused, as is a tensor of a
   ExpectError(fp8::Transpose(bench.stream(), tensor), {"cast from the source"});
   tensor.block_scales = {};
   ExpectError(rowwise.scaler().Cast(bench.stream(), {}, one, tensor), {"too few scales"});
+  Lab random(bench, {.stochastic_rounding = true});
+  ExpectError(random.scaler().Cast(bench.stream(), {.role = Role::kGradOutput}, one,
+                                   random.Cast({1}, Role::kGradOutput)),
+              {"needs the microbatch"});
+  ExpectError(fp8::Scaler::Create(bench.stream(), {{"w"}, {"w"}}).status(), {"two FP8 products"});
 }
 
 }  // namespace

@@ -68,7 +68,7 @@ Quantized Quantize(const Floats& values, int64_t rows, Scaling scaling, Role rol
   const int64_t cols = std::ssize(values) / rows;
   const auto [height, width] = BlockOf(scaling, role, rows, cols);
   const bool e5m2 =
-      role == Role::kGradient && (scaling == Scaling::kDelayed || scaling == Scaling::kCurrent);
+      role == Role::kGradOutput && (scaling == Scaling::kDelayed || scaling == Scaling::kCurrent);
   const auto block = [&](size_t i) { return i / cols / height * cols + i % cols / width; };
   Floats amaxes(values.size());
   for (size_t i = 0; i < values.size(); ++i) {

@@ -30,7 +30,7 @@ TEST_CASE("Each recipe's bytes and scales equal the reference, also in partial b
   int turn = 0;
   for (const auto& [rows, cols] :
        {std::pair<int64_t, int64_t>(1, 1), {17, 5}, {33, 656}, {261, 139}, {128, 128}}) {
-    for (const Role role : {Role::kWeight, ++turn % 2 == 0 ? Role::kInput : Role::kGradient}) {
+    for (const Role role : {Role::kWeight, ++turn % 2 == 0 ? Role::kInput : Role::kGradOutput}) {
       const DType source = (turn + static_cast<int>(role)) % 2 == 0 ? DType::kF32 : DType::kBF16;
       CAPTURE(Name(scaling), rows, cols, Name(role), Name(source));
       const Floats values = Round(source, Uneven(rows, cols, turn));
@@ -92,7 +92,7 @@ TEST_CASE("A NaN at any place in a block reaches its bytes, every rank and no hi
       Expect(std::isnan(lab.Update(rank).amax));
       ExpectEqual(rank.Get(lab.scaler().non_finite()), {1});
     }
-    Expect(Must(lab.scaler().SaveState(rank.stream())).slots == clean.slots);
+    Expect(Must(lab.scaler().SaveState(rank.stream())).products == clean.products);
   });
 }
 
@@ -105,7 +105,7 @@ Products Multiply(Bench& bench, const fp8::Recipe& recipe, int64_t tokens, const
                   const Floats& w_values, const Floats& dy_values) {
   Lab lab(bench, recipe);
   const fp8::Tensor x = lab.CastMatrix(bench.Put(x_values), tokens, Role::kInput);
-  const fp8::Tensor dy = lab.CastMatrix(bench.Put(dy_values), tokens, Role::kGradient);
+  const fp8::Tensor dy = lab.CastMatrix(bench.Put(dy_values), tokens, Role::kGradOutput);
   const fp8::Tensor w = lab.CastMatrix(bench.Put(w_values), dy.cols, Role::kWeight);
   const View y = bench.New(DType::kF32, tokens * w.rows);
   const View dx = bench.Put(Floats(x_values.size()));
@@ -137,9 +137,9 @@ TEST_CASE("Each recipe's three products match scalar ones, natively and emulated
       const Products products = Multiply(bench, recipe, tokens, x, w, dy);
       expect(products.y, Quantize(x, tokens, scaling, Role::kInput),
              Quantize(w, out, scaling, Role::kWeight), in);
-      expect(products.dx, Quantize(dy, tokens, scaling, Role::kGradient),
+      expect(products.dx, Quantize(dy, tokens, scaling, Role::kGradOutput),
              QuantizeTransposed(w, out, scaling, Role::kWeight), out);
-      expect(products.dw, QuantizeTransposed(dy, tokens, scaling, Role::kGradient),
+      expect(products.dw, QuantizeTransposed(dy, tokens, scaling, Role::kGradOutput),
              QuantizeTransposed(x, tokens, scaling, Role::kInput), RoundUp(tokens, 16));
     }
   }

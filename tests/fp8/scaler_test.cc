@@ -38,15 +38,15 @@ TEST_CASE("With no history a tensor takes its own amax, or 1 if the recipe says 
   OnRanks(1, [](Rank& rank) {
     const Floats tiny = {1e-12F, -4e-12F};
     Lab own(rank, {});
-    ExpectClose(Dequantized(rank, own.Record(tiny, Role::kGradient)), tiny, 1e-6);
+    ExpectClose(Dequantized(rank, own.Record(tiny, Role::kGradOutput)), tiny, 1e-6);
     ExpectEqual(Dequantized(rank, own.Cast({0, 0})), {0, 0});
-    own.Record({7}, Role::kGradient);
+    own.Record({7}, Role::kGradOutput);
     own.Update(rank);
-    Expect(own.Report(Role::kGradient).scale_min == 8192);
-    Expect(own.Report(Role::kGradient).scale_max == 57344 / 4e-12F);
+    Expect(own.Report(Role::kGradOutput).scale_min == 8192);
+    Expect(own.Report(Role::kGradOutput).scale_max == 57344 / 4e-12F);
 
     Lab one(rank, Delayed({.start_at_one = true}));
-    ExpectEqual(Dequantized(rank, one.Cast(tiny, Role::kGradient)), {0, 0});
+    ExpectEqual(Dequantized(rank, one.Cast(tiny, Role::kGradOutput)), {0, 0});
   });
 }
 
@@ -95,12 +95,12 @@ TEST_CASE("The forward and backward halves update separately") {
   OnRanks(2, [](Rank& rank) {
     Lab lab(rank, {});
     lab.Record({2});
-    lab.Record({7}, Role::kGradient);
+    lab.Record({7}, Role::kGradOutput);
     Expect(lab.Update(rank, fp8::Half::kForward).next_scale == 224);
-    Expect(lab.Report(Role::kGradient).next_scale == 0);
+    Expect(lab.Report(Role::kGradOutput).next_scale == 0);
     lab.Record({448});
     Expect(lab.Update(rank, fp8::Half::kBackward).next_scale == 224);
-    Expect(lab.Report(Role::kGradient).next_scale == 8192);
+    Expect(lab.Report(Role::kGradOutput).next_scale == 8192);
     Expect(lab.Update(rank, fp8::Half::kForward).next_scale == 1);
   });
 }
@@ -128,8 +128,9 @@ TEST_CASE("A scaler refuses bad recipes, slots and formats") {
     Lab lab(rank, {});
     const fp8::Tensor tensor = lab.Cast({1});
     ExpectError(lab.scaler().Record(rank.stream(), {fp8::ProductId(2)}, tensor), {"product 2"});
-    ExpectError(lab.scaler().Cast(rank.stream(), {.role = Role::kGradient}, rank.Put({1}), tensor),
-                {"must be e5m2"});
+    ExpectError(
+        lab.scaler().Cast(rank.stream(), {.role = Role::kGradOutput}, rank.Put({1}), tensor),
+        {"must be e5m2"});
   });
 }
 

@@ -150,14 +150,14 @@ TEST_CASE("A microbatch's gradient is that of a serial run, whatever forward cam
     }
     fsdp::Pass pass = toy.Backward(step, 0, 0);
     const fsdp::Fp8Weight weight = pass.fp8_weight(0);
-    const auto gradient = CastFor(rank, weight, Role::kGradient, dy, 8);
+    const auto gradient = CastFor(rank, weight, Role::kGradOutput, dy, 8);
     Must(fp8::LinearWeightGradient(rank.stream(), gradient.tensor(), inputs[0].tensor(),
                                    pass.grad(0).view, {}, weight.recipe()));
     Must(pass.GradReady(0));
     toy.Finish(step);
     ExpectClose(
         toy.Gradient(0),
-        Product(QuantizeTransposed(dy, 8, scaling, Role::kGradient).Values(),
+        Product(QuantizeTransposed(dy, 8, scaling, Role::kGradOutput).Values(),
                 Transposed(QuantizeTransposed(x, 8, scaling, Role::kInput).Values(), 16, 16), 16),
         back_end::Fp8SumTolerance(16));
   });

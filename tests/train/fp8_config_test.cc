@@ -1,5 +1,6 @@
 #include <memory>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "absl/strings/match.h"
@@ -18,7 +19,7 @@ absl::StatusOr<train::Model> Load(std::string_view config, train::Options option
   return train::Model::Load(options, /*read_weights=*/false);
 }
 
-TEST_CASE("Flags win over the file's top level, roles over both, and later rules over all") {
+TEST_CASE("Roles win over the file's top level, flags over both, and later rules over all") {
   const train::Model model =
       Must(Load("\xEF\xBB\xBF"
                 R"({
@@ -31,19 +32,63 @@ TEST_CASE("Flags win over the file's top level, roles over both, and later rules
                  {"match": "^lm_head$", "precision": "bf16"}]})",
                 {.fp8_recipe = "delayed", .fp8_margin = 2}));
   const fp8::ScaleOptions all = {2, true, 7, true, true};
-  fp8::Recipe expected = {fp8::Scaling::kDelayed, all,  all,  {3, true, 16, true, true},
+  fp8::Recipe expected = {fp8::Scaling::kDelayed, all,  all,  {2, true, 16, true, true},
                           DType::kE4M3,           true, true, true};
   CHECK((model.units[1].params[1].recipe == expected));
   CHECK(model.units[2].params[1].dtype == DType::kBF16);
   expected.input.margin = 4;
-  expected.weight.margin = expected.gradient.margin = -1;
+  expected.weight.margin = expected.grad_output.margin = -1;
   CHECK(model.units[2].params.back().dtype == DType::kE4M3);
   CHECK((model.units[2].params.back().recipe == expected));
   CHECK((model.fp8.recipe == "delayed" && model.fp8.history == 7 && model.fp8.margin == 2));
+}
 
-  const train::Model again = Must(Load(model.fp8.json));
-  CHECK(again.fp8.json == model.fp8.json);
-  CHECK((again.units[2].params.back().recipe == expected));
+TEST_CASE("The record of a config is a config with the same recipes") {
+  for (
+      const std::string_view config :
+      {R"({"recipe": "rowwise", "weight": {"margin": 1}, "stochastic_rounding": true})",
+       R"({"layers": [{"match": "mlp", "recipe": "mxfp8"}, {"match": "up", "precision": "bf16"}]})",
+       R"({"recipe": "current", "amax": "most_recent", "layers": [{"match": "mlp", "recipe": "delayed"}]})"}) {
+    const train::Model model = Must(Load(config)), again = Must(Load(model.fp8.json));
+    for (size_t i = 0; i < model.units[1].params.size(); ++i) {
+      const auto effect = [&](const train::Model& of, fp8::Role role) {
+        const fsdp::ParamSpec& param = of.units[1].params[i];
+        const fp8::Recipe& recipe = param.recipe;
+        return std::tuple(param.dtype, recipe.scaling, recipe.stochastic_rounding,
+                          recipe.format(role), recipe.power_of_two(role), recipe.history(role),
+                          recipe.options(role).margin);
+      };
+      CAPTURE(config, i);
+      for (const fp8::Role role : fp8::kRoles) CHECK((effect(again, role) == effect(model, role)));
+    }
+  }
+}
+
+TEST_CASE("Options that change nothing get a note") {
+  CHECK(Must(Load(R"({"history": 3})")).fp8.note.empty());
+  CHECK(Must(Load(R"({"recipe": "rowwise"})")).fp8.note.empty());
+  CHECK(absl::StrContains(Must(Load(R"({"recipe": "rowwise", "history": 3})")).fp8.note,
+                          "no effect"));
+  CHECK(absl::StrContains(
+      Must(train::Model::Load({.precision = "bf16", .fp8_margin = 1}, false)).fp8.note,
+      "no effect"));
+}
+
+// The weights come from a folder and all sequences are the same, so only the rounding can differ.
+TEST_CASE("Stochastic rounding differs between seeds, and between microbatches") {
+  const TempFolder folder;
+  const auto norm = [&](bool stochastic, uint64_t seed, int microbatches) {
+    train::Options options = Fp8Options("even", folder, {{"stochastic_rounding", stochastic}});
+    options.data = folder.Write("one.txt", ReadFile(options.data).substr(0, options.seq_len + 1));
+    options.steps = options.microbatch_size = 1;
+    options.global_batch = microbatches;
+    options.seed = seed;
+    options.reproducible = true;
+    return Run(options).Lines()[0]["grad_norm"].get<double>();
+  };
+  CHECK(norm(false, 0, 1) == norm(false, 1, 2));
+  CHECK(norm(true, 0, 1) != norm(true, 1, 1));
+  CHECK(norm(true, 0, 1) != norm(true, 0, 2));
 }
 
 TEST_CASE("A bad FP8 config is refused with its place and cause") {
@@ -69,6 +114,7 @@ TEST_CASE("A bad FP8 config is refused with its place and cause") {
   refused(R"({"layers": [{"match": "mlp"}, {"match": "("}]})",
           "rule 2 of layers: match is not a valid");
   refused(R"({"layers": [{"match": "fc1"}]})", "matches no layer");
+  refused(R"({"layers": [{"match": "lm_head", "precision": "fp8"}]})", "always run in bf16");
   refused(R"({"layers": [{"match": "mlp", "precision": "fp32"}]})", "fp8 or bf16");
   refused(R"({"fast_accumulation": true, "layers": [{"match": "up", "recipe": "blockwise"}]})",
           "model.layers.0.mlp.up_proj: blockwise");
@@ -107,12 +153,12 @@ TEST_CASE("With every layer kept in BF16, a run equals one in BF16") {
   ExpectSameCurve(Run(options).Lines(), Run(wide).Lines(), 0, 0);
 }
 
-// Gives each product a scale of its own, even those that share an input.
+// Gives one product a scale of its own, though it shares its input with two others.
 class ByProduct final : public fp8::CustomRecipe {
  public:
   std::string name() const override { return "by product"; }
-  float NextScale(const fp8::SlotReport& latest, std::vector<double>& /*state*/) const override {
-    return static_cast<float>(10 + latest.slot.product.value());
+  float NextScale(const Observation& latest, std::vector<double>& /*state*/) const override {
+    return absl::StrContains(latest.product, "k_proj") ? 11 : 10;
   }
 };
 
@@ -126,7 +172,7 @@ TEST_CASE("The trainer casts with the scales of a custom recipe") {
   CHECK(run.Record()["fp8"]["custom"] == "by product");
   const std::vector<json> slots = run.Lines("fp8.jsonl");
   REQUIRE(slots.size() == 84);
-  for (int i = 0; i < 42; ++i) CHECK(slots[42 + i]["scale"] == 10 + i % 14);
+  for (int i = 0; i < 42; ++i) CHECK(slots[42 + i]["scale"] == (i % 7 == 1 ? 11 : 10));
   options.fp8_recipe = "current";
   ExpectError(Run(options).status(), {"no layer uses that"});
 }

@@ -82,6 +82,7 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
     Say(absl::StrCat("Note: FP8 needs sizes that are multiples of 16, so these run in bf16: ",
                      absl::StrJoin(layers, ", ")));
   }
+  if (!job.fp8.note.empty()) Say("Note: " + job.fp8.note);
   if (options.seq_len > job.config.max_position_embeddings) {
     Say(absl::StrCat("Note: --seq_len is above the model's max_position_embeddings of ",
                      job.config.max_position_embeddings));

@@ -1,5 +1,6 @@
 #include "tools/train/fp8_config.h"
 
+#include <algorithm>
 #include <set>
 #include <string_view>
 #include <utility>
@@ -67,9 +68,17 @@ absl::StatusOr<Json> ReadSettings(const Options& options) {
     ABSL_ASSIGN_OR_RETURN(settings, Parse(text));
     if (!settings.is_object()) return absl::InvalidArgumentError("it must hold a JSON object");
   }
-  if (options.fp8_recipe) settings["recipe"] = *options.fp8_recipe;
-  if (options.fp8_history) settings["history"] = *options.fp8_history;
-  if (options.fp8_margin) settings["margin"] = *options.fp8_margin;
+  const auto override_with = [&](const char* key, const auto& flag) {
+    if (!flag.has_value()) return;
+    settings[key] = *flag;
+    for (const fp8::Role role : fp8::kRoles) {
+      if (const auto own = settings.find(Name(role)); own != settings.end() && own->is_object())
+        own->erase(key);
+    }
+  };
+  override_with("recipe", options.fp8_recipe);
+  override_with("history", options.fp8_history);
+  override_with("margin", options.fp8_margin);
   return settings;
 }
 
@@ -95,16 +104,23 @@ absl::Status ApplyRule(const Json& rule, std::vector<Layer>& layers) {
     return absl::InvalidArgumentError(absl::StrCat("match ", matches.status().message()));
   }
   bool matched = false;
+  bool eligible = false;
   for (Layer& layer : layers) {
     if (!(*matches)(layer.name)) continue;
     matched = true;
+    eligible = eligible || layer.weight != nullptr;
     ABSL_RETURN_IF_ERROR(ReadRecipe(rule, {"match", "precision"}, layer.recipe));
     if (!rule.contains("precision")) continue;
     ABSL_ASSIGN_OR_RETURN(const int choice,
                           ReadChoice("precision", rule["precision"], {"fp8", "bf16"}));
     layer.in_fp8 = choice == 0;
   }
-  if (matched) return absl::OkStatus();
+  if (eligible || (matched && rule.value("precision", "") == "bf16")) return absl::OkStatus();
+  if (matched) {
+    return absl::InvalidArgumentError(
+        "it matches only layers that always run in bf16: the head, or sizes that are not multiples "
+        "of 16");
+  }
   return absl::InvalidArgumentError(
       absl::StrCat("it matches no layer; they have names like ", layers.front().name));
 }
@@ -127,6 +143,13 @@ absl::Status Assign(const std::vector<Layer>& layers, const Options& options) {
   return absl::InvalidArgumentError("a custom recipe replaces \"delayed\", but no layer uses that");
 }
 
+bool SetsHistory(const fp8::Recipe& recipe) {
+  return std::ranges::any_of(fp8::kRoles, [&](fp8::Role role) {
+    const fp8::ScaleOptions& options = recipe.options(role);
+    return options.history != fp8::ScaleOptions().history || options.most_recent;
+  });
+}
+
 absl::StatusOr<Fp8Config> Configure(const Options& options, std::vector<fsdp::UnitSpec>& units) {
   ABSL_ASSIGN_OR_RETURN(const Json settings, ReadSettings(options));
   fp8::Recipe recipe;
@@ -143,13 +166,28 @@ absl::StatusOr<Fp8Config> Configure(const Options& options, std::vector<fsdp::Un
   }
   ABSL_RETURN_IF_ERROR(Assign(layers, options));
 
-  Json record = WriteRecipe(recipe);
+  const auto any_layer = [&](const auto& predicate) {
+    return std::ranges::any_of(layers, predicate);
+  };
+  Json record = WriteRecipe(recipe, any_layer([&](const Layer& layer) {
+                              return layer.recipe.scaling != recipe.scaling;
+                            }));
+  const bool has_history = any_layer([](const Layer& layer) {
+    return layer.weight != nullptr && layer.in_fp8 &&
+           layer.weight->recipe.history(fp8::Role::kInput) > 0;
+  });
+  const bool sets_history = any_layer([](const Layer& layer) { return SetsHistory(layer.recipe); });
   if (options.custom_recipe != nullptr) record["custom"] = options.custom_recipe->name();
   record["layers"] = rules;
-  return Fp8Config{.recipe = std::string(Name(recipe.scaling)),
-                   .history = settings.value("history", Fp8Config().history),
-                   .margin = settings.value("margin", 0),
-                   .json = record.dump(-1, ' ', false, Json::error_handler_t::replace)};
+  return Fp8Config{
+      .recipe = std::string(Name(recipe.scaling)),
+      .history = settings.value("history", Fp8Config().history),
+      .margin = settings.value("margin", 0),
+      .json = record.dump(-1, ' ', false, Json::error_handler_t::replace),
+      .note =
+          sets_history && !has_history
+              ? "history and amax have no effect, since no layer uses delayed scaling's own rule"
+              : ""};
 }
 
 }  // namespace
@@ -157,7 +195,10 @@ absl::StatusOr<Fp8Config> Configure(const Options& options, std::vector<fsdp::Un
 std::string_view LayerOf(std::string_view weight) { return absl::StripSuffix(weight, ".weight"); }
 
 absl::StatusOr<Fp8Config> ConfigureFp8(const Options& options, std::vector<fsdp::UnitSpec>& units) {
-  if (PrecisionOf(options) != models::Precision::kFp8) return Fp8Config{};
+  if (PrecisionOf(options) != models::Precision::kFp8) {
+    const bool given = options.fp8_recipe || options.fp8_history || options.fp8_margin;
+    return Fp8Config{.note = given ? "the --fp8 flags have no effect without --precision=fp8" : ""};
+  }
   absl::StatusOr<Fp8Config> config = Configure(options, units);
   if (config.ok() || options.fp8_config.empty()) return config;
   return Within("--fp8_config", config.status());

@@ -19,6 +19,8 @@ struct Fp8Config {
   int margin = 0;
   // For run.json: every option, in the file's format.
   std::string json = "null";
+  std::string
+      note;  // About options that change nothing. A sweep may pass those, so they are no error.
 };
 
 // A linear layer's name, from its weight's.

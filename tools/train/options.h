@@ -34,7 +34,7 @@ struct Options {
   uint64_t seed = 0;
   bool shuffle = true;
   std::string precision = "fp8";
-  std::optional<std::string> fp8_recipe;  // These three win over the top level of `fp8_config`.
+  std::optional<std::string> fp8_recipe;  // These three win over `fp8_config`, but not its rules.
   std::optional<int> fp8_history;
   std::optional<int> fp8_margin;
   std::string fp8_config;

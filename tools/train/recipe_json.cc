@@ -49,6 +49,10 @@ absl::Status CheckKeys(const Json& object, std::initializer_list<Names> groups) 
   return absl::OkStatus();
 }
 
+bool IsNull(const Json& object, const char* key) {
+  return object.contains(key) && object[key].is_null();
+}
+
 // These leave `to` alone if the key is absent.
 template <typename Bool>
 absl::Status ReadBool(const Json& object, std::string_view key, Bool& to) {
@@ -72,7 +76,11 @@ absl::Status ReadInt(const Json& object, std::string_view key, int min, int max,
 
 absl::Status ReadScaleOptions(const Json& object, fp8::ScaleOptions& to) {
   ABSL_RETURN_IF_ERROR(ReadInt(object, "margin", -fp8::kMaxMargin, fp8::kMaxMargin, to.margin));
-  ABSL_RETURN_IF_ERROR(ReadBool(object, "power_of_two", to.power_of_two));
+  if (IsNull(object, "power_of_two")) {
+    to.power_of_two.reset();
+  } else {
+    ABSL_RETURN_IF_ERROR(ReadBool(object, "power_of_two", to.power_of_two));
+  }
   ABSL_RETURN_IF_ERROR(ReadInt(object, "history", 1, fp8::kMaxHistory, to.history));
   if (object.contains("amax")) {
     ABSL_ASSIGN_OR_RETURN(const int amax, ReadChoice("amax", object["amax"], kAmaxes));
@@ -106,7 +114,9 @@ absl::Status ReadRecipe(const Json& object, Names others, fp8::Recipe& recipe) {
                           ReadChoice("recipe", object["recipe"], fp8::kScalingNames));
     recipe.scaling = static_cast<fp8::Scaling>(scaling);
   }
-  if (object.contains("format")) {
+  if (IsNull(object, "format")) {
+    recipe.gradient_format.reset();
+  } else if (object.contains("format")) {
     ABSL_ASSIGN_OR_RETURN(const int format, ReadChoice("format", object["format"], kFormats));
     recipe.gradient_format = format == 0 ? DType::kE5M2 : DType::kE4M3;
   }
@@ -115,20 +125,25 @@ absl::Status ReadRecipe(const Json& object, Names others, fp8::Recipe& recipe) {
   ABSL_RETURN_IF_ERROR(ReadBool(object, "emulate", recipe.emulate));
   ABSL_RETURN_IF_ERROR(ReadRole(object, fp8::Role::kInput, recipe.input));
   ABSL_RETURN_IF_ERROR(ReadRole(object, fp8::Role::kWeight, recipe.weight));
-  return ReadRole(object, fp8::Role::kGradient, recipe.gradient);
+  return ReadRole(object, fp8::Role::kGradOutput, recipe.grad_output);
 }
 
-Json WriteRecipe(const fp8::Recipe& recipe) {
+Json WriteRecipe(const fp8::Recipe& recipe, bool scaling_varies) {
+  const auto resolved = [&](const auto& option, const Json& value) {
+    return option.has_value() || !scaling_varies ? value : Json();
+  };
+  const bool hybrid = recipe.format(fp8::Role::kGradOutput) == DType::kE5M2;
   Json json = {{"recipe", Name(recipe.scaling)},
-               {"format", kFormats[recipe.format(fp8::Role::kGradient) == DType::kE5M2 ? 0 : 1]},
+               {"format", resolved(recipe.gradient_format, kFormats[hybrid ? 0 : 1])},
                {"stochastic_rounding", recipe.stochastic_rounding},
                {"fast_accumulation", recipe.fast_accumulation},
                {"emulate", recipe.emulate}};
   for (const fp8::Role role : fp8::kRoles) {
     const fp8::ScaleOptions& options = recipe.options(role);
-    Json& own = json[Name(role)] = {{"margin", options.margin},
-                                    {"power_of_two", recipe.power_of_two(role)}};
-    if (recipe.scaling != fp8::Scaling::kDelayed) continue;
+    Json& own = json[Name(role)] = {
+        {"margin", options.margin},
+        {"power_of_two", resolved(options.power_of_two, recipe.power_of_two(role))}};
+    if (recipe.scaling != fp8::Scaling::kDelayed && !scaling_varies) continue;
     own["history"] = options.history;
     own["amax"] = kAmaxes[options.most_recent ? 1 : 0];
     own["start_at_one"] = options.start_at_one;

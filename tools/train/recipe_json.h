@@ -19,8 +19,10 @@ using Json = nlohmann::ordered_json;
 absl::Status ReadRecipe(const Json& object, absl::Span<const std::string_view> others,
                         fp8::Recipe& recipe);
 
-// Every option that has an effect, with its default resolved.
-Json WriteRecipe(const fp8::Recipe& recipe);
+// Every option that has an effect, with its default resolved. If `scaling_varies`, some layers take
+// these options with another scaling: then all are written, and a default that depends on it is
+// null.
+Json WriteRecipe(const fp8::Recipe& recipe, bool scaling_varies);
 
 // The index of the string among `choices`.
 absl::StatusOr<int> ReadChoice(std::string_view key, const Json& value,
