@@ -49,8 +49,9 @@ absl::StatusOr<Plan> PlanShards(absl::Span<const UnitSpec> units, const PlanShap
       if (!IsFp8(param.dtype)) continue;
       add(Purpose::kCastShards,
           fp8::ShardedWeights::BytesFor(param.recipe, param.shape[0], param.shape[1]));
-      for (const fp8::Role role : fp8::kRoles)
+      for (const fp8::Role role : fp8::kRoles) {
         add(Purpose::kWorkspace, param.recipe.history(role) * kFloat);
+      }
     }
     if (unit.has_own_buffer()) add(Purpose::kGatheredWeights, unit.gathered_bytes);
     if (unit.spec.tied) {

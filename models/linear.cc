@@ -106,8 +106,9 @@ LinearInput NewLinearInput(const fsdp::UnitSpec& unit, absl::Span<const int> wei
   for (const int index : weights) {
     const fsdp::ParamSpec& weight = unit.params[index];
     if (!IsFp8(weight.dtype)) {
-      if (!std::exchange(keeps_values, true))
+      if (!std::exchange(keeps_values, true)) {
         input.values = arena.New(weight.dtype, tokens * input.width);
+      }
     } else if (recipe == nullptr || !recipe->CastsInputLike(weight.recipe)) {
       recipe = &weight.recipe;
       const fp8::Tensor shape = ShapeOf(weight, Role::kInput, tokens);

@@ -173,6 +173,7 @@ TEST_CASE("Slices cut anywhere are cast like the whole weight, after one all-red
     const std::array<Floats, 2> values = {Uneven(kRows, kCols, 1),
                                           Scaled(Uneven(kRows, kCols, 2), 100)};
     std::vector<fp8::WeightSlice> slices;
+    slices.reserve(values.size());
     for (const Floats& whole : values) {
       slices.push_back({kRows, kCols, begin, rank.Put(whole).Slice(begin, count),
                         rank.New(DType::kE4M3, kRows * kCols).Slice(begin, count)});

@@ -42,8 +42,9 @@ std::vector<json> FixtureSteps(std::string_view name) { return Expected(name)["s
 
 train::Options Fp8Options(std::string_view name, const TempFolder& folder, json config) {
   train::Options options = FixtureOptions(name);
-  if (options.device == "cuda" && config.value("recipe", "") == "mxfp8")
+  if (options.device == "cuda" && config.value("recipe", "") == "mxfp8") {
     config.emplace("emulate", true);
+  }
   options.precision = "fp8";
   options.fp8_config = folder.Write("fp8.json", config.dump());
   return options;
@@ -51,6 +52,7 @@ train::Options Fp8Options(std::string_view name, const TempFolder& folder, json 
 
 std::vector<json> Fp8Configs() {
   std::vector<json> configs;
+  configs.reserve(fp8::kScalingNames.size() + 1);
   for (const std::string_view name : fp8::kScalingNames) configs.push_back({{"recipe", name}});
   configs.push_back(json::parse(R"({"stochastic_rounding": true, "layers": [
       {"match": "0.self_attn.k", "precision": "bf16"}, {"match": "0.self_attn.v", "margin": 2},

@@ -72,8 +72,9 @@ absl::StatusOr<Json> ReadSettings(const Options& options) {
     if (!flag.has_value()) return;
     settings[key] = *flag;
     for (const fp8::Role role : fp8::kRoles) {
-      if (const auto own = settings.find(Name(role)); own != settings.end() && own->is_object())
+      if (const auto own = settings.find(Name(role)); own != settings.end() && own->is_object()) {
         own->erase(key);
+      }
     }
   };
   override_with("recipe", options.fp8_recipe);
