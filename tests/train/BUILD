@@ -45,6 +45,7 @@ suite(
 suite(
     name = "recipes",
     srcs = ["recipes_test.cc"],
+    sim_tags = ["long_runs"],
     deps = [
         ":run",
         "//fsdp",

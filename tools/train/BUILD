@@ -39,6 +39,10 @@ cc_library(
         "options.h",
         "trainer.h",
     ],
+    implementation_deps = if_cuda([
+        ":cuda_ranks",
+        "//comm/nccl",
+    ]),
     visibility = ["//visibility:public"],
     deps = [
         ":parts",
@@ -47,10 +51,7 @@ cc_library(
         "//fp8",
         "//models:llama",
         "//third_party:absl",
-    ] + if_cuda([
-        ":cuda_ranks",
-        "//comm/nccl",
-    ]),
+    ],
 )
 
 cc_library(
