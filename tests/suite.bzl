@@ -3,7 +3,10 @@
 load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
 # Tests spend more time compiling than running.
-TEST_COPTS = ["-O1"]
+TEST_COPTS = [
+    "-O0",
+    "-U_FORTIFY_SOURCE",
+]
 
 # The suffix of the test's name, what it links, and its environment.
 _BACK_ENDS = {

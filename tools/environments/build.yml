@@ -7,3 +7,5 @@ dependencies:
   - onednn=3.13.4=threadpool*
   - libhwy=1.4.0
   - nlohmann_json=3.12.0
+  - openmpi=5.0.11
+  - benchmark=1.9.5
