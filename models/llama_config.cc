@@ -212,4 +212,23 @@ std::optional<LlamaConfig> NamedConfig(std::string_view name) {
   return std::nullopt;
 }
 
+std::string ConfigText(const LlamaConfig& config) {
+  using Json = nlohmann::ordered_json;
+  const Json json = {{"model_type", "llama"},
+                     {"vocab_size", config.vocab_size},
+                     {"hidden_size", config.hidden_size},
+                     {"intermediate_size", config.intermediate_size},
+                     {"num_hidden_layers", config.num_hidden_layers},
+                     {"num_attention_heads", config.num_attention_heads},
+                     {"num_key_value_heads", config.num_key_value_heads},
+                     {"head_dim", config.head_dim},
+                     {"max_position_embeddings", config.max_position_embeddings},
+                     {"rms_norm_eps", config.rms_norm_eps},
+                     {"rope_theta", config.rope_theta},
+                     {"initializer_range", config.initializer_range},
+                     {"tie_word_embeddings", config.tie_word_embeddings},
+                     {"pad_token_id", config.pad_token_id ? Json(*config.pad_token_id) : Json()}};
+  return json.dump(2) + "\n";
+}
+
 }  // namespace shard8::models

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -40,6 +41,9 @@ absl::Status CheckConfig(const LlamaConfig& config);
 // such as a bias, is an error; fields that do not affect training are ignored.
 absl::StatusOr<LlamaConfig> ParseConfig(std::string_view text);
 absl::StatusOr<LlamaConfig> ReadConfig(const std::filesystem::path& path);
+
+// As a config.json that `ParseConfig` reads back.
+std::string ConfigText(const LlamaConfig& config);
 
 // "tiny", "small" or "wide", whose tokens are bytes.
 std::optional<LlamaConfig> NamedConfig(std::string_view name);

@@ -14,7 +14,6 @@
 namespace shard8::plan {
 namespace {
 
-constexpr int kMaxRanks = 1 << 20;
 // Keeps every product of sizes well inside 64 bits.
 constexpr double kMaxParameterPasses = 1e17;
 
@@ -43,7 +42,7 @@ int64_t RunPlan::memory_bytes() const {
 }
 
 absl::StatusOr<RunPlan> PlanRun(const train::Options& options) {
-  ABSL_RETURN_IF_ERROR(train::CheckOptions(options, kMaxRanks));
+  ABSL_RETURN_IF_ERROR(train::CheckOptions(options));
   ABSL_ASSIGN_OR_RETURN(const auto model, train::Model::Load(options, /*read_weights=*/false));
   const int64_t microbatches = options.global_batch / options.microbatch_size;
   const int64_t rounds = CeilDiv(microbatches, options.ranks);

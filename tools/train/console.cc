@@ -69,7 +69,7 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
   if (options.precision == "fp8") Say("Linear layers in the blocks: " + CountRecipes(job));
   Say(absl::StrFormat("Data: %s, %d tokens",
                       options.data.empty() ? "shard8's own docs and sources" : options.data,
-                      job.data.text().size()));
+                      job.data.tokens()));
   Say(absl::StrFormat("Ranks: %d, %s %s", options.ranks, placement, device.description()));
   Say("Memory per rank:");
   const MemoryStats memory = device.memory_stats();

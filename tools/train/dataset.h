@@ -20,7 +20,8 @@ class Dataset {
   static absl::StatusOr<Dataset> Read(const std::string& path, int64_t seq_len, int64_t vocab_size);
 
   std::string_view text() const { return text_; }
-  int64_t sequences() const { return (std::ssize(text_) - 1) / seq_len_; }
+  int64_t tokens() const { return std::ssize(text_); }
+  int64_t sequences() const { return (tokens() - 1) / seq_len_; }
 
   // As in "crc32c:1a2b3c4d".
   std::string Hash() const;

@@ -7,7 +7,6 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "comm/threads/threads.h"
 #include "models/llama_spec.h"
 #include "models/safetensors.h"
 #include "tools/train/pattern.h"
@@ -72,7 +71,7 @@ absl::StatusOr<Model> Model::Load(const Options& options, bool read_weights) {
 }
 
 absl::StatusOr<Job> Job::Load(const Options& options) {
-  ABSL_RETURN_IF_ERROR(CheckOptions(options, comm::threads::kMaxRanks));
+  ABSL_RETURN_IF_ERROR(CheckOptions(options));
   ABSL_ASSIGN_OR_RETURN(Model model, Model::Load(options, /*read_weights=*/true));
   const int64_t vocab_size = model.config.vocab_size;
   ABSL_ASSIGN_OR_RETURN(

@@ -1,6 +1,7 @@
 #include "tools/train/local_ranks.h"
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "comm/threads/threads.h"
 #include "device/cpu/cpu_device.h"
 #include "tools/train/machine.h"
@@ -15,6 +16,11 @@ std::vector<Device*> LocalRanks::DevicePointers() const {
 }
 
 absl::StatusOr<LocalRanks> LocalRanks::Create(const Options& options) {
+  if (options.ranks > comm::threads::kMaxRanks) {
+    return absl::InvalidArgumentError(absl::StrCat("--ranks must be from 1 to ",
+                                                   comm::threads::kMaxRanks,
+                                                   " in one process, not ", options.ranks));
+  }
   if (options.device == "cuda") {
     if (CreateCudaRanks != nullptr) return CreateCudaRanks(options.ranks, {});
     return absl::FailedPreconditionError(

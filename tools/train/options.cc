@@ -15,6 +15,7 @@
 namespace shard8::train {
 namespace {
 
+constexpr int kMaxRanks = 1 << 20;
 constexpr int64_t kMaxSteps = 1'000'000'000;
 constexpr int64_t kMaxSize = 1 << 20;
 constexpr double kMaxRate = 1e30;
@@ -36,10 +37,10 @@ absl::Status OneOf(std::string_view flag, std::string_view value,
 
 }  // namespace
 
-absl::Status CheckOptions(const Options& options, int max_ranks) {
+absl::Status CheckOptions(const Options& options) {
   for (const absl::Status& status : {
            OneOf("device", options.device, {"cpu", "cuda"}),
-           InRange("ranks", options.ranks, 1, max_ranks),
+           InRange("ranks", options.ranks, 1, kMaxRanks),
            InRange("replicas", options.replicas, 1, options.ranks),
            InRange("threads", options.threads.value_or(1), 1, cpu::kMaxThreads),
            InRange("steps", options.steps, 1, kMaxSteps),

@@ -52,7 +52,7 @@ struct Options {
 };
 
 // Names the first flag whose value is not allowed, if any.
-absl::Status CheckOptions(const Options& options, int max_ranks);
+absl::Status CheckOptions(const Options& options);
 
 // These need options that have passed the check.
 int ThreadsOf(const Options& options);

@@ -49,24 +49,7 @@ Json OptionsOf(const Job& job, std::string_view folder) {
           {"reproducible", options.reproducible}};
 }
 
-Json ToJson(const models::LlamaConfig& config) {
-  return {{"model_type", "llama"},
-          {"vocab_size", config.vocab_size},
-          {"hidden_size", config.hidden_size},
-          {"intermediate_size", config.intermediate_size},
-          {"num_hidden_layers", config.num_hidden_layers},
-          {"num_attention_heads", config.num_attention_heads},
-          {"num_key_value_heads", config.num_key_value_heads},
-          {"head_dim", config.head_dim},
-          {"max_position_embeddings", config.max_position_embeddings},
-          {"rms_norm_eps", config.rms_norm_eps},
-          {"rope_theta", config.rope_theta},
-          {"initializer_range", config.initializer_range},
-          {"tie_word_embeddings", config.tie_word_embeddings},
-          {"pad_token_id", config.pad_token_id ? Json(*config.pad_token_id) : Json()}};
-}
-
-Json ToJson(const Dataset& data) { return {{"tokens", data.text().size()}, {"hash", data.Hash()}}; }
+Json ToJson(const Dataset& data) { return {{"tokens", data.tokens()}, {"hash", data.Hash()}}; }
 
 Json Products(const Job& job) {
   nlohmann::json products;  // Sorted, so that adding one does not search the others.
@@ -88,7 +71,7 @@ std::string RunRecord(const Job& job, std::string_view folder, std::string_view 
                {"options", OptionsOf(job, folder)},
                {"fp8", Json::parse(job.fp8.json)},
                {"device", device},
-               {"model", ToJson(job.config)},
+               {"model", Json::parse(models::ConfigText(job.config))},
                {"parameters", job.config.parameter_count()},
                {"data", ToJson(job.data)},
                {"val_data", job.val_data ? ToJson(*job.val_data) : Json()},
