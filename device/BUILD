@@ -23,6 +23,18 @@ cc_library(
 )
 
 cc_library(
+    name = "trace",
+    srcs = ["trace.cc"],
+    hdrs = ["trace.h"],
+    implementation_deps = ["//third_party:json"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":device",
+        "//third_party:absl",
+    ],
+)
+
+cc_library(
     name = "back_ends",
     hdrs = ["back_ends.h"],
     visibility = ["//:__subpackages__"],

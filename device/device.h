@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "device/memory.h"
 #include "device/stream.h"
 
@@ -39,6 +40,11 @@ class Device {
 
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
   virtual absl::StatusOr<std::unique_ptr<Event>> CreateEvent() = 0;
+
+  // An event that also notes when it is reached, which costs a GPU more.
+  virtual absl::StatusOr<std::unique_ptr<Event>> CreateTimedEvent() = 0;
+  // For two such events that have been recorded. Blocks until both are reached.
+  virtual absl::StatusOr<absl::Duration> TimeBetween(const Event& start, const Event& end) = 0;
 
   // Marks a stretch of host time for a profiler: an NVTX range on CUDA. Ranges may overlap.
   virtual uint64_t BeginRange(const char* name) = 0;

@@ -1,5 +1,6 @@
 #include "device/cpu/cpu_device.h"
 
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <string>
@@ -29,14 +30,30 @@ class HeapAllocator final : public Allocator {
 
 class CpuEvent final : public Event {
  public:
+  using Clock = std::chrono::steady_clock;
+
+  explicit CpuEvent(bool timed) : timed_(timed) {}
+
   void* native_handle() const override { return nullptr; }
+
+  Clock::time_point time() const { return time_; }
+  void Reach() {
+    if (timed_) time_ = Clock::now();
+  }
+
+ private:
+  const bool timed_;
+  Clock::time_point time_;
 };
 
 class CpuStream final : public Stream {
  public:
   CpuStream(Device& device, Workers& workers) : Stream(device), workers_(workers) {}
 
-  absl::Status Record(Event& /*event*/) override { return absl::OkStatus(); }
+  absl::Status Record(Event& event) override {
+    static_cast<CpuEvent&>(event).Reach();
+    return absl::OkStatus();
+  }
   absl::Status WaitFor(const Event& /*event*/) override { return absl::OkStatus(); }
   absl::Status Synchronize() override { return absl::OkStatus(); }
   void* native_handle() const override { return &workers_; }
@@ -85,7 +102,16 @@ class CpuDevice final : public Device {
   }
 
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {
-    return std::make_unique<CpuEvent>();
+    return std::make_unique<CpuEvent>(/*timed=*/false);
+  }
+
+  absl::StatusOr<std::unique_ptr<Event>> CreateTimedEvent() override {
+    return std::make_unique<CpuEvent>(/*timed=*/true);
+  }
+
+  absl::StatusOr<absl::Duration> TimeBetween(const Event& start, const Event& end) override {
+    return absl::FromChrono(static_cast<const CpuEvent&>(end).time() -
+                            static_cast<const CpuEvent&>(start).time());
   }
 
   uint64_t BeginRange(const char* /*name*/) override { return 0; }

@@ -147,17 +147,37 @@ class CudaDevice final : public Device {
   }
 
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {
+    return NewEvent(cudaEventDisableTiming);
+  }
+
+  absl::StatusOr<std::unique_ptr<Event>> CreateTimedEvent() override {
+    return NewEvent(cudaEventDefault);
+  }
+
+  absl::StatusOr<absl::Duration> TimeBetween(const Event& start, const Event& end) override {
     ABSL_RETURN_IF_ERROR(Activate(ordinal_));
-    cudaEvent_t event = nullptr;
+    for (const Event* event : {&start, &end}) {
+      ABSL_RETURN_IF_ERROR(
+          Check(cudaEventSynchronize(NativeEvent(*event)), "work on the GPU failed"));
+    }
+    float milliseconds = 0;
     ABSL_RETURN_IF_ERROR(
-        Check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate"));
-    return std::make_unique<CudaEvent>(event);
+        Check(cudaEventElapsedTime(&milliseconds, NativeEvent(start), NativeEvent(end)),
+              "cudaEventElapsedTime"));
+    return absl::Milliseconds(double{milliseconds});
   }
 
   uint64_t BeginRange(const char* name) override { return nvtxRangeStartA(name); }
   void EndRange(uint64_t range) override { nvtxRangeEnd(range); }
 
  private:
+  absl::StatusOr<std::unique_ptr<Event>> NewEvent(unsigned flags) const {
+    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
+    cudaEvent_t event = nullptr;
+    ABSL_RETURN_IF_ERROR(Check(cudaEventCreateWithFlags(&event, flags), "cudaEventCreate"));
+    return std::make_unique<CudaEvent>(event);
+  }
+
   const int ordinal_;
   const std::string description_;
   const bool is_hopper_;

@@ -1,12 +1,14 @@
 // The CUDA runtime: streams, events and the scheduler.
 
 #include <algorithm>
+#include <chrono>
 #include <condition_variable>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <map>
 #include <memory>
+#include <optional>
 #include <random>
 #include <utility>
 
@@ -19,9 +21,13 @@ struct CUstream_st {  // NOLINT(readability-identifier-naming)
   bool paused = false;
 };
 
+using Moment = std::optional<std::chrono::steady_clock::time_point>;
+
 struct CUevent_st {  // NOLINT(readability-identifier-naming)
   int gpu = 0;
-  std::shared_ptr<bool> reached = std::make_shared<bool>(true);  // Of the latest record.
+  bool timed = false;
+  // When the latest record was reached.
+  std::shared_ptr<Moment> reached = std::make_shared<Moment>(Moment::value_type());
 };
 
 namespace shard8::sim {
@@ -217,8 +223,8 @@ cudaError_t cudaDeviceSynchronize() {
   });
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
-  *event = new CUevent_st{current_gpu};
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  *event = new CUevent_st{current_gpu, (flags & cudaEventDisableTiming) == 0};
   return cudaSuccess;
 }
 
@@ -231,22 +237,34 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   const Lock lock;
   if (event->gpu != current_gpu) return cudaErrorInvalidResourceHandle;
-  event->reached = std::make_shared<bool>(false);
-  return Enqueue(stream, [reached = event->reached] { return *reached = true; });
+  event->reached = std::make_shared<Moment>();
+  return Enqueue(stream, [reached = event->reached] {
+    *reached = std::chrono::steady_clock::now();
+    return true;
+  });
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   const Lock lock;
-  return Enqueue(stream, [reached = event->reached] { return *reached; });
+  return Enqueue(stream, [reached = event->reached] { return reached->has_value(); });
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   const std::lock_guard lock(mutex);
-  return *event->reached ? cudaSuccess : cudaErrorNotReady;
+  return event->reached->has_value() ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  return HostWait([&] { return *event->reached; });
+  return HostWait([&] { return event->reached->has_value(); });
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  const Lock lock;
+  if (!start->timed || !end->timed) return cudaErrorInvalidResourceHandle;
+  if (!start->reached->has_value() || !end->reached->has_value()) return cudaErrorNotReady;
+  *milliseconds =
+      std::chrono::duration<float, std::milli>(**end->reached - **start->reached).count();
+  return cudaSuccess;
 }
 
 // Ordinary host memory is refused, since a real copy of it would block.
