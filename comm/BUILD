@@ -4,7 +4,11 @@ cc_library(
     name = "comm",
     srcs = [
         "communicator.cc",
+        "comparer.cc",
+        "comparer.h",
         "future.cc",
+        "history.cc",
+        "history.h",
         "mesh.cc",
         "run_ranks.cc",
     ],
@@ -12,6 +16,7 @@ cc_library(
         "communicator.h",
         "future.h",
         "mesh.h",
+        "operation.h",
         "run_ranks.h",
         "types.h",
     ],
@@ -25,14 +30,33 @@ cc_library(
 
 cc_library(
     name = "transport",
-    srcs = ["transport.cc"],
+    srcs = [
+        "operation.cc",
+        "transport.cc",
+    ],
     hdrs = [
+        "operation.h",
         "transport.h",
         "types.h",
     ],
     visibility = ["//comm:__subpackages__"],
     deps = [
         "//device",
+        "//device:split_mix",
+        "//third_party:absl",
+    ],
+)
+
+cc_library(
+    name = "kernels",
+    hdrs = ["kernels.h"],
+    visibility = [
+        "//comm:__subpackages__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        ":transport",
+        "//device:back_ends",
         "//third_party:absl",
     ],
 )

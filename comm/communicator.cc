@@ -3,8 +3,11 @@
 #include <cstdint>
 #include <utility>
 
+#include "absl/memory/memory.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "comm/comparer.h"
+#include "comm/history.h"
 #include "comm/transport.h"
 
 namespace shard8::comm {
@@ -67,13 +70,15 @@ void Count(const Collective& call, int size, Traffic& traffic) {
 }
 
 template <typename Call>
-absl::Status Check(const Call& call, const Stream& stream, const Transport& transport) {
+absl::Status Check(const Call& call, const Operation& operation, const Stream& stream,
+                   const Transport& transport) {
   const std::string_view rule = &stream.device() == &transport.device()
                                     ? BrokenRule(call, transport.rank(), transport.size())
                                     : "the stream belongs to another device";
   if (rule.empty()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "rank ", transport.rank(), " of ", transport.size(), ", ", Signature(call), ": ", rule));
+  return absl::InvalidArgumentError(absl::StrCat("rank ", transport.rank(), " of ",
+                                                 transport.size(), ", ", operation.Signature(),
+                                                 ": ", rule));
 }
 
 }  // namespace
@@ -84,8 +89,17 @@ struct Communicator::Result {
   Buffer buffer;
 };
 
-Communicator::Communicator(std::unique_ptr<Transport> transport)
-    : transport_(std::move(transport)) {}
+Communicator::Communicator(std::unique_ptr<Transport> transport, const Options& options)
+    : Communicator(std::move(transport), options, nullptr, "all") {}
+
+Communicator::Communicator(std::unique_ptr<Transport> transport, const Options& options,
+                           std::shared_ptr<History> history, std::string group)
+    : options_(options),
+      history_(history ? std::move(history) : std::make_shared<History>(transport->rank())),
+      group_(std::move(group)),
+      hash_(HashText(0, group_)),
+      transport_(std::move(transport)),
+      comparer_(std::make_unique<Comparer>(*transport_, history_->rank())) {}
 
 Communicator::~Communicator() = default;
 
@@ -93,30 +107,51 @@ Device& Communicator::device() const { return transport_->device(); }
 Rank Communicator::rank() const { return transport_->rank(); }
 int Communicator::size() const { return transport_->size(); }
 
-absl::StatusOr<Future> Communicator::Start(Stream& stream, const Collective& collective) {
-  ABSL_RETURN_IF_ERROR(Check(collective, stream, *transport_));
-  ABSL_ASSIGN_OR_RETURN(auto work, transport_->Start(stream, collective));
+std::string Communicator::NameOf(int64_t sequence) const {
+  return absl::StrCat("operation ", sequence, " of group \"", group_, "\"");
+}
+
+absl::StatusOr<std::shared_ptr<Record>> Communicator::Announce(Operation operation) {
+  operation.group = group_;
+  operation.sequence = collectives_++;
+  std::shared_ptr<Record> record = history_->Add(std::move(operation));
+  hash_ = HashText(hash_, record->signature);
+  if (!options_.check_collectives) return record;
+
+  ABSL_ASSIGN_OR_RETURN(
+      const std::optional<Difference> difference,
+      comparer_->Compare({{NameOf(record->operation.sequence), record->signature}},
+                         "the check of " + record->signature));
+  if (!difference.has_value()) return record;
+  const absl::Status error = difference->AsError("issued");
+  Abort(error);
+  return error;
+}
+
+absl::StatusOr<Future> Communicator::Start(Stream& stream, const Collective& collective,
+                                           const Label& label) {
+  Operation operation = OperationOf(collective, label);
+  ABSL_RETURN_IF_ERROR(Check(collective, operation, stream, *transport_));
+  ABSL_ASSIGN_OR_RETURN(auto record, Announce(std::move(operation)));
+  ABSL_ASSIGN_OR_RETURN(auto work, transport_->Start(stream, collective, std::move(record)));
   Count(collective, size(), traffic_);
   return Future(std::move(work), stream, collective.receive);
 }
 
 absl::StatusOr<Future> Communicator::AllGather(Stream& stream, View send, View receive,
-                                               std::string_view label) {
-  return Start(stream,
-               {.kind = Kind::kAllGather, .send = send, .receive = receive, .label = label});
+                                               Label label) {
+  return Start(stream, {.kind = Kind::kAllGather, .send = send, .receive = receive}, label);
 }
 
 absl::StatusOr<Future> Communicator::ReduceScatter(Stream& stream, View send, View receive,
-                                                   ReduceOp op, std::string_view label) {
-  return Start(
-      stream,
-      {.kind = Kind::kReduceScatter, .send = send, .receive = receive, .op = op, .label = label});
+                                                   ReduceOp op, Label label) {
+  return Start(stream, {.kind = Kind::kReduceScatter, .send = send, .receive = receive, .op = op},
+               label);
 }
 
 absl::StatusOr<Future> Communicator::AllReduceInPlace(Stream& stream, View data, ReduceOp op,
-                                                      std::string_view label) {
-  return Start(stream,
-               {.kind = Kind::kAllReduce, .send = data, .receive = data, .op = op, .label = label});
+                                                      Label label) {
+  return Start(stream, {.kind = Kind::kAllReduce, .send = data, .receive = data, .op = op}, label);
 }
 
 absl::StatusOr<std::shared_ptr<Communicator::Result>> Communicator::TakeResult(Stream& stream,
@@ -134,37 +169,31 @@ absl::StatusOr<std::shared_ptr<Communicator::Result>> Communicator::TakeResult(S
 }
 
 absl::StatusOr<Future> Communicator::AllReduce(Stream& stream, View input, ReduceOp op,
-                                               std::string_view label) {
+                                               Label label) {
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Result> result, TakeResult(stream, input));
   const View output = {result->buffer.view().data, input.dtype, input.count};
   ABSL_ASSIGN_OR_RETURN(
       Future future,
-      Start(
-          stream,
-          {.kind = Kind::kAllReduce, .send = input, .receive = output, .op = op, .label = label}));
+      Start(stream, {.kind = Kind::kAllReduce, .send = input, .receive = output, .op = op}, label));
   future.result_owner_ = std::move(result);
   return future;
 }
 
-absl::StatusOr<Future> Communicator::Broadcast(Stream& stream, View data, Rank root,
-                                               std::string_view label) {
-  return Start(
-      stream,
-      {.kind = Kind::kBroadcast, .send = data, .receive = data, .root = root, .label = label});
+absl::StatusOr<Future> Communicator::Broadcast(Stream& stream, View data, Rank root, Label label) {
+  return Start(stream, {.kind = Kind::kBroadcast, .send = data, .receive = data, .root = root},
+               label);
 }
 
 absl::StatusOr<Future> Communicator::AllToAll(Stream& stream, View send, View receive,
-                                              std::string_view label) {
-  return Start(stream, {.kind = Kind::kAllToAll, .send = send, .receive = receive, .label = label});
+                                              Label label) {
+  return Start(stream, {.kind = Kind::kAllToAll, .send = send, .receive = receive}, label);
 }
 
-absl::StatusOr<Future> Communicator::Send(Stream& stream, View data, Rank peer,
-                                          std::string_view label) {
+absl::StatusOr<Future> Communicator::Send(Stream& stream, View data, Rank peer, Label label) {
   return Exchange(stream, {Message{Message::Direction::kSend, data, peer, label}});
 }
 
-absl::StatusOr<Future> Communicator::Receive(Stream& stream, View data, Rank peer,
-                                             std::string_view label) {
+absl::StatusOr<Future> Communicator::Receive(Stream& stream, View data, Rank peer, Label label) {
   ABSL_ASSIGN_OR_RETURN(
       Future future, Exchange(stream, {Message{Message::Direction::kReceive, data, peer, label}}));
   future.result_ = data;
@@ -173,20 +202,58 @@ absl::StatusOr<Future> Communicator::Receive(Stream& stream, View data, Rank pee
 
 absl::StatusOr<Future> Communicator::Exchange(Stream& stream, absl::Span<const Message> messages) {
   for (const Message& message : messages) {
-    ABSL_RETURN_IF_ERROR(Check(message, stream, *transport_));
+    ABSL_RETURN_IF_ERROR(Check(message, OperationOf(message), stream, *transport_));
   }
-  ABSL_ASSIGN_OR_RETURN(auto work, transport_->Exchange(stream, messages));
+  std::vector<std::shared_ptr<Record>> records;
+  for (const Message& message : messages) {
+    Operation operation = OperationOf(message);
+    operation.group = group_;
+    operation.sequence = transfers_++;
+    records.push_back(history_->Add(std::move(operation)));
+  }
+  ABSL_ASSIGN_OR_RETURN(auto work, transport_->Exchange(stream, messages, records));
   return Future(std::move(work), stream, {});
 }
 
-absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Split(std::optional<int> color,
-                                                                  int key) {
+absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Split(std::optional<int> color, int key,
+                                                                  std::string_view name) {
   if (color.value_or(0) < 0 || color.value_or(0) > kMaxColor) {
     return absl::InvalidArgumentError("a color cannot be negative, or above 2^30");
   }
+  ABSL_ASSIGN_OR_RETURN(const auto record, Announce({.name = "split"}));
   ABSL_ASSIGN_OR_RETURN(auto child, transport_->Split(color.value_or(-1), key));
-  return child == nullptr ? nullptr : std::make_unique<Communicator>(std::move(child));
+  record->complete = true;
+  if (child == nullptr) return nullptr;
+  // The sequence number tells apart splits of one name.
+  std::string group = absl::StrCat(group_, ".", record->operation.sequence, "/", name, " ", *color);
+  return absl::WrapUnique(new Communicator(std::move(child), options_, history_, std::move(group)));
 }
+
+absl::StatusOr<std::string> Communicator::BroadcastText(std::string_view text, Rank root) {
+  if (root.value() >= 0 && root.value() < size()) return comparer_->Broadcast(text, root, "a text");
+  return absl::InvalidArgumentError(absl::StrCat("there is no rank ", root, " among ", size()));
+}
+
+absl::Status Communicator::CheckAgreement(absl::Span<const Fact> facts) {
+  ABSL_ASSIGN_OR_RETURN(const auto difference, comparer_->Compare(facts, "comparing the ranks"));
+  return difference.has_value() ? difference->AsError("has") : absl::OkStatus();
+}
+
+absl::Status Communicator::FindMismatch() {
+  std::vector<Fact> facts;
+  for (const Operation& operation : RecentOperations()) {
+    if (operation.group != group_ || operation.is_transfer) continue;
+    facts.push_back({NameOf(operation.sequence), operation.Signature()});
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto difference, comparer_->Compare(facts, "finding a mismatch"));
+  // One that only one side still remembers is no mismatch.
+  const bool found = difference.has_value() && difference->first_value && difference->other_value;
+  return found ? difference->AsError("issued") : absl::OkStatus();
+}
+
+std::vector<Operation> Communicator::RecentOperations() const { return history_->Recent(); }
+
+absl::Status Communicator::status() const { return transport_->status(); }
 
 absl::Status Communicator::Await(Stream& stream) { return transport_->Await(stream); }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -11,13 +12,17 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "comm/future.h"
+#include "comm/operation.h"
 #include "comm/types.h"
 #include "device/device.h"
 
 namespace shard8::comm {
 
+class Comparer;
+class History;
 class Transport;
 struct Collective;
+struct Record;
 
 // What one rank has issued on a communicator.
 struct Traffic {
@@ -28,19 +33,19 @@ struct Traffic {
   int64_t bytes_sent = 0;  // In those four, as a ring would send them.
 };
 
-// Not thread-safe, except for `Abort`. One thread per rank issues operations, and all ranks issue
-// their collectives in one order, across all of their communicators.
+// Not thread-safe, except for `Abort`, `status` and `RecentOperations`. One thread per rank issues
+// operations, and all ranks issue their collectives in one order, across all of their
+// communicators.
 //
 // One rank's end of a group. An operation starts after the work already queued on `stream`, and is
-// ordered before later work only by its future. `label` says what the operation is for: it appears
-// in errors, and must be the same on all ranks. Buffers must not overlap except as stated.
+// ordered before later work only by its future. Buffers must not overlap except as stated.
 //
 // After a deadline, a mismatch or an abort, every operation fails on every rank of this
 // communicator, and of all communicators related to it by `Split`.
 class Communicator {
  public:
   // Back ends call this; users call a back end, such as `threads::CreateCommunicators`.
-  explicit Communicator(std::unique_ptr<Transport> transport);
+  Communicator(std::unique_ptr<Transport> transport, const Options& options);
   ~Communicator();
 
   Device& device() const;
@@ -49,40 +54,55 @@ class Communicator {
   const Traffic& traffic() const { return traffic_; }
 
   // Rank r's `send` lands in piece r of every `receive`. `send` may be this rank's own piece.
-  absl::StatusOr<Future> AllGather(Stream& stream, View send, View receive,
-                                   std::string_view label = "");
+  absl::StatusOr<Future> AllGather(Stream& stream, View send, View receive, Label label = {});
 
   // Rank r receives the reduction of piece r of every `send`. `receive` may be that piece.
   absl::StatusOr<Future> ReduceScatter(Stream& stream, View send, View receive, ReduceOp op,
-                                       std::string_view label = "");
+                                       Label label = {});
 
   // Replaces `data` by its reduction over the ranks, with the same bits on all of them.
-  absl::StatusOr<Future> AllReduceInPlace(Stream& stream, View data, ReduceOp op,
-                                          std::string_view label = "");
+  absl::StatusOr<Future> AllReduceInPlace(Stream& stream, View data, ReduceOp op, Label label = {});
 
   // The functional form: leaves `input` untouched, and the future's `result()` is a new buffer.
   // Results are recycled, so repeating a call allocates nothing.
-  absl::StatusOr<Future> AllReduce(Stream& stream, View input, ReduceOp op,
-                                   std::string_view label = "");
+  absl::StatusOr<Future> AllReduce(Stream& stream, View input, ReduceOp op, Label label = {});
 
-  absl::StatusOr<Future> Broadcast(Stream& stream, View data, Rank root,
-                                   std::string_view label = "");
+  absl::StatusOr<Future> Broadcast(Stream& stream, View data, Rank root, Label label = {});
 
   // Piece j of rank r's `send` lands in piece r of rank j's `receive`.
-  absl::StatusOr<Future> AllToAll(Stream& stream, View send, View receive,
-                                  std::string_view label = "");
+  absl::StatusOr<Future> AllToAll(Stream& stream, View send, View receive, Label label = {});
 
   // Transfers between two ranks match in the order in which they were issued. A send is not
   // buffered: it completes only once the peer receives it.
-  absl::StatusOr<Future> Send(Stream& stream, View data, Rank peer, std::string_view label = "");
-  absl::StatusOr<Future> Receive(Stream& stream, View data, Rank peer, std::string_view label = "");
+  absl::StatusOr<Future> Send(Stream& stream, View data, Rank peer, Label label = {});
+  absl::StatusOr<Future> Receive(Stream& stream, View data, Rank peer, Label label = {});
 
   // Sends and receives that progress together, as two ranks that swap buffers need.
   absl::StatusOr<Future> Exchange(Stream& stream, absl::Span<const Message> messages);
 
   // Blocks until all ranks have called it. Those with one `color` form a new communicator, ordered
-  // by `key` and then by rank. A rank with no color gets null.
-  absl::StatusOr<std::unique_ptr<Communicator>> Split(std::optional<int> color, int key = 0);
+  // by `key` and then by rank. A rank with no color gets null. Records call the group by `name` and
+  // its color.
+  absl::StatusOr<std::unique_ptr<Communicator>> Split(std::optional<int> color, int key = 0,
+                                                      std::string_view name = "group");
+
+  // Returns the root's text, of at most 1 GiB. It blocks the host, so it is for set-up and reports.
+  absl::StatusOr<std::string> BroadcastText(std::string_view text, Rank root);
+
+  // Blocks until all ranks have called it. If their facts differ, all get an error that names the
+  // first difference and both values. The communicator stays usable.
+  absl::Status CheckAgreement(absl::Span<const Fact> facts);
+
+  // Covers the signatures of all collectives so far, so it is the same on ranks that are in step.
+  uint64_t hash() const { return hash_; }
+
+  // Blocks until all ranks have called it. Names the first of their recent collectives that differs
+  // between two ranks, if there is one.
+  absl::Status FindMismatch();
+
+  // This rank's last 1,024 operations on all related communicators, oldest first. It goes further
+  // back if one of those before is not complete. After a failure, the first such is the stuck one.
+  std::vector<Operation> RecentOperations() const;
 
   // Blocks the host until `stream` is done, or until a collective that it waits for has failed.
   absl::Status Await(Stream& stream);
@@ -90,15 +110,31 @@ class Communicator {
   // Tells all ranks that this one has failed, so that none waits for it.
   void Abort(const absl::Status& cause);
 
+  // The first failure that this rank knows of.
+  absl::Status status() const;
+
  private:
   struct Result;
 
-  absl::StatusOr<Future> Start(Stream& stream, const Collective& collective);
+  Communicator(std::unique_ptr<Transport> transport, const Options& options,
+               std::shared_ptr<History> history, std::string group);
+
+  // Records and hashes a collective or a split, and compares it if the options ask for that.
+  absl::StatusOr<std::shared_ptr<Record>> Announce(Operation operation);
+  absl::StatusOr<Future> Start(Stream& stream, const Collective& collective, const Label& label);
+  std::string NameOf(int64_t sequence) const;
   absl::StatusOr<std::shared_ptr<Result>> TakeResult(Stream& stream, View like);
 
+  const Options options_;
+  const std::shared_ptr<History> history_;
+  const std::string group_;
+  int64_t collectives_ = 0;
+  int64_t transfers_ = 0;
+  uint64_t hash_;
   Traffic traffic_;
   std::vector<std::shared_ptr<Result>> results_;
   std::unique_ptr<Transport> transport_;
+  std::unique_ptr<Comparer> comparer_;
 };
 
 }  // namespace shard8::comm

@@ -13,8 +13,8 @@ absl::StatusOr<MeshGroups> MeshGroups::Split(Communicator& all, int replicas) {
   MeshGroups groups(all);
   if (replicas == 1) return groups;
   const int shards = all.size() / replicas;
-  ABSL_ASSIGN_OR_RETURN(groups.shard_, all.Split(all.rank().value() / shards));
-  ABSL_ASSIGN_OR_RETURN(groups.replicate_, all.Split(all.rank().value() % shards));
+  ABSL_ASSIGN_OR_RETURN(groups.shard_, all.Split(all.rank().value() / shards, 0, "shard"));
+  ABSL_ASSIGN_OR_RETURN(groups.replicate_, all.Split(all.rank().value() % shards, 0, "replicate"));
   return groups;
 }
 

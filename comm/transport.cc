@@ -1,17 +1,15 @@
 #include "comm/transport.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "absl/strings/str_cat.h"
+#include "device/split_mix.h"
 
 namespace shard8::comm {
 namespace {
 
-std::string Payload(View view, std::string_view label) {
-  std::string text = absl::StrCat(view.count, " ", Name(view.dtype));
-  if (!label.empty()) absl::StrAppend(&text, " for \"", label, "\"");
-  return text;
-}
-
-std::string Operation(const Collective& collective) {
+std::string NameOf(const Collective& collective) {
   const std::string_view op = collective.op == ReduceOp::kSum ? " (sum)" : " (max)";
   switch (collective.kind) {
     case Collective::Kind::kAllGather:
@@ -30,12 +28,38 @@ std::string Operation(const Collective& collective) {
 
 }  // namespace
 
-std::string Signature(const Collective& collective) {
-  return absl::StrCat(Operation(collective), " of ", Payload(collective.send, collective.label));
+Operation OperationOf(const Collective& collective, const Label& label) {
+  return {.name = NameOf(collective),
+          .label = std::string(label.text),
+          .microbatch = label.microbatch,
+          .dtype = collective.send.dtype,
+          .count = collective.send.count};
+}
+
+Operation OperationOf(const Message& message) {
+  const bool sends = message.direction == Message::Direction::kSend;
+  return {.is_transfer = true,
+          .name = absl::StrCat(sends ? "send to rank " : "receive from rank ", message.peer),
+          .label = std::string(message.label.text),
+          .microbatch = message.label.microbatch,
+          .dtype = message.view.dtype,
+          .count = message.view.count};
 }
 
 std::string Signature(const Message& message) {
-  return absl::StrCat("transfer of ", Payload(message.view, message.label));
+  Operation operation = OperationOf(message);
+  operation.name = "transfer";
+  return operation.Signature();
+}
+
+uint64_t HashText(uint64_t seed, std::string_view text) {
+  uint64_t hash = SplitMix(seed, text.size());
+  for (size_t at = 0; at < text.size(); at += sizeof(uint64_t)) {
+    uint64_t word = 0;
+    std::memcpy(&word, text.data() + at, std::min(sizeof(word), text.size() - at));
+    hash = SplitMix(hash, word);
+  }
+  return hash;
 }
 
 absl::Status CheckOptions(const Options& options) {

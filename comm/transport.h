@@ -1,14 +1,17 @@
 #ifndef SHARD8_COMM_TRANSPORT_H_
 #define SHARD8_COMM_TRANSPORT_H_
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "comm/operation.h"
 #include "comm/types.h"
 #include "device/device.h"
 
@@ -24,12 +27,27 @@ struct Collective {
   View receive;
   ReduceOp op = ReduceOp::kSum;
   Rank root;
-  std::string_view label;
 };
 
-// All that ranks must agree on, in words: `all-gather of 512 bf16 for "layers.3"`.
-std::string Signature(const Collective& collective);
+// Without their group and sequence number.
+Operation OperationOf(const Collective& collective, const Label& label);
+Operation OperationOf(const Message& message);
+
+// What both sides of a transfer must agree on: `transfer of 512 bf16 for "activations"`.
 std::string Signature(const Message& message);
+
+// The same in every process, unlike Abseil's hashes.
+uint64_t HashText(uint64_t seed, std::string_view text);
+
+// An operation that has been issued. The back end sets `complete`, on any thread.
+struct Record {
+  explicit Record(Operation issued)
+      : operation(std::move(issued)), signature(operation.Signature()) {}
+
+  const Operation operation;
+  const std::string signature;
+  std::atomic<bool> complete = false;
+};
 
 absl::Status CheckOptions(const Options& options);
 
@@ -51,11 +69,14 @@ class Transport {
   virtual Device& device() const = 0;
   virtual Rank rank() const = 0;
   virtual int size() const = 0;
+  virtual absl::Status status() const = 0;
 
-  virtual absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream,
-                                                      const Collective& collective) = 0;
-  virtual absl::StatusOr<std::unique_ptr<Work>> Exchange(Stream& stream,
-                                                         absl::Span<const Message> messages) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream, const Collective& collective,
+                                                      std::shared_ptr<Record> record) = 0;
+  // Each message has a record.
+  virtual absl::StatusOr<std::unique_ptr<Work>> Exchange(
+      Stream& stream, absl::Span<const Message> messages,
+      absl::Span<const std::shared_ptr<Record>> records) = 0;
   // A negative `color` gives null.
   virtual absl::StatusOr<std::unique_ptr<Transport>> Split(int color, int key) = 0;
   virtual absl::Status Await(Stream& stream) = 0;

@@ -39,7 +39,7 @@ ncclConfig_t NonBlocking() {
 }
 
 ncclResult_t Issue(const Collective& call, int size, ncclComm_t comm, cudaStream_t stream) {
-  const auto& [kind, send, receive, op, root, label] = call;
+  const auto& [kind, send, receive, op, root] = call;
   const ncclRedOp_t reduction = op == ReduceOp::kSum ? ncclSum : ncclMax;
   switch (kind) {
     case Collective::Kind::kAllGather:
@@ -116,20 +116,18 @@ class NcclTransport final : public Transport {
   Device& device() const override { return supervisor_->device(); }
   Rank rank() const override { return Rank(rank_); }
   int size() const override { return size_; }
+  absl::Status status() const override { return supervisor_->status(); }
 
-  absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream, const Collective& call) override {
-    return Enqueue(stream, Signature(call),
+  absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream, const Collective& call,
+                                              std::shared_ptr<Record> record) override {
+    return Enqueue(stream, {std::move(record)},
                    [&] { return Issue(call, size_, handle_.comm, cuda::NativeStream(stream)); });
   }
 
-  absl::StatusOr<std::unique_ptr<Work>> Exchange(Stream& stream,
-                                                 absl::Span<const Message> messages) override {
-    std::string what;
-    for (const Message& message : messages) {
-      absl::StrAppend(&what, what.empty() ? "" : " and ", Signature(message), " with rank ",
-                      message.peer);
-    }
-    return Enqueue(stream, what,
+  absl::StatusOr<std::unique_ptr<Work>> Exchange(
+      Stream& stream, absl::Span<const Message> messages,
+      absl::Span<const std::shared_ptr<Record>> records) override {
+    return Enqueue(stream, records,
                    [&] { return Issue(messages, handle_.comm, cuda::NativeStream(stream)); });
   }
 
@@ -155,9 +153,10 @@ class NcclTransport final : public Transport {
   void Abort(const absl::Status& cause) override { supervisor_->Abort(cause); }
 
  private:
-  absl::StatusOr<std::unique_ptr<Work>> Enqueue(Stream& stream, std::string what,
+  absl::StatusOr<std::unique_ptr<Work>> Enqueue(Stream& stream,
+                                                absl::Span<const std::shared_ptr<Record>> records,
                                                 absl::FunctionRef<ncclResult_t()> call) {
-    ABSL_ASSIGN_OR_RETURN(auto done, supervisor_->Enqueue(handle_, stream, std::move(what), call));
+    ABSL_ASSIGN_OR_RETURN(auto done, supervisor_->Enqueue(handle_, stream, records, call));
     return std::make_unique<NcclWork>(supervisor_, std::move(done));
   }
 
@@ -179,7 +178,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> ConnectRank(Device& device, const 
   auto transport = std::make_unique<NcclTransport>(
       std::make_shared<Supervisor>(device, rank, options.timeout, std::move(alarm)), Handle{});
   ABSL_RETURN_IF_ERROR(transport->Initialize(id, rank, size));
-  return std::make_unique<Communicator>(std::move(transport));
+  return std::make_unique<Communicator>(std::move(transport), options);
 }
 
 }  // namespace
@@ -244,7 +243,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> Borrow(Device& device, ncclComm_t 
       std::make_shared<Supervisor>(device, Rank(rank), options.timeout, std::make_shared<Alarm>()),
       Handle{comm, /*owned=*/false});
   ABSL_RETURN_IF_ERROR(transport->ReadPlace());
-  return std::make_unique<Communicator>(std::move(transport));
+  return std::make_unique<Communicator>(std::move(transport), options);
 }
 
 }  // namespace shard8::comm::nccl

@@ -1,6 +1,9 @@
 // Communicators on NCCL, with one GPU for each rank.
 //
-// NCCL does not compare the ranks' calls: a mismatch ends at the deadline, or gives wrong data.
+// NCCL does not compare the ranks' calls. Without `Options::check_collectives`, a mismatch ends at
+// the deadline, or gives wrong data and different values of `Communicator::hash`. A rank's failure
+// reaches ranks in other processes as an NCCL error, or at their deadline.
+//
 // After a failure, `Communicator::Await` returns the error and the data of recent operations is
 // undefined.
 //

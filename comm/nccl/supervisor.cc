@@ -6,7 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "comm/transport.h"
+#include "absl/strings/str_join.h"
 #include "device/cuda/check.h"
 
 namespace shard8::comm::nccl {
@@ -15,6 +15,7 @@ namespace {
 constexpr std::chrono::milliseconds kWatchInterval(10);
 // Ending a communicator can hang inside NCCL when a peer is gone. It is then left behind.
 constexpr std::chrono::seconds kMaxEnding(30);
+constexpr std::chrono::seconds kMaxAborting(3);
 
 ncclResult_t Poll(ncclComm_t comm) {
   ncclResult_t state = ncclInProgress;
@@ -113,10 +114,13 @@ absl::Status Supervisor::Call(Handle& handle, std::string_view what,
   return Fail(Late(what));
 }
 
-absl::StatusOr<std::shared_ptr<Event>> Supervisor::Enqueue(Handle& handle, Stream& stream,
-                                                           std::string what,
-                                                           absl::FunctionRef<ncclResult_t()> call) {
+absl::StatusOr<std::shared_ptr<Event>> Supervisor::Enqueue(
+    Handle& handle, Stream& stream, absl::Span<const std::shared_ptr<Record>> records,
+    absl::FunctionRef<ncclResult_t()> call) {
   const auto deadline = Clock::now() + absl::ToChronoNanoseconds(timeout_);
+  std::string what = absl::StrJoin(records, " and ", [](std::string* out, const auto& record) {
+    out->append(record->signature);
+  });
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Event> done, device_.CreateEvent());
   if (latest_ != nullptr) {
     ABSL_RETURN_IF_ERROR(stream.WaitFor(*latest_));
@@ -125,7 +129,7 @@ absl::StatusOr<std::shared_ptr<Event>> Supervisor::Enqueue(Handle& handle, Strea
   if (const absl::Status recorded = stream.Record(*done); !recorded.ok()) return Fail(recorded);
   latest_ = done;
   const std::lock_guard lock(mutex_);
-  in_flight_.push_back({done, deadline, std::move(what)});
+  in_flight_.push_back({done, deadline, std::move(what), {records.begin(), records.end()}});
   return done;
 }
 
@@ -156,6 +160,8 @@ absl::Status Supervisor::NoteProgress() {
       break;
     }
     ABSL_RETURN_IF_ERROR(cuda::Check(result, "work on the GPU failed"));
+    ABSL_RETURN_IF_ERROR(status());  // An abort also ends the work.
+    for (const auto& record : oldest->records) record->complete = true;
     const std::lock_guard lock(mutex_);
     in_flight_.pop_front();
   }
@@ -188,7 +194,7 @@ void Supervisor::End(bool awaiting_split) {
     endings.push_back(end.get_future());
     std::thread(std::move(end)).detach();
   }
-  const auto deadline = Clock::now() + kMaxEnding;
+  const auto deadline = Clock::now() + (status().ok() ? kMaxEnding : kMaxAborting);
   for (const std::future<void>& ending : endings) ending.wait_until(deadline);
 }
 

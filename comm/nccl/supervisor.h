@@ -13,10 +13,11 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "comm/types.h"
+#include "comm/transport.h"
 #include "device/device.h"
 
 namespace shard8::comm::nccl {
@@ -67,7 +68,8 @@ class Supervisor {
   absl::Status Call(Handle& handle, std::string_view what, absl::FunctionRef<ncclResult_t()> call);
 
   // The same for a call that queues work on `stream`. Returns the event at that work's end.
-  absl::StatusOr<std::shared_ptr<Event>> Enqueue(Handle& handle, Stream& stream, std::string what,
+  absl::StatusOr<std::shared_ptr<Event>> Enqueue(Handle& handle, Stream& stream,
+                                                 absl::Span<const std::shared_ptr<Record>> records,
                                                  absl::FunctionRef<ncclResult_t()> call);
 
   void Abort(const absl::Status& cause);
@@ -79,6 +81,7 @@ class Supervisor {
     std::shared_ptr<Event> done;
     Clock::time_point deadline;
     std::string what;
+    std::vector<std::shared_ptr<Record>> records;
   };
 
   // Returns the first failure.

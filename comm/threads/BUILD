@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//third_party:cuda.bzl", "cuda_kernels", "if_cuda")
+load("//third_party:cuda.bzl", "if_cuda")
 
 cc_library(
     name = "threads",
@@ -13,37 +13,10 @@ cc_library(
     hdrs = ["threads.h"],
     visibility = ["//visibility:public"],
     deps = [
-        ":cpu_kernels",
-        ":kernels",
         "//comm",
+        "//comm:kernels",
         "//comm:transport",
+        "//comm/cpu",
         "//third_party:absl",
-    ] + if_cuda([":cuda"]),
-)
-
-cc_library(
-    name = "kernels",
-    hdrs = ["kernels.h"],
-    visibility = ["//tests:__subpackages__"],
-    deps = [
-        "//comm",
-        "//device:back_ends",
-        "//third_party:absl",
-    ],
-)
-
-cc_library(
-    name = "cpu_kernels",
-    srcs = ["cpu_kernels.cc"],
-    deps = [
-        ":kernels",
-        "//device/cpu:kernel_support",
-    ],
-    alwayslink = True,
-)
-
-cuda_kernels(
-    name = "cuda",
-    srcs = ["cuda_kernels.cu"],
-    deps = [":kernels"],
+    ] + if_cuda(["//comm/cuda"]),
 )

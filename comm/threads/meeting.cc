@@ -49,14 +49,17 @@ absl::StatusOr<Ticket> Group::Join(int rank, Channel channel, std::vector<int> r
   const auto earlier = std::ranges::find_if(meeting->seats, IsTaken);
   if (earlier != meeting->seats.end() && earlier->signature != seat.signature) {
     family_->Fail(absl::FailedPreconditionError(
-        absl::StrFormat("ranks disagree on operation %d: rank %d issued %s, but rank %d issued %s",
-                        sequence, world_ranks_[meeting->ranks[earlier - meeting->seats.begin()]],
+        absl::StrFormat("ranks disagree on an operation: rank %d issued %s, but rank %d issued %s",
+                        world_ranks_[meeting->ranks[earlier - meeting->seats.begin()]],
                         earlier->signature, world_ranks_[rank], seat.signature)));
     return family_->status;
   }
   meeting->seats[index] = std::move(seat);
   if (++meeting->arrived == std::ssize(meeting->seats)) {
     incomplete_.erase(entry);
+    for (const Seat& taken : meeting->seats) {
+      if (taken.record != nullptr) taken.record->complete = true;
+    }
     family_->changed.notify_all();
   }
   return Ticket{meeting, index,
@@ -149,6 +152,11 @@ void Group::Leave(int rank) {
   const std::lock_guard lock(family_->mutex);
   left_[rank] = true;
   family_->changed.notify_all();
+}
+
+absl::Status Group::status() const {
+  const std::lock_guard lock(family_->mutex);
+  return family_->status;
 }
 
 void Group::Abort(int rank, const absl::Status& cause) {

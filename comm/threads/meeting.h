@@ -73,6 +73,7 @@ class Group {
   // The group of `members` that a completed split forms for `color`; all of them get the same one.
   std::shared_ptr<Group> Child(Meeting& meeting, int color, const std::vector<int>& members);
 
+  absl::Status status() const;
   void Leave(int rank);
   void Abort(int rank, const absl::Status& cause);
 

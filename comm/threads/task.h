@@ -7,7 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
-#include "comm/threads/kernels.h"
+#include "comm/kernels.h"
 #include "comm/transport.h"
 
 namespace shard8::comm::threads {
@@ -21,9 +21,10 @@ struct Lane {
 
 // What one rank brings to an operation.
 struct Seat {
-  Collective call;  // Its label is not kept; `signature` is.
+  Collective call;
   std::string signature;
-  Lane* lane = nullptr;  // Null for a split, which moves no data.
+  std::shared_ptr<Record> record;  // These two are null for a split, which moves no data.
+  Lane* lane = nullptr;
   std::unique_ptr<Event> ready;
   std::unique_ptr<Event> done;
   int color = 0;

@@ -48,21 +48,24 @@ class ThreadTransport final : public Transport {
   Device& device() const override { return lane_->stream->device(); }
   Rank rank() const override { return Rank(rank_); }
   int size() const override { return group_->size(); }
+  absl::Status status() const override { return group_->status(); }
 
-  absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream,
-                                              const Collective& collective) override {
-    ABSL_ASSIGN_OR_RETURN(Seat seat, MakeSeat(stream, collective, Signature(collective)));
+  absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream, const Collective& collective,
+                                              std::shared_ptr<Record> record) override {
+    ABSL_ASSIGN_OR_RETURN(Seat seat, MakeSeat(stream, collective, record->signature));
+    seat.record = std::move(record);
     ABSL_ASSIGN_OR_RETURN(Ticket ticket, group_->JoinCollective(rank_, std::move(seat)));
     auto work = std::make_unique<ThreadWork>(group_, lane_);
     work->Add(std::move(ticket));
     return work;
   }
 
-  absl::StatusOr<std::unique_ptr<Work>> Exchange(Stream& stream,
-                                                 absl::Span<const Message> messages) override {
+  absl::StatusOr<std::unique_ptr<Work>> Exchange(
+      Stream& stream, absl::Span<const Message> messages,
+      absl::Span<const std::shared_ptr<Record>> records) override {
     auto work = std::make_unique<ThreadWork>(group_, lane_);
-    for (const Message& message : messages) {
-      absl::StatusOr<Ticket> ticket = JoinTransfer(stream, message);
+    for (size_t i = 0; i < messages.size(); ++i) {
+      absl::StatusOr<Ticket> ticket = JoinTransfer(stream, messages[i], records[i]);
       if (!ticket.ok()) {
         Abort(ticket.status());  // The earlier messages cannot be taken back.
         work->Wait(stream).IgnoreError();
@@ -98,7 +101,6 @@ class ThreadTransport final : public Transport {
  private:
   absl::StatusOr<Seat> MakeSeat(Stream& stream, const Collective& call, std::string signature) {
     Seat seat = {.call = call, .signature = std::move(signature), .lane = lane_.get()};
-    seat.call.label = {};
     ABSL_ASSIGN_OR_RETURN(seat.ready, device().CreateEvent());
     ABSL_ASSIGN_OR_RETURN(seat.done, device().CreateEvent());
     ABSL_RETURN_IF_ERROR(stream.Record(*seat.ready));
@@ -106,10 +108,12 @@ class ThreadTransport final : public Transport {
   }
 
   // A transfer is a broadcast in a meeting of two.
-  absl::StatusOr<Ticket> JoinTransfer(Stream& stream, const Message& message) {
+  absl::StatusOr<Ticket> JoinTransfer(Stream& stream, const Message& message,
+                                      std::shared_ptr<Record> record) {
     const Collective call = {
         .kind = Collective::Kind::kBroadcast, .send = message.view, .receive = message.view};
     ABSL_ASSIGN_OR_RETURN(Seat seat, MakeSeat(stream, call, Signature(message)));
+    seat.record = std::move(record);
     const int peer = message.peer.value();
     const bool sends = message.direction == Message::Direction::kSend;
     return group_->JoinTransfer(rank_, sends ? rank_ : peer, sends ? peer : rank_, std::move(seat));
@@ -146,7 +150,7 @@ absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> CreateCommunicators(
     ABSL_ASSIGN_OR_RETURN(lane->stream, device->CreateStream());
     ABSL_ASSIGN_OR_RETURN(lane->kernels, KernelsFor(*device));
     communicators.push_back(std::make_unique<Communicator>(
-        std::make_unique<ThreadTransport>(group, rank, std::move(lane))));
+        std::make_unique<ThreadTransport>(group, rank, std::move(lane)), options));
   }
   return communicators;
 }

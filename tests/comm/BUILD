@@ -2,9 +2,14 @@ load("//tests:suite.bzl", "suite")
 
 suite(
     name = "conformance",
-    srcs = ["conformance_test.cc"],
+    srcs = [
+        "conformance_test.cc",
+        "records_test.cc",
+    ],
     back_ends = [
         "cpu",
+        "mpi",
+        "mpi_in_pieces",
         "sim",
         "shared_sim",
     ],

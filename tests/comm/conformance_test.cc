@@ -1,10 +1,7 @@
 // What every communicator back end must do.
 
-#include <atomic>
 #include <cstdint>
-#include <latch>
 #include <optional>
-#include <thread>
 #include <vector>
 
 #include "catch2/catch_test_macros.hpp"
@@ -48,12 +45,6 @@ void ForEachReduction(const std::function<void(DType, ReduceOp, int64_t)>& body)
     for (const ReduceOp op : {ReduceOp::kSum, ReduceOp::kMax}) {
       for (const int64_t count : {0, 1, 1031}) body(dtype, op, count);
     }
-  }
-}
-
-void AwaitFlag(const std::atomic<bool>& flag) {
-  for (int i = 0; i < 60'000 && !flag; ++i) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
 }
 
@@ -127,6 +118,19 @@ TEST_CASE("A MAX of magnitudes as bits keeps NaN from any rank") {
     const View data = rank.PutRaw(bits, DType::kU32);
     Must(rank.Complete(rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kMax)));
     Expect(rank.GetRaw<uint32_t>(data) == std::vector<uint32_t>(3, 0x7FC00000));
+  });
+}
+
+TEST_CASE("Integers are reduced as unsigned") {
+  OnRanks(2, [](Rank& rank) {
+    const std::vector<uint64_t> top(40, uint64_t{1} << 63 | uint64_t{1} << 31);
+    for (const DType dtype : {DType::kU32, DType::kU64}) {
+      const View data =
+          rank.PutRaw(rank.index() == 0 ? top : std::vector<uint64_t>(40, 1), DType::kU64);
+      Must(rank.Complete(
+          rank.ranks().AllReduceInPlace(rank.stream(), data.Reinterpret(dtype), ReduceOp::kMax)));
+      Expect(rank.GetRaw<uint64_t>(data) == top);
+    }
   });
 }
 
@@ -215,42 +219,43 @@ TEST_CASE("Bad arguments are refused before anything is sent") {
 }
 
 TEST_CASE("A rank that waits in vain gets an error at the deadline, and stays failed") {
-  std::atomic<bool> done = false;
-  OnRanks(
-      2,
-      [&](Rank& rank) {
-        if (rank.index() == 1) return AwaitFlag(done);
-        const View data = rank.Put({1});
-        const auto reduce = [&] {
-          return rank.Complete(
-              rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kSum, "lonely"));
-        };
-        const absl::Status status = reduce();
-        done = true;
-        Expect(absl::IsDeadlineExceeded(status));
-        ExpectError(status, {"rank 0", "all-reduce (sum) of 1 fp32 for \"lonely\""});
-        Expect(!reduce().ok());
-      },
-      back_end::ShortTimeout());
+  OnRanks(2,
+          [&](Rank& rank) {
+            if (rank.index() == 1) return rank.AwaitFailure();
+            const View data = rank.Put({1});
+            const auto reduce = [&] {
+              return rank.Complete(
+                  rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kSum, "lonely"));
+            };
+            const absl::Status status = reduce();
+            Expect(absl::IsDeadlineExceeded(status));
+            ExpectError(status, {"rank 0", "all-reduce (sum) of 1 fp32 for \"lonely\""});
+            Expect(!reduce().ok());
+          },
+          {.timeout = back_end::ShortTimeout()});
 }
 
 TEST_CASE("Sends are not buffered, so two ranks that both send first fail") {
-  OnRanks(
-      2,
-      [](Rank& rank) {
-        const comm::Rank peer(1 - rank.index());
-        Expect(!rank.Complete(rank.ranks().Send(rank.stream(), rank.Put({1}), peer)).ok());
-      },
-      back_end::ShortTimeout());
+  OnRanks(2,
+          [](Rank& rank) {
+            const comm::Rank peer(1 - rank.index());
+            Expect(!rank.Complete(rank.ranks().Send(rank.stream(), rank.Put({1}), peer)).ok());
+          },
+          {.timeout = back_end::ShortTimeout()});
 }
 
 TEST_CASE("An abort reaches ranks that wait in a related communicator") {
-  std::latch split(3);
   OnRanks(3, [&](Rank& rank) {
     const auto group = Must(rank.ranks().Split(0));
     const View data = rank.Put({1});
-    split.arrive_and_wait();
-    if (rank.index() == 2) return rank.ranks().Abort(absl::InternalError("the disk is full"));
+    // Rank 2 aborts once the others have left the split, which may still fail their sends.
+    if (rank.index() == 2) {
+      for (const int peer : {0, 1}) {
+        Must(rank.Complete(rank.ranks().Receive(rank.stream(), data, comm::Rank(peer))));
+      }
+      return rank.ranks().Abort(absl::InternalError("the disk is full"));
+    }
+    rank.Complete(rank.ranks().Send(rank.stream(), data, comm::Rank(2))).IgnoreError();
     ExpectError(rank.Complete(group->AllReduceInPlace(rank.stream(), data, ReduceOp::kSum)),
                 {"rank 2 failed: the disk is full"});
   });

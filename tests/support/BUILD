@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tests:suite.bzl", "TEST_COPTS")
 
 package(
     default_testonly = True,
@@ -48,6 +49,22 @@ cc_library(
     ],
     alwayslink = True,
 )
+
+cc_library(
+    name = "mpi_back_end",
+    srcs = ["mpi_back_end.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        ":support",
+        "//comm/mpi",
+        "//comm/mpi:transport",
+        "//device/cpu",
+        "//third_party:catch2",
+    ],
+    alwayslink = True,
+)
+
+exports_files(["mpirun.sh"])
 
 cc_library(
     name = "cuda_back_end",

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <utility>
 
+#include "absl/time/clock.h"
 #include "catch2/catch_test_macros.hpp"
 #include "comm/run_ranks.h"
 #include "tests/support/back_end.h"
@@ -61,15 +62,24 @@ absl::Status Rank::Complete(absl::StatusOr<comm::Future> future) const {
   return status.ok() ? ranks_.Await(stream()) : status;
 }
 
-void OnRanks(int count, const std::function<void(Rank&)>& body, absl::Duration timeout) {
+void Rank::AwaitFailure() const {
+  Await([&] { return !ranks_.Await(stream()).ok() || !ranks_.status().ok(); });
+}
+
+void Await(const std::function<bool()>& condition) {
+  const absl::Time deadline = absl::Now() + kLongTimeout;
+  for (; !condition(); absl::SleepFor(absl::Milliseconds(1))) Expect(absl::Now() < deadline);
+}
+
+void OnRanks(int count, const std::function<void(Rank&)>& body, const comm::Options& options) {
   std::vector<std::unique_ptr<Device>> devices;
   std::vector<Device*> pointers;
   pointers.reserve(count);
   for (int rank = 0; rank < count; ++rank) {
     pointers.push_back(devices.emplace_back(Must(back_end::CreateDevice(rank, count))).get());
   }
-  const absl::Status status = comm::RunRanks(
-      Must(back_end::Connect(pointers, {.timeout = timeout})), [&](comm::Communicator& ranks) {
+  const absl::Status status =
+      comm::RunRanks(Must(back_end::Connect(pointers, options)), [&](comm::Communicator& ranks) {
         Rank rank(ranks);
         body(rank);
         return absl::OkStatus();

@@ -62,13 +62,21 @@ class Rank : public Bench {
   // Waits for an operation on the host, and returns its failure whenever that comes.
   absl::Status Complete(absl::StatusOr<comm::Future> future) const;
 
+  // Stays out of all operations until another rank's failure arrives.
+  void AwaitFailure() const;
+
  private:
   comm::Communicator& ranks_;
 };
 
+inline constexpr absl::Duration kLongTimeout = absl::Seconds(60);
+
+// Sleeps until `condition` holds. The test fails if that takes `kLongTimeout`.
+void Await(const std::function<bool()>& condition);
+
 // Runs `body` on a thread for each rank. The test fails if any of them throws.
 void OnRanks(int count, const std::function<void(Rank&)>& body,
-             absl::Duration timeout = absl::Seconds(60));
+             const comm::Options& options = {.timeout = kLongTimeout});
 
 }  // namespace shard8::testing
 

@@ -1,17 +1,18 @@
+#include "comm/kernels.h"
+
 #include <algorithm>
 
-#include "comm/threads/kernels.h"
 #include "device/cpu/targets.h"
 #include "device/cpu/workers.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "comm/threads/cpu_kernels.cc"
+#define HWY_TARGET_INCLUDE "comm/cpu/kernels.cc"
 #include "hwy/foreach_target.h"
 // Per-target headers come after foreach_target.h.
 #include "device/cpu/simd-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace shard8::comm::threads::HWY_NAMESPACE {
+namespace shard8::comm::HWY_NAMESPACE {
 namespace {
 
 using namespace cpu::HWY_NAMESPACE;
@@ -68,14 +69,14 @@ const Kernels* GetKernels() {
 }
 
 }  // namespace
-}  // namespace shard8::comm::threads::HWY_NAMESPACE
+}  // namespace shard8::comm::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace shard8::comm::threads {
+namespace shard8::comm {
 
 HWY_EXPORT(GetKernels);
 const Kernels* CpuKernels() { return HWY_DYNAMIC_DISPATCH(GetKernels)(); }
 
-}  // namespace shard8::comm::threads
+}  // namespace shard8::comm
 #endif

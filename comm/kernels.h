@@ -1,5 +1,5 @@
-#ifndef SHARD8_COMM_THREADS_KERNELS_H_
-#define SHARD8_COMM_THREADS_KERNELS_H_
+#ifndef SHARD8_COMM_KERNELS_H_
+#define SHARD8_COMM_KERNELS_H_
 
 #include "absl/base/attributes.h"
 #include "absl/status/status.h"
@@ -7,8 +7,9 @@
 #include "comm/types.h"
 #include "device/back_ends.h"
 
-namespace shard8::comm::threads {
+namespace shard8::comm {
 
+// On a GPU.
 inline constexpr int kMaxInputs = 256;
 
 class Kernels {
@@ -28,6 +29,6 @@ inline absl::StatusOr<const Kernels*> KernelsFor(const Device& device) {
   return ChooseKernels(device, CpuKernels, CudaKernels);
 }
 
-}  // namespace shard8::comm::threads
+}  // namespace shard8::comm
 
-#endif  // SHARD8_COMM_THREADS_KERNELS_H_
+#endif  // SHARD8_COMM_KERNELS_H_

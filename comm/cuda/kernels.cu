@@ -1,9 +1,9 @@
 #include <algorithm>
 
-#include "comm/threads/kernels.h"
+#include "comm/kernels.h"
 #include "device/cuda/kernel_support.h"
 
-namespace shard8::comm::threads {
+namespace shard8::comm {
 namespace {
 
 using namespace cuda;
@@ -67,4 +67,4 @@ const Kernels* CudaKernels() {
   return &kKernels;
 }
 
-}  // namespace shard8::comm::threads
+}  // namespace shard8::comm

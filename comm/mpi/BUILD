@@ -1,0 +1,38 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "mpi",
+    srcs = ["mpi_communicator.cc"],
+    hdrs = ["mpi_communicator.h"],
+    implementation_deps = [":transport"],
+    visibility = ["//visibility:public"],
+    deps = [
+        "//comm",
+        "//third_party:absl",
+        "//third_party:mpi",
+    ],
+)
+
+cc_library(
+    name = "transport",
+    srcs = [
+        "deputy.cc",
+        "mpi_transport.cc",
+        "session.cc",
+        "session.h",
+    ],
+    hdrs = [
+        "deputy.h",
+        "mpi_transport.h",
+    ],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//comm",
+        "//comm:kernels",
+        "//comm:transport",
+        "//comm/cpu",
+        "//device/cpu:kernel_support",
+        "//third_party:absl",
+        "//third_party:mpi",
+    ],
+)

@@ -1,0 +1,49 @@
+#include "comm/mpi/deputy.h"
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+namespace shard8::comm::mpi {
+
+struct Deputy::Desk {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::function<int()> call;
+  std::optional<int> result;
+  bool dismissed = false;
+};
+
+Deputy::Deputy() : desk_(std::make_shared<Desk>()) {
+  std::thread([desk = desk_] {
+    std::unique_lock lock(desk->mutex);
+    while (true) {
+      desk->changed.wait(lock, [&] { return desk->dismissed || desk->call != nullptr; });
+      if (desk->dismissed) return;
+      const std::function<int()> call = std::exchange(desk->call, nullptr);
+      lock.unlock();
+      const int result = call();
+      lock.lock();
+      desk->result = result;
+      desk->changed.notify_all();
+    }
+  }).detach();
+}
+
+Deputy::~Deputy() {
+  const std::lock_guard lock(desk_->mutex);
+  desk_->dismissed = true;
+  desk_->changed.notify_all();
+}
+
+std::optional<int> Deputy::Run(absl::Duration timeout, std::function<int()> call) {
+  std::unique_lock lock(desk_->mutex);
+  desk_->call = std::move(call);
+  desk_->changed.notify_all();
+  desk_->changed.wait_for(lock, absl::ToChronoNanoseconds(timeout),
+                          [&] { return desk_->result.has_value(); });
+  return std::exchange(desk_->result, std::nullopt);
+}
+
+}  // namespace shard8::comm::mpi

@@ -1,0 +1,20 @@
+#include "comm/operation.h"
+
+#include "absl/strings/str_cat.h"
+
+namespace shard8::comm {
+
+std::string Operation::Signature() const {
+  std::string text = name == "split" ? name : absl::StrCat(name, " of ", count, " ", Name(dtype));
+  if (!label.empty()) absl::StrAppend(&text, " for \"", label, "\"");
+  return text;
+}
+
+std::string Operation::Describe() const {
+  std::string text = absl::StrCat(is_transfer ? "transfer " : "operation ", sequence,
+                                  " of group \"", group, "\", ", Signature());
+  if (microbatch.has_value()) absl::StrAppend(&text, ", microbatch ", *microbatch);
+  return text;
+}
+
+}  // namespace shard8::comm
