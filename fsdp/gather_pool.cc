@@ -33,6 +33,7 @@ absl::StatusOr<std::unique_ptr<GatherPool>> GatherPool::Create(Stream& gather_st
                                                                const Options& options) {
   std::unique_ptr<GatherPool> pool(
       new GatherPool(gather_stream, layout, store, ranks, options.prefetch_depth));
+  ABSL_RETURN_IF_ERROR(pool->tracer_.Attach(options.trace, gather_stream, "gathers"));
   const auto allocate = [&](int64_t bytes) {
     return ranks.device().Allocate(DType::kU8, bytes, Purpose::kGatheredWeights);
   };
@@ -66,19 +67,31 @@ GatherPool::Slot* GatherPool::FindSlot(int unit, int spare_from, int spare_to) {
   return nullptr;
 }
 
-absl::Status GatherPool::Gather(int unit, Slot& slot) {
+absl::Status GatherPool::AwaitGathers(Slot& slot, Stream& stream) {
+  for (comm::Future& gather : slot.gathers) {
+    ABSL_RETURN_IF_ERROR(gather.Wait(stream));
+    tracer_.Follow(slot.span, gather);
+  }
+  tracer_.End(slot.span);
+  return absl::OkStatus();
+}
+
+absl::Status GatherPool::Gather(int unit, std::optional<int> microbatch, Slot& slot) {
   if (slot.unit == unit && slot.version == store_.version()) return absl::OkStatus();
-  slot.gathers.clear();  // Orders the stream after the slot's previous gathers.
+  ABSL_RETURN_IF_ERROR(AwaitGathers(slot, stream_));
+  slot.gathers.clear();
   ABSL_RETURN_IF_ERROR(store_.Refresh(stream_));
   ABSL_RETURN_IF_ERROR(slot.readers.Guard(stream_));
+  slot.span = tracer_.Begin("gather", layout_.units[unit].spec.name, microbatch);
   const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
   for (int i = 0; i < std::ssize(flats); ++i) {
     const FlatLayout& flat = flats[i];
     const View whole = Place(slot.buffer, flat.gathered_offset, flat.dtype, flat.count);
-    ABSL_ASSIGN_OR_RETURN(comm::Future gather,
-                          ranks_.AllGather(stream_, store_.flat(unit, i).wire, whole, flat.label));
+    ABSL_ASSIGN_OR_RETURN(comm::Future gather, ranks_.AllGather(stream_, store_.flat(unit, i).wire,
+                                                                whole, {flat.label, microbatch}));
     slot.gathers.push_back(std::move(gather));
   }
+  if (slot.unit != unit) gathered_bytes_ += layout_.units[unit].gathered_bytes;
   slot.unit = unit;
   slot.version = store_.version();
   slot.cast = slot.transposed = false;
@@ -86,8 +99,10 @@ absl::Status GatherPool::Gather(int unit, Slot& slot) {
   return absl::OkStatus();
 }
 
-absl::Status GatherPool::Require(int unit) {
-  if (Slot* slot = FindSlot(unit, unit, unit); slot != nullptr) return Gather(unit, *slot);
+absl::Status GatherPool::Require(int unit, std::optional<int> microbatch) {
+  if (Slot* slot = FindSlot(unit, unit, unit); slot != nullptr) {
+    return Gather(unit, microbatch, *slot);
+  }
   const std::string holders = absl::StrJoin(shared_, ", ", [&](std::string* out, const Slot& slot) {
     absl::StrAppend(out, "\"", layout_.units[slot.unit].spec.name, "\"");
   });
@@ -96,14 +111,14 @@ absl::Status GatherPool::Require(int unit) {
       holders, "; reshard one or raise max_open_passes"));
 }
 
-absl::Status GatherPool::Prefetch(int unit, Direction direction) {
+absl::Status GatherPool::Prefetch(int unit, Direction direction, std::optional<int> microbatch) {
   const int step = direction == Direction::kForward ? 1 : -1;
   const int last = std::clamp<int>(unit + step * prefetch_depth_, 0, std::ssize(units_) - 1);
   for (int next = unit + step; next != last + step; next += step) {
     if (direction == Direction::kBackward && !layout_.units[next].spec.needs_backward()) continue;
     Slot* slot = FindSlot(next, std::min(unit, last), std::max(unit, last));
     if (slot == nullptr) break;
-    ABSL_RETURN_IF_ERROR(Gather(next, *slot));
+    ABSL_RETURN_IF_ERROR(Gather(next, microbatch, *slot));
     units_[next].prefetched = !units_[next].held();
   }
   return absl::OkStatus();
@@ -137,11 +152,12 @@ absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream
   return cast_any || transposed_any ? slot.derived.Mark(stream) : absl::OkStatus();
 }
 
-absl::Status GatherPool::Open(int unit, Direction direction, Stream& stream) {
-  ABSL_RETURN_IF_ERROR(Require(unit));
-  ABSL_RETURN_IF_ERROR(Prefetch(unit, direction));
+absl::Status GatherPool::Open(int unit, Direction direction, std::optional<int> microbatch,
+                              Stream& stream) {
+  ABSL_RETURN_IF_ERROR(Require(unit, microbatch));
+  ABSL_RETURN_IF_ERROR(Prefetch(unit, direction, microbatch));
   Residency& residency = units_[unit];
-  for (comm::Future& gather : residency.slot->gathers) ABSL_RETURN_IF_ERROR(gather.Wait(stream));
+  ABSL_RETURN_IF_ERROR(AwaitGathers(*residency.slot, stream));
   ABSL_RETURN_IF_ERROR(DeriveFp8(unit, direction, stream));
   const UnitSpec& spec = layout_.units[unit].spec;
   residency.keeps =
@@ -166,10 +182,11 @@ void GatherPool::VacateIfUnheld(int unit) {
   Residency& residency = units_[unit];
   if (residency.held() || residency.prefetched || residency.slot == nullptr) return;
   std::exchange(residency.slot, nullptr)->unit = -1;
+  gathered_bytes_ -= layout_.units[unit].gathered_bytes;
 }
 
 absl::Status GatherPool::Unshard(int unit) {
-  ABSL_RETURN_IF_ERROR(Require(unit));
+  ABSL_RETURN_IF_ERROR(Require(unit, std::nullopt));
   units_[unit].pinned = true;
   return absl::OkStatus();
 }
@@ -189,7 +206,7 @@ bool GatherPool::IsUnsharded(int unit) const {
 absl::Status GatherPool::Drain(Stream& stream) {
   for (std::vector<Slot>* slots : {&shared_, &own_}) {
     for (Slot& slot : *slots) {
-      for (comm::Future& gather : slot.gathers) ABSL_RETURN_IF_ERROR(gather.Wait(stream));
+      ABSL_RETURN_IF_ERROR(AwaitGathers(slot, stream));
       ABSL_RETURN_IF_ERROR(slot.readers.Guard(stream));
       if (slot.unit < 0) continue;
       units_[slot.unit].prefetched = false;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -12,6 +13,7 @@
 #include "fsdp/layout.h"
 #include "fsdp/options.h"
 #include "fsdp/shard_store.h"
+#include "fsdp/tracer.h"
 
 namespace shard8::fsdp {
 
@@ -30,7 +32,7 @@ class GatherPool {
                                                             const Options& options);
 
   // Holds the unit, with its weights ready on `stream`, and prefetches the next units.
-  absl::Status Open(int unit, Direction direction, Stream& stream);
+  absl::Status Open(int unit, Direction direction, std::optional<int> microbatch, Stream& stream);
   // Each `Open` is followed by one `Release`, and then one `Close`.
   absl::Status Release(int unit, Stream& stream);
   void Close(int unit);
@@ -40,6 +42,9 @@ class GatherPool {
 
   // Whether a pass, a policy, `Unshard` or a prefetch keeps current weights of the unit.
   bool IsUnsharded(int unit) const;
+
+  // Of the units that are in a buffer.
+  int64_t gathered_bytes() const { return gathered_bytes_; }
 
   // Orders `stream` after every gather and every released pass, and drops unused prefetches.
   absl::Status Drain(Stream& stream);
@@ -59,6 +64,7 @@ class GatherPool {
     Fence derived;
     Fence readers;
     std::vector<comm::Future> gathers;
+    CollectiveTracer::Span span;
   };
 
   struct Residency {
@@ -77,9 +83,10 @@ class GatherPool {
              comm::Communicator& ranks, int prefetch_depth);
 
   Slot* FindSlot(int unit, int spare_from, int spare_to);
-  absl::Status Require(int unit);
-  absl::Status Gather(int unit, Slot& slot);
-  absl::Status Prefetch(int unit, Direction direction);
+  absl::Status Require(int unit, std::optional<int> microbatch);
+  absl::Status Gather(int unit, std::optional<int> microbatch, Slot& slot);
+  absl::Status AwaitGathers(Slot& slot, Stream& stream);
+  absl::Status Prefetch(int unit, Direction direction, std::optional<int> microbatch);
   absl::Status DeriveFp8(int unit, Direction direction, Stream& stream);
   View Gathered(int unit, int param) const;
   void VacateIfUnheld(int unit);
@@ -92,6 +99,8 @@ class GatherPool {
   std::vector<Slot> shared_;
   std::vector<Slot> own_;
   std::vector<Residency> units_;
+  int64_t gathered_bytes_ = 0;
+  CollectiveTracer tracer_;
   Fence casts_;  // A weight has one state, whichever slot it is cast in.
 };
 

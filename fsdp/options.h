@@ -6,6 +6,7 @@
 
 #include "absl/types/span.h"
 #include "device/stream.h"
+#include "device/trace.h"
 #include "fp8/scaler.h"
 #include "fsdp/reduce_hook.h"
 
@@ -16,7 +17,7 @@ enum class Reduce : uint8_t {
   kOncePerStep,      // The least traffic. Every rank keeps a whole gradient of the model.
 };
 
-// For a `ShardManager`. They must be the same on all ranks, but for the streams.
+// For a `ShardManager`. They must be the same on all ranks, but for the pointers.
 struct Options {
   // How many units ahead a pass starts gathering. 0 leaves that to `Unshard`.
   int prefetch_depth = 1;
@@ -41,6 +42,8 @@ struct Options {
   // Optional borrowed streams for gathers and reductions.
   Stream* gather_stream = nullptr;
   Stream* reduce_stream = nullptr;
+  // Optional, borrowed: gets gathers, passes, trigger firings, reductions and the bytes gathered.
+  Trace* trace = nullptr;
 };
 
 // Says what `ShardManager::Create` would refuse on a mesh with this many replicas, if anything.

@@ -2,7 +2,6 @@
 #define SHARD8_FSDP_REDUCE_HOOK_H_
 
 #include <functional>
-#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "comm/communicator.h"
@@ -20,7 +19,7 @@ struct Reduction {
   // own piece of `gradients`, as in a reduce-scatter in place.
   View shard;
   float divisor = 1;
-  std::string_view label;
+  comm::Label label;  // For the hook's collectives.
 };
 
 // Returns a future whose `result()` is this rank's piece of the reduced and divided gradients, as

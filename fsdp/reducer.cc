@@ -21,6 +21,7 @@ absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(const Layout& layout, S
                                                          const comm::Mesh& mesh,
                                                          const Options& options) {
   std::unique_ptr<Reducer> reducer(new Reducer(layout, store, mesh, options));
+  ABSL_RETURN_IF_ERROR(reducer->tracer_.Attach(options.trace, reducer->stream_, "reductions"));
   const auto allocate = [&](DType dtype, int64_t count) {
     return mesh.shard->device().Allocate(dtype, count, Purpose::kFullGradients);
   };
@@ -72,7 +73,7 @@ absl::StatusOr<GradientBuffer*> Reducer::Take(int unit, Stream& stream) {
   return buffer;
 }
 
-absl::Status Reducer::Submit(int unit, GradientBuffer& buffer) {
+absl::Status Reducer::Submit(int unit, std::optional<int> microbatch, GradientBuffer& buffer) {
   Unit& state = units_[unit];
   if (++state.passes > rounds_) {
     return absl::FailedPreconditionError(
@@ -92,7 +93,7 @@ absl::Status Reducer::Submit(int unit, GradientBuffer& buffer) {
   if (std::exchange(state.accumulated, false)) {
     ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(stream_, kept, /*add=*/true, gradients));
   }
-  return Start(unit, buffer);
+  return Start(unit, microbatch, buffer);
 }
 
 absl::Status Reducer::Flush(int unit) {
@@ -106,21 +107,21 @@ absl::Status Reducer::Flush(int unit) {
   const View kept = units_[unit].accumulator.view();
   ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(stream_, kept, /*add=*/false,
                                                    buffer->memory.view().First(kept.count)));
-  return Start(unit, *buffer);
+  return Start(unit, std::nullopt, *buffer);
 }
 
-absl::StatusOr<comm::Future> Reducer::Issue(const FlatLayout& flat, View gradients, View shard,
-                                            bool add) {
+absl::StatusOr<comm::Future> Reducer::Issue(const FlatLayout& flat, comm::Label label,
+                                            View gradients, View shard, bool add) {
   comm::Communicator& ranks = *mesh_.shard;
   const View wire =
       wire_.view().empty() ? gradients : wire_.view().Slice(flat.gradient_offset, flat.count);
   // Piece r of the result comes from rank r, and so the pieces are in the order of their
   // microbatches.
-  if (options_.reproducible) return ranks.AllToAll(stream_, gradients, wire, flat.label);
+  if (options_.reproducible) return ranks.AllToAll(stream_, gradients, wire, label);
 
   const View own_piece = gradients.Slice(shard.count * ranks.rank().value(), shard.count);
-  const Reduction reduction = {stream_,  ranks,     gradients, wire, add ? own_piece : shard,
-                               divisor_, flat.label};
+  const Reduction reduction = {stream_,  ranks, gradients, wire, add ? own_piece : shard,
+                               divisor_, label};
   ABSL_ASSIGN_OR_RETURN(comm::Future future, options_.reduce_hook ? options_.reduce_hook(reduction)
                                                                   : DivideAndSum(reduction));
   const View result = future.result();
@@ -135,16 +136,18 @@ absl::StatusOr<comm::Future> Reducer::Issue(const FlatLayout& flat, View gradien
   return future;
 }
 
-absl::Status Reducer::Start(int unit, GradientBuffer& buffer) {
+absl::Status Reducer::Start(int unit, std::optional<int> microbatch, GradientBuffer& buffer) {
   ABSL_RETURN_IF_ERROR(store_.Guard(stream_));
   in_flight_ = {unit, &buffer, std::exchange(units_[unit].reduced, true),
                 units_[unit].passes == rounds_};
+  in_flight_.span = tracer_.Begin("reduce", layout_.units[unit].spec.name, microbatch);
   const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
   for (int i = 0; i < std::ssize(flats); ++i) {
     if (!flats[i].trainable) continue;
     const View gradients = buffer.memory.view().Slice(flats[i].gradient_offset, flats[i].count);
     const View shard = store_.flat(unit, i).gradients;
-    ABSL_ASSIGN_OR_RETURN(comm::Future future, Issue(flats[i], gradients, shard, in_flight_.add));
+    ABSL_ASSIGN_OR_RETURN(comm::Future future, Issue(flats[i], {flats[i].label, microbatch},
+                                                     gradients, shard, in_flight_.add));
     in_flight_.results.emplace_back(std::move(future), shard);
   }
   return absl::OkStatus();
@@ -156,12 +159,14 @@ absl::Status Reducer::Complete() {
   const Kernels& kernels = store_.kernels();
   for (auto& [future, shard] : done.results) {
     ABSL_RETURN_IF_ERROR(future.Wait(stream_));
+    tracer_.Follow(done.span, future);
     if (future.result().data == shard.data) continue;
     ABSL_RETURN_IF_ERROR(
         options_.reproducible
             ? kernels.AddInOrder(stream_, future.result(), divisor_, done.add, shard)
             : kernels.Accumulate(stream_, future.result(), done.add, shard));
   }
+  tracer_.End(done.span);
   done.buffer->taken = false;
   ABSL_RETURN_IF_ERROR(done.buffer->users.Mark(stream_));
   return done.last ? SumReplicas(done.unit) : absl::OkStatus();
@@ -174,7 +179,9 @@ absl::Status Reducer::SumReplicas(int unit) {
   const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
   for (int i = 0; i < std::ssize(flats); ++i) {
     if (!flats[i].trainable) continue;
-    ABSL_ASSIGN_OR_RETURN(replica_sums_.emplace_back(),
+    auto& [sum, span] = replica_sums_.emplace_back();
+    span = tracer_.Begin("sum replicas", flats[i].label, std::nullopt);
+    ABSL_ASSIGN_OR_RETURN(sum,
                           mesh_.replicate->AllReduceInPlace(stream_, store_.flat(unit, i).gradients,
                                                             comm::ReduceOp::kSum, flats[i].label));
   }
@@ -194,7 +201,11 @@ absl::Status Reducer::Finish(Stream& stream) {
     state.passes = 0;
     state.reduced = state.replicated = false;
   }
-  for (comm::Future& sum : replica_sums_) ABSL_RETURN_IF_ERROR(sum.Wait(stream_));
+  for (auto& [sum, span] : replica_sums_) {
+    ABSL_RETURN_IF_ERROR(sum.Wait(stream_));
+    tracer_.Follow(span, sum);
+    tracer_.End(span);
+  }
   replica_sums_.clear();
   ABSL_RETURN_IF_ERROR(finished_.Mark(stream_));
   return finished_.Guard(stream);

@@ -2,6 +2,7 @@
 #define SHARD8_FSDP_REDUCER_H_
 
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -11,6 +12,7 @@
 #include "fsdp/layout.h"
 #include "fsdp/options.h"
 #include "fsdp/shard_store.h"
+#include "fsdp/tracer.h"
 
 namespace shard8::fsdp {
 
@@ -39,7 +41,7 @@ class Reducer {
   absl::StatusOr<GradientBuffer*> Take(int unit, Stream& stream);
 
   // Collective. Takes the buffer back after its `users`, and reduces it or keeps it for later.
-  absl::Status Submit(int unit, GradientBuffer& buffer);
+  absl::Status Submit(int unit, std::optional<int> microbatch, GradientBuffer& buffer);
 
   // Collective. Starts reducing what is kept of the unit, if anything.
   absl::Status Flush(int unit);
@@ -64,13 +66,15 @@ class Reducer {
     bool add = false;
     bool last = false;
     std::vector<std::pair<comm::Future, View>> results;  // Each with its shard.
+    CollectiveTracer::Span span;
   };
 
   Reducer(const Layout& layout, ShardStore& store, const comm::Mesh& mesh, const Options& options);
 
-  absl::StatusOr<comm::Future> Issue(const FlatLayout& flat, View gradients, View shard, bool add);
+  absl::StatusOr<comm::Future> Issue(const FlatLayout& flat, comm::Label label, View gradients,
+                                     View shard, bool add);
   GradientBuffer* FreeBuffer(int unit);
-  absl::Status Start(int unit, GradientBuffer& buffer);
+  absl::Status Start(int unit, std::optional<int> microbatch, GradientBuffer& buffer);
   absl::Status Complete();
   absl::Status SumReplicas(int unit);
 
@@ -84,9 +88,10 @@ class Reducer {
   std::vector<Unit> units_;
   int rounds_ = 0;
   float divisor_ = 1;
+  CollectiveTracer tracer_;
   Fence finished_;
   InFlight in_flight_;
-  std::vector<comm::Future> replica_sums_;
+  std::vector<std::pair<comm::Future, CollectiveTracer::Span>> replica_sums_;
 };
 
 }  // namespace shard8::fsdp

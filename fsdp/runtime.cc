@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "fsdp/agreement.h"
 
 namespace shard8::fsdp {
 namespace {
@@ -52,6 +53,7 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(const comm::Mesh& mesh,
 }
 
 absl::Status Runtime::Allocate() {
+  ABSL_RETURN_IF_ERROR(CheckSameModel(mesh_, layout_, options_));
   for (Stream** stream : {&options_.gather_stream, &options_.reduce_stream}) {
     if (*stream != nullptr) continue;
     ABSL_ASSIGN_OR_RETURN(own_streams_.emplace_back(), device_.CreateStream());
@@ -155,9 +157,15 @@ absl::StatusOr<GlobalFindings> Runtime::EndStep(Stream& stream, View sums) {
   ABSL_RETURN_IF_ERROR(closed_passes_.Guard(stream));
   ABSL_RETURN_IF_ERROR(store_->Guard(stream));
   ABSL_RETURN_IF_ERROR(pool_->Drain(stream));
+  TraceGatheredBytes(stream);
   ABSL_RETURN_IF_ERROR(reducer_->Finish(stream));
   step_->findings.failed = !step_->error.ok();
-  return summary_.Share(stream, mesh_, *store_, step_->findings, sums);
+  Trace* trace = options_.trace;
+  const Trace::SpanId span = trace ? trace->Begin(stream, {"step", "the end of a step"}) : 0;
+  absl::StatusOr<GlobalFindings> global =
+      summary_.Share(stream, mesh_, *store_, step_->findings, sums);
+  if (trace != nullptr) trace->End(stream, span);
+  return global;
 }
 
 absl::StatusOr<StepResult> Runtime::FinishStep(Stream& stream, View sums) {

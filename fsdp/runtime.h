@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -26,6 +27,8 @@ struct PassState {
   std::string Where() const;
   // Puts `Where` in front of an error.
   absl::Status Locate(const absl::Status& status) const;
+  std::optional<int> microbatch_number() const;
+  Trace::Note NoteOf(std::string_view category) const;
 
   Runtime* runtime = nullptr;  // Null once closed.
   const UnitLayout* layout = nullptr;
@@ -36,6 +39,7 @@ struct PassState {
   GradientBuffer* gradients = nullptr;
   bool released = false;
   uint64_t profiler_range = 0;
+  Trace::SpanId span = 0;
 
   View GradientOf(int param) const;
 };
@@ -103,6 +107,7 @@ class Runtime {
   absl::Status Replay(Direction direction, Stream& stream);
   absl::Status Release(PassState& pass);
   absl::Status CompleteBackward(PassState& pass);
+  void TraceGatheredBytes(Stream& stream) const;
   Round& RoundOf(MicrobatchId microbatch);
   absl::Status CheckBackwardsComplete() const;
   absl::StatusOr<GlobalFindings> EndStep(Stream& stream, View sums);

@@ -30,6 +30,20 @@ absl::Status PassState::Locate(const absl::Status& status) const {
   return {status.code(), absl::StrCat(Where(), ": ", status.message())};
 }
 
+std::optional<int> PassState::microbatch_number() const {
+  return microbatch.has_value() ? std::optional(microbatch->value()) : std::nullopt;
+}
+
+Trace::Note PassState::NoteOf(std::string_view category) const {
+  return {std::string(category), absl::StrCat(category, " ", layout->spec.name),
+          microbatch_number()};
+}
+
+void Runtime::TraceGatheredBytes(Stream& stream) const {
+  if (options_.trace == nullptr) return;
+  options_.trace->Count(stream, "gathered bytes", pool_->gathered_bytes());
+}
+
 View PassState::GradientOf(int param) const {
   const ParamLayout& place = layout->params[param];
   return gradients->memory.view().Slice(layout->flats[place.flat].gradient_offset + place.offset,
@@ -69,10 +83,15 @@ Runtime::OpenPass Runtime::Open(UnitId unit, std::optional<MicrobatchId> microba
   auto pass = std::make_shared<PassState>(this, &layout_.units[unit.value()], unit.value(),
                                           microbatch, &stream, std::move(trigger));
   const bool backward = pass->trigger.has_value();
-  ABSL_RETURN_IF_ERROR(
-      pool_->Open(pass->unit, backward ? Direction::kBackward : Direction::kForward, stream));
+  ABSL_RETURN_IF_ERROR(pool_->Open(pass->unit,
+                                   backward ? Direction::kBackward : Direction::kForward,
+                                   pass->microbatch_number(), stream));
   open_.push_back(pass);
   pass->profiler_range = device_.BeginRange(pass->layout->spec.name.c_str());
+  TraceGatheredBytes(stream);
+  if (options_.trace != nullptr) {
+    pass->span = options_.trace->Begin(stream, pass->NoteOf(backward ? "backward" : "forward"));
+  }
   if (backward) {
     const absl::StatusOr<GradientBuffer*> gradients = reducer_->Take(pass->unit, stream);
     ABSL_RETURN_IF_ERROR(AbortIfError(gradients.status()));
@@ -158,14 +177,17 @@ absl::Status Runtime::Release(PassState& pass) {
 
 absl::Status Runtime::NoteArrival(PassState& pass) {
   RoundOf(*pass.microbatch).has_gradients = true;
-  return pass.trigger->fired() ? Release(pass) : absl::OkStatus();
+  if (!pass.trigger->fired()) return absl::OkStatus();
+  if (options_.trace != nullptr) options_.trace->Mark(*pass.stream, pass.NoteOf("trigger"));
+  return Release(pass);
 }
 
 // The reduction runs even when gradients are missing, so that the ranks stay in step and all learn
 // of the error from `Finish`.
 absl::Status Runtime::CompleteBackward(PassState& pass) {
   if (pass.gradients != nullptr) {
-    ABSL_RETURN_IF_ERROR(AbortIfError(reducer_->Submit(pass.unit, *pass.gradients)));
+    ABSL_RETURN_IF_ERROR(
+        AbortIfError(reducer_->Submit(pass.unit, pass.microbatch_number(), *pass.gradients)));
     // The round of `Idle` comes last.
     const MicrobatchId microbatch = pass.microbatch.value_or(MicrobatchId(INT_MAX));
     if (options_.reproducible &&
@@ -211,9 +233,11 @@ absl::Status Runtime::Close(PassState& pass) {
   open_.erase(entry);
   pass.runtime = nullptr;
   device_.EndRange(pass.profiler_range);
+  if (options_.trace != nullptr) options_.trace->End(*pass.stream, pass.span);
 
   absl::Status status = AbortIfError(Release(pass));
   pool_->Close(pass.unit);
+  TraceGatheredBytes(*pass.stream);
   status.Update(AbortIfError(closed_passes_.Mark(*pass.stream)));
   if (status.ok() && pass.trigger.has_value()) status = CompleteBackward(pass);
   status = pass.Locate(status);

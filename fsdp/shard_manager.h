@@ -42,6 +42,7 @@ class ShardWriter {
 // allocated by `Create`. Calls marked collective are made by all ranks in the same order.
 class ShardManager {
  public:
+  // Collective. Ranks whose units or options differ get an error that names the first difference.
   static absl::StatusOr<std::unique_ptr<ShardManager>> Create(const comm::Mesh& mesh,
                                                               absl::Span<const UnitSpec> units,
                                                               const Options& options = {});

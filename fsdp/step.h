@@ -57,7 +57,7 @@ class Step {
 
   // Closes open passes, completes the reductions, updates the FP8 scales and waits for the device.
   // `sums` is up to 256 floats in device memory, such as a loss, to add over the ranks. An error in
-  // any rank's pass is an error on all ranks.
+  // any rank's pass is an error on all ranks, and so are collectives that differed between ranks.
   absl::StatusOr<StepResult> Finish(Stream& stream, View sums = {});
 
  private:

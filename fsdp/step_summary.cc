@@ -5,12 +5,20 @@
 #include <cstdint>
 
 #include "absl/status/status_macros.h"
+#include "fsdp/agreement.h"
 
 namespace shard8::fsdp {
 namespace {
 
 // The floats that travel. The use flags are followed by the caller's sums.
-enum Field : uint8_t { kSquaredNorm, kNonFiniteAmax, kFailed, kContributions, kUsed };
+enum Field : uint8_t {
+  kSquaredNorm,
+  kNonFiniteAmax,
+  kFailed,
+  kContributions,
+  kHashes,
+  kUsed = kHashes + kHashTerms
+};
 
 double TotalOf(View bins) {
   double total = 0;
@@ -67,7 +75,7 @@ absl::StatusOr<GlobalFindings> StepSummary::Share(Stream& stream, const comm::Me
   host[kFailed] = local.failed ? 1 : 0;
   host[kContributions] = static_cast<float>(local.contributions);
   std::ranges::copy(local.used, host + kUsed);
-  ABSL_RETURN_IF_ERROR(stream.Copy(on_host_.view().First(first_sum), fields.First(first_sum)));
+  ABSL_RETURN_IF_ERROR(stream.Copy(on_host_.view().First(kHashes), fields.First(kHashes)));
   ABSL_RETURN_IF_ERROR(stream.Copy(sums, fields.Slice(first_sum, sums.count)));
   ABSL_RETURN_IF_ERROR(SumSquares(stream, mesh, store, fields.as<float>() + kSquaredNorm));
   fp8::Scaler* scaler = store.scaler();
@@ -76,12 +84,18 @@ absl::StatusOr<GlobalFindings> StepSummary::Share(Stream& stream, const comm::Me
     ABSL_RETURN_IF_ERROR(scaler->Update(stream, ranks));
     ABSL_RETURN_IF_ERROR(stream.Copy(scaler->non_finite(), fields.Slice(kNonFiniteAmax, 1)));
   }
+  // Only now do the hashes cover all the step's collectives.
+  const absl::Span<float> hashes(host + kHashes, kHashTerms);
+  WriteHashTerms(mesh, hashes);
+  ABSL_RETURN_IF_ERROR(stream.Copy(on_host_.view().Slice(kHashes, first_sum - kHashes),
+                                   fields.Slice(kHashes, first_sum - kHashes)));
   ABSL_ASSIGN_OR_RETURN(
       comm::Future shared,
       ranks.AllReduceInPlace(stream, fields, comm::ReduceOp::kSum, "the end of a step"));
   ABSL_RETURN_IF_ERROR(shared.Wait(stream));
   ABSL_RETURN_IF_ERROR(stream.Copy(fields, on_host_.view().First(fields.count)));
   ABSL_RETURN_IF_ERROR(ranks.Await(stream));
+  if (std::ranges::count(hashes, 0.0F) != kHashTerms) return ExplainMismatch(mesh);
 
   GlobalFindings global = {.failed_ranks = static_cast<int>(host[kFailed])};
   StepResult& result = global.result;

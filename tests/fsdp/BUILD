@@ -18,6 +18,7 @@ suite(
     name = "fsdp",
     srcs = [
         "adamw_test.cc",
+        "agreement_test.cc",
         "fp8_weights_test.cc",
         "policies_test.cc",
         "random_models_test.cc",

@@ -75,16 +75,6 @@ TEST_CASE("With a split backward, nothing is resharded or reduced before the wei
   });
 }
 
-TEST_CASE("Ranks that gather different units of one size get an error that names both") {
-  if (!back_end::ComparesCalls(2)) SKIP("NCCL does not compare the ranks' calls");
-  OnRanks(2, [](Rank& rank) {
-    const Toy toy(rank, Stack(2), {.prefetch_depth = 0});
-    ExpectError(toy.shards().Evaluate(UnitId(rank.index()), rank.stream()).status(),
-                {"rank 0 issued all-gather of 64 fp32 for \"u0\"",
-                 "rank 1 issued all-gather of 64 fp32 for \"u1\""});
-  });
-}
-
 TEST_CASE("Clipping gathers nothing, even when one rank owns every trainable element") {
   OnRanks(2, [](Rank& rank) {
     const Toy toy(rank, Stack(1, 4));

@@ -71,7 +71,7 @@ TEST_CASE("Frozen units reshard during backward, within the prefetch depth, and 
     std::vector<std::string> reduced;
     const Toy toy(rank, units,
                   {.prefetch_depth = depth, .reduce_hook = [&](const fsdp::Reduction& r) {
-                     reduced.emplace_back(r.label);
+                     reduced.emplace_back(r.label.text);
                      return fsdp::DivideAndSum(r);
                    }});
     fsdp::Step step = toy.Begin();

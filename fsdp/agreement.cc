@@ -1,0 +1,96 @@
+#include "fsdp/agreement.h"
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace shard8::fsdp {
+namespace {
+
+std::vector<comm::Communicator*> GroupsOf(const comm::Mesh& mesh) {
+  std::vector<comm::Communicator*> groups = {mesh.shard};
+  if (mesh.replicate != nullptr) groups.push_back(mesh.replicate);
+  if (mesh.all != mesh.shard) groups.push_back(mesh.all);
+  return groups;
+}
+
+std::string Describe(const fp8::Recipe& recipe) {
+  std::string text = recipe.custom ? recipe.custom->name() : std::string(Name(recipe.scaling));
+  for (const fp8::Role role : {fp8::Role::kInput, fp8::Role::kWeight, fp8::Role::kGradOutput}) {
+    const fp8::ScaleOptions& scale = recipe.options(role);
+    absl::StrAppendFormat(
+        &text, "; %s %s, margin %d, history %d%s%s%s", Name(role), Name(recipe.format(role)),
+        scale.margin, recipe.history(role), recipe.power_of_two(role) ? ", power of two" : "",
+        scale.most_recent ? ", most recent" : "", scale.start_at_one ? ", start at one" : "");
+  }
+  return absl::StrCat(text, recipe.stochastic_rounding ? "; stochastic rounding" : "",
+                      recipe.fast_accumulation ? "; fast accumulation" : "",
+                      recipe.emulate ? "; emulated" : "");
+}
+
+void AddFacts(const UnitSpec& unit, int index, std::vector<comm::Fact>& facts) {
+  facts.push_back({absl::StrCat("unit ", index),
+                   absl::StrFormat("\"%s\" with %d parameters and %d inputs%s%s%s", unit.name,
+                                   unit.params.size(), unit.inputs, unit.tied ? ", tied" : "",
+                                   unit.reshard_after_forward ? "" : ", kept after forward",
+                                   unit.reshard_after_backward ? "" : ", kept after backward")});
+  for (int i = 0; i < std::ssize(unit.params); ++i) {
+    const ParamSpec& param = unit.params[i];
+    facts.push_back({absl::StrCat("parameter ", i, " of unit ", index),
+                     absl::StrFormat("\"%s\" [%s] %s in group %d%s", param.name,
+                                     absl::StrJoin(param.shape, ", "), Name(param.dtype),
+                                     param.group, param.trainable ? "" : ", frozen")});
+    if (IsFp8(param.dtype)) {
+      facts.push_back({absl::StrCat("the recipe of ", param.name), Describe(param.recipe)});
+    }
+  }
+}
+
+}  // namespace
+
+absl::Status CheckSameModel(const comm::Mesh& mesh, const Layout& layout, const Options& options) {
+  std::vector<comm::Fact> facts;
+  const auto add = [&](std::string name, auto value) {
+    facts.push_back({std::move(name), absl::StrFormat("%v", value)});
+  };
+  add("the number of shards", mesh.shard->size());
+  add("the number of units", layout.units.size());
+  for (int i = 0; i < std::ssize(layout.units); ++i) AddFacts(layout.units[i].spec, i, facts);
+  add("prefetch_depth", options.prefetch_depth);
+  add("max_open_passes", options.max_open_passes);
+  add("allow_unused", options.allow_unused);
+  add("reducing once per step", options.reduce == Reduce::kOncePerStep);
+  add("accumulate_dtype", Name(options.accumulate_dtype));
+  add("reduce_dtype", Name(options.reduce_dtype));
+  add("having a reduce_hook", options.reduce_hook != nullptr);
+  add("reproducible", options.reproducible);
+  add("fp8.statistics", options.fp8.statistics);
+  add("fp8.seed", options.fp8.seed);
+  return mesh.all->CheckAgreement(facts);
+}
+
+// A group's rank 0 subtracts what each other rank adds. With four bits of a hash in a term, FP32
+// sums are exact for 300,000 ranks.
+void WriteHashTerms(const comm::Mesh& mesh, absl::Span<float> terms) {
+  std::ranges::fill(terms, 0);
+  for (const comm::Communicator* group : GroupsOf(mesh)) {
+    const int weight = group->rank() == comm::Rank(0) ? 1 - group->size() : 1;
+    for (int i = 0; i < kHashTerms; ++i) {
+      terms[i] += static_cast<float>(weight * static_cast<int>((group->hash() >> (4 * i)) & 15));
+    }
+  }
+}
+
+absl::Status ExplainMismatch(const comm::Mesh& mesh) {
+  absl::Status status;
+  for (comm::Communicator* group : GroupsOf(mesh)) status.Update(group->FindMismatch());
+  status.Update(absl::FailedPreconditionError(
+      "some ranks issued different collectives in this step; set check_collectives to find which"));
+  return status;
+}
+
+}  // namespace shard8::fsdp

@@ -1,0 +1,28 @@
+// That all ranks run one model, and issue the same collectives.
+
+#ifndef SHARD8_FSDP_AGREEMENT_H_
+#define SHARD8_FSDP_AGREEMENT_H_
+
+#include "absl/status/status.h"
+#include "absl/types/span.h"
+#include "comm/mesh.h"
+#include "fsdp/layout.h"
+#include "fsdp/options.h"
+
+namespace shard8::fsdp {
+
+// Collective. Names the first difference between the ranks' meshes, units and options.
+absl::Status CheckSameModel(const comm::Mesh& mesh, const Layout& layout, const Options& options);
+
+inline constexpr int kHashTerms = 16;
+
+// Writes this rank's terms of sums over the mesh, which are all zero if the ranks of each group
+// have issued the same collectives. So the comparison needs no collective of its own.
+void WriteHashTerms(const comm::Mesh& mesh, absl::Span<float> terms);
+
+// Collective. The error for sums that are not zero.
+absl::Status ExplainMismatch(const comm::Mesh& mesh);
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_AGREEMENT_H_

@@ -1,0 +1,36 @@
+#include "fsdp/tracer.h"
+
+#include <string>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace shard8::fsdp {
+
+absl::Status CollectiveTracer::Attach(Trace* trace, Stream& stream, std::string_view track) {
+  if (trace == nullptr) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(witness_, stream.device().CreateStream());
+  trace_ = trace;
+  stream_ = &stream;
+  trace->NameTrack(stream, track);
+  return absl::OkStatus();
+}
+
+CollectiveTracer::Span CollectiveTracer::Begin(std::string_view category, std::string_view unit,
+                                               std::optional<int> microbatch) {
+  if (trace_ == nullptr) return std::nullopt;
+  return trace_->Begin(*stream_,
+                       {std::string(category), absl::StrCat(category, " ", unit), microbatch});
+}
+
+void CollectiveTracer::Follow(const Span& span, comm::Future& future) {
+  // The runtime's own wait reports a failure.
+  if (span.has_value()) future.Wait(*witness_).IgnoreError();
+}
+
+void CollectiveTracer::End(Span& span) {
+  if (span.has_value()) trace_->End(*witness_, *std::exchange(span, std::nullopt));
+}
+
+}  // namespace shard8::fsdp
