@@ -7,5 +7,6 @@ cc_binary(
     deps = [
         "//fp8",
         "//tools/train:command_line",
+        "//tools/train:mpi",
     ],
 )

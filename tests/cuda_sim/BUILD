@@ -59,9 +59,9 @@ simulated_kernels(
 
 simulated_kernels(
     name = "reduce_kernels",
-    sources = "//comm/threads:cuda_sources",
-    units = ["comm/threads/cuda_kernels.cu"],
-    deps = ["//comm/threads:kernels"],
+    sources = "//comm/cuda:cuda_sources",
+    units = ["comm/cuda/kernels.cu"],
+    deps = ["//comm:kernels"],
 )
 
 simulated_kernels(
@@ -96,6 +96,18 @@ simulated_kernels(
     sources = "//tests/cuda:own_kernels_sources",
     units = ["tests/cuda/own_kernels.cu"],
     deps = [],
+)
+
+cc_test(
+    name = "launch_test",
+    size = "small",
+    srcs = ["launch_test.cc"],
+    copts = TEST_COPTS,
+    tags = ["long_runs"],
+    deps = [
+        ":cuda_sim",
+        "//tests/train:run",
+    ],
 )
 
 cc_test(

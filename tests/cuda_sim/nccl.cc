@@ -107,6 +107,7 @@ void Stop(ncclComm_t comm) {
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 
 const char* ncclGetErrorString(ncclResult_t result) {
+  if (result == ncclRemoteError) return "remote process exited or there was a network error";
   return result == ncclInvalidUsage ? "invalid usage" : "invalid argument";
 }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "tests/cuda_sim/machine.h"
+#include "tests/cuda_sim/sim.h"
 #include "tests/support/reference.h"
 
 namespace shard8::sim {
@@ -27,6 +28,7 @@ struct Kernel {
 };
 
 std::map<int, std::shared_ptr<Kernel>> running;  // By GPU.
+std::map<int, int> operations_until_failure;
 
 // Sums in FP8, and the types that shard8 has no use for, are left out.
 const std::map<ncclDataType_t, DType> kTypes = {
@@ -134,6 +136,12 @@ bool Step(const std::shared_ptr<Kernel>& kernel) {
   if (current == nullptr) {
     current = kernel;
     for (const auto& match : kernel->matches) ++match->started;
+    const auto countdown = operations_until_failure.find(kernel->member->gpu);
+    if (countdown != operations_until_failure.end() && countdown->second-- == 0) {
+      operations_until_failure.erase(countdown);
+      for (const auto& match : kernel->matches) match->broken = true;
+      kernel->member->error = ncclRemoteError;
+    }
   }
   if (current != kernel) return false;
   for (const auto& match : kernel->matches) {
@@ -147,6 +155,11 @@ bool Step(const std::shared_ptr<Kernel>& kernel) {
 }
 
 }  // namespace
+
+void FailNcclOperation(int gpu, int skipped) {
+  const Lock lock;
+  operations_until_failure[gpu] = skipped;
+}
 
 bool IsValid(const Call& call) {
   const Member& member = *call.member;

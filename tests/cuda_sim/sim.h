@@ -31,6 +31,10 @@ struct Counts {
 };
 Counts ThreadCounts();
 
+// After skipping this many, the GPU's next NCCL operation never ends, and its communicator reports
+// that a peer is gone.
+void FailNcclOperation(int gpu, int skipped);
+
 // A paused stream runs nothing, as if one kernel took very long.
 void SetPaused(cudaStream_t stream, bool paused);
 

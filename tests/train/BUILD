@@ -36,9 +36,30 @@ suite(
     name = "trainer",
     srcs = [
         "fp8_config_test.cc",
+        "launcher_test.cc",
         "trainer_test.cc",
     ],
     back_ends = ["cpu"],
+    deps = [":run"],
+)
+
+suite(
+    name = "failures",
+    srcs = ["failures_test.cc"],
+    back_ends = ["cpu"],
+    tags = ["concurrency"],
+    deps = [":run"],
+)
+
+suite(
+    name = "trace",
+    srcs = ["trace_test.cc"],
+    back_ends = [
+        "cpu",
+        "sim",
+        "shared_sim",
+    ],
+    sim_tags = ["long_runs"],
     deps = [":run"],
 )
 

@@ -46,13 +46,21 @@ cc_binary(
         "//tests/train:plan_suite",
         "//tests/train:recipes_suite",
         "//tests/train:reproducible_suite",
+        "//tests/train:trace_suite",
     ],
+)
+
+# Without MPI, which would add a third to the archive.
+cc_binary(
+    name = "train",
+    srcs = ["//tools/train:main.cc"],
+    deps = ["//tools/train:command_line"],
 )
 
 BINARIES = [
     ":gpu_benchmarks",
     ":gpu_tests",
-    "//tools/train",
+    ":train",
 ]
 
 genrule(

@@ -5,7 +5,27 @@ cc_binary(
     name = "train",
     srcs = ["main.cc"],
     visibility = ["//visibility:public"],
-    deps = [":command_line"],
+    deps = [
+        ":command_line",
+        ":mpi",
+    ],
+)
+
+exports_files(
+    ["main.cc"],
+    visibility = ["//tools/gpu_check:__pkg__"],
+)
+
+# Lets the trainer run under mpirun.
+cc_library(
+    name = "mpi",
+    srcs = ["mpi_ranks.cc"],
+    implementation_deps = [
+        ":parts",
+        "//comm/mpi",
+    ],
+    visibility = ["//visibility:public"],
+    alwayslink = True,
 )
 
 cc_library(
@@ -31,8 +51,12 @@ cc_library(
     srcs = [
         "console.cc",
         "console.h",
+        "failure_watch.cc",
+        "failure_watch.h",
         "sample.cc",
         "sample.h",
+        "trace_file.cc",
+        "trace_file.h",
         "trainer.cc",
     ],
     hdrs = [
@@ -60,6 +84,7 @@ cc_library(
         "dataset.cc",
         "fp8_config.cc",
         "job.cc",
+        "launcher.cc",
         "local_ranks.cc",
         "machine.cc",
         "options.cc",
@@ -69,17 +94,20 @@ cc_library(
         "recipe_json.cc",
         "recipe_json.h",
         "records.cc",
+        "rendezvous.cc",
         "run_folder.cc",
     ],
     hdrs = [
         "dataset.h",
         "fp8_config.h",
         "job.h",
+        "launcher.h",
         "local_ranks.h",
         "machine.h",
         "options.h",
         "rank_trainer.h",
         "records.h",
+        "rendezvous.h",
         "run_folder.h",
     ],
     visibility = [

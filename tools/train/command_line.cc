@@ -6,23 +6,47 @@
 #include <cstdlib>
 #include <exception>
 #include <iostream>
+#include <optional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/time/clock.h"
 #include "tools/train/built_in_text.h"
 #include "tools/train/flags.h"
+#include "tools/train/launcher.h"
 #include "tools/train/records.h"
 #include "tools/train/trainer.h"
 
 namespace shard8::train {
 namespace {
 
+// A launcher ends all processes when one fails. This gives the others time to write their reports.
+constexpr absl::Duration kLinger = absl::Seconds(1);
+
+void Print(const absl::Status& error) {
+  std::cout.flush();
+  // In one piece, since other processes write here too.
+  std::cerr << "train: " + Printable(error.message()) + "\n";
+}
+
+// Without destructors and exit handlers, which could wait for a stuck GPU or meet a thread that is
+// still inside MPI.
+[[noreturn]] void ExitAfterLingering(const absl::Status& error) {
+  Print(error);
+  absl::SleepFor(kLinger);
+  std::_Exit(EXIT_FAILURE);
+}
+
 absl::Status Run(int argc, char** argv,
                  std::shared_ptr<const fp8::CustomRecipe> custom_recipe) try {
   ABSL_ASSIGN_OR_RETURN(Options options, ParseFlags(argc, argv, "Trains a sharded Llama."));
   options.default_text = BuiltInText();
   options.custom_recipe = std::move(custom_recipe);
-  return Train(options, std::cout, isatty(STDOUT_FILENO) != 0);
+  options.give_up = ExitAfterLingering;
+  ABSL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, Launcher::Detect(options));
+  absl::Status status = Train(options, std::cout, isatty(STDOUT_FILENO) != 0);
+  if (!status.ok() && launcher.has_value()) ExitAfterLingering(status);
+  return status;
 } catch (const std::exception& error) {
   return absl::InternalError(error.what());
 }
@@ -35,7 +59,7 @@ int Main(int argc, char** argv, std::shared_ptr<const fp8::CustomRecipe> custom_
   std::signal(SIGXFSZ, SIG_IGN);
   const absl::Status status = Run(argc, argv, std::move(custom_recipe));
   if (status.ok()) return EXIT_SUCCESS;
-  std::cerr << "train: " << Printable(status.message()) << '\n';
+  Print(status);
   return EXIT_FAILURE;
 }
 

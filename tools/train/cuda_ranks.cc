@@ -1,3 +1,5 @@
+#include <string>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "comm/nccl/nccl_communicator.h"
@@ -24,6 +26,31 @@ absl::StatusOr<LocalRanks> CreateCudaRanks(int count, const comm::Options& optio
   const auto connect =
       one_gpu ? comm::threads::CreateCommunicators : comm::nccl::CreateCommunicators;
   ABSL_ASSIGN_OR_RETURN(ranks.communicators, connect(ranks.DevicePointers(), options));
+  return ranks;
+}
+
+absl::StatusOr<LocalRanks> JoinCudaRanks(const Options& options, const Launcher& launcher) {
+  ABSL_ASSIGN_OR_RETURN(const int gpus, cuda::CountDevices());
+  // A launcher may show each process only its own GPU.
+  if (gpus > 1 && launcher.local_rank >= gpus) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "rank %d is process %d on its host, which has %d GPUs; start one process for each",
+        launcher.rank, launcher.local_rank, gpus));
+  }
+  LocalRanks ranks = {.placement =
+                          absl::StrFormat("started by %s, each on its own", launcher.name)};
+  ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(),
+                        cuda::CreateDevice({.ordinal = gpus > 1 ? launcher.local_rank : 0}));
+  ncclUniqueId id = {};
+  if (launcher.rank == 0) {
+    ABSL_ASSIGN_OR_RETURN(id, comm::nccl::CreateId());
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::string shared,
+                        ShareAtLaunch(options, launcher, {id.internal, sizeof(id.internal)}));
+  shared.copy(id.internal, sizeof(id.internal));
+  ABSL_ASSIGN_OR_RETURN(ranks.communicators.emplace_back(),
+                        comm::nccl::Connect(*ranks.devices.front(), id, comm::Rank(launcher.rank),
+                                            launcher.size, CommOptionsOf(options)));
   return ranks;
 }
 

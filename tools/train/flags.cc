@@ -27,7 +27,7 @@ ABSL_FLAG(std::string, val_data, Options().val_data,
           "A text file to evaluate on, every 100 steps and after the last");
 ABSL_FLAG(std::string, out, Options().out, "The run's folder. By default, a new one under runs/");
 ABSL_FLAG(std::string, device, Options().device, "cpu or cuda");
-ABSL_FLAG(int, ranks, Options().ranks, "Ranks in this process");
+ABSL_FLAG(int, ranks, Options().ranks, "Ranks in this process; a launcher's ranks replace them");
 ABSL_FLAG(std::optional<int>, threads, Options().threads,
           "Threads per rank. By default, the cores divided by the ranks");
 ABSL_FLAG(int64_t, steps, Options().steps, "Optimizer steps");
@@ -64,6 +64,11 @@ ABSL_FLAG(bool, recompute, Options().recompute,
 ABSL_FLAG(std::string, freeze, Options().freeze,
           "A regular expression; parameters whose names contain a match are not trained");
 ABSL_FLAG(bool, reproducible, Options().reproducible, "The same bits at any rank count");
+ABSL_FLAG(absl::Duration, timeout, Options().timeout,
+          "How long a collective may wait for other ranks, as in 30s");
+ABSL_FLAG(bool, check_collectives, Options().check_collectives,
+          "Compare each collective among the ranks before it runs, which is slow");
+ABSL_FLAG(bool, trace, Options().trace, "Also write trace.json, for Perfetto");
 
 namespace shard8::train {
 namespace {
@@ -129,6 +134,9 @@ absl::StatusOr<Options> ParseFlags(int argc, char** argv, std::string_view purpo
       .recompute = absl::GetFlag(FLAGS_recompute),
       .freeze = absl::GetFlag(FLAGS_freeze),
       .reproducible = absl::GetFlag(FLAGS_reproducible),
+      .timeout = absl::GetFlag(FLAGS_timeout),
+      .check_collectives = absl::GetFlag(FLAGS_check_collectives),
+      .trace = absl::GetFlag(FLAGS_trace),
   };
 }
 

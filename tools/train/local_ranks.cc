@@ -1,12 +1,54 @@
 #include "tools/train/local_ranks.h"
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "comm/threads/threads.h"
 #include "device/cpu/cpu_device.h"
 #include "tools/train/machine.h"
+#include "tools/train/rendezvous.h"
+#include "tools/train/run_folder.h"
 
 namespace shard8::train {
+namespace {
+
+absl::StatusOr<std::unique_ptr<Device>> CreateCpu(const Options& options, int ranks_on_host) {
+  return cpu::CreateDevice({.threads = options.threads.value_or(1),
+                            .memory_limit = UsableMemoryBytes() / ranks_on_host});
+}
+
+absl::StatusOr<std::unique_ptr<comm::Communicator>> JoinMpi(Device& device, const Options& options,
+                                                            const Launcher& launcher) {
+  if (ConnectMpi == nullptr) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "%s started this program, but it has no MPI; link //tools/train:mpi", launcher.name));
+  }
+  ABSL_ASSIGN_OR_RETURN(auto ranks, ConnectMpi(device, CommOptionsOf(options)));
+  if (ranks->size() == launcher.size && ranks->rank().value() == launcher.rank) return ranks;
+  return absl::FailedPreconditionError(absl::StrFormat(
+      "%s started this as rank %d of %d, but MPI made it rank %v of %d; use the mpirun of the MPI "
+      "that it links (tools/env mpirun)",
+      launcher.name, launcher.rank, launcher.size, ranks->rank(), ranks->size()));
+}
+
+absl::StatusOr<LocalRanks> CreateCpuRanks(const Options& options) {
+  LocalRanks ranks;
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(), CreateCpu(options, options.ranks));
+  }
+  ABSL_ASSIGN_OR_RETURN(ranks.communicators, comm::threads::CreateCommunicators(
+                                                 ranks.DevicePointers(), CommOptionsOf(options)));
+  return ranks;
+}
+
+absl::StatusOr<LocalRanks> JoinCpuRanks(const Options& options, const Launcher& launcher) {
+  LocalRanks ranks = {.placement = absl::StrFormat("started by %s, each on", launcher.name)};
+  ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(), CreateCpu(options, launcher.local_size));
+  ABSL_ASSIGN_OR_RETURN(ranks.communicators.emplace_back(),
+                        JoinMpi(*ranks.devices.front(), options, launcher));
+  return ranks;
+}
+
+}  // namespace
 
 std::vector<Device*> LocalRanks::DevicePointers() const {
   std::vector<Device*> pointers;
@@ -15,26 +57,34 @@ std::vector<Device*> LocalRanks::DevicePointers() const {
   return pointers;
 }
 
-absl::StatusOr<LocalRanks> LocalRanks::Create(const Options& options) {
-  if (options.ranks > comm::threads::kMaxRanks) {
-    return absl::InvalidArgumentError(absl::StrCat("--ranks must be from 1 to ",
-                                                   comm::threads::kMaxRanks,
-                                                   " in one process, not ", options.ranks));
+absl::StatusOr<LocalRanks> LocalRanks::Create(const Options& options,
+                                              const std::optional<Launcher>& launcher) {
+  if (!launcher.has_value() && options.ranks > comm::threads::kMaxRanks) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("--ranks must be from 1 to %d in one process, not %d",
+                        comm::threads::kMaxRanks, options.ranks));
   }
-  if (options.device == "cuda") {
-    if (CreateCudaRanks != nullptr) return CreateCudaRanks(options.ranks, {});
+  if (options.device == "cpu") {
+    return launcher && launcher->has_mpi ? JoinCpuRanks(options, *launcher)
+                                         : CreateCpuRanks(options);
+  }
+  if (CreateCudaRanks == nullptr) {
     return absl::FailedPreconditionError(
         "--device=cuda: this build has no CUDA back end; build with --config=cuda");
   }
-  LocalRanks ranks;
-  for (int rank = 0; rank < options.ranks; ++rank) {
-    ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(),
-                          cpu::CreateDevice({.threads = options.threads.value_or(1),
-                                             .memory_limit = UsableMemoryBytes() / options.ranks}));
+  return launcher ? JoinCudaRanks(options, *launcher)
+                  : CreateCudaRanks(options.ranks, CommOptionsOf(options));
+}
+
+absl::StatusOr<std::string> ShareAtLaunch(const Options& options, const Launcher& launcher,
+                                          std::string_view text) {
+  if (!launcher.has_mpi) {
+    return ShareThroughFile(options.out.empty() ? kRunsFolder : options.out, launcher, text,
+                            options.timeout);
   }
-  ABSL_ASSIGN_OR_RETURN(ranks.communicators,
-                        comm::threads::CreateCommunicators(ranks.DevicePointers()));
-  return ranks;
+  ABSL_ASSIGN_OR_RETURN(const auto device, cpu::CreateDevice());
+  ABSL_ASSIGN_OR_RETURN(const auto ranks, JoinMpi(*device, options, launcher));
+  return ranks->BroadcastText(text, comm::Rank(0));
 }
 
 }  // namespace shard8::train

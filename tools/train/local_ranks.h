@@ -2,30 +2,45 @@
 #define SHARD8_TOOLS_TRAIN_LOCAL_RANKS_H_
 
 #include <memory>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/base/attributes.h"
 #include "absl/status/statusor.h"
 #include "comm/communicator.h"
+#include "tools/train/launcher.h"
 #include "tools/train/options.h"
 
 namespace shard8::train {
 
-// The ranks of this process, on the back end that the options name.
+// The ranks of this process, on the back end that the options name: all of the run's, or the one
+// that a launcher started.
 struct LocalRanks {
-  static absl::StatusOr<LocalRanks> Create(const Options& options);
+  static absl::StatusOr<LocalRanks> Create(const Options& options,
+                                           const std::optional<Launcher>& launcher);
 
   std::vector<Device*> DevicePointers() const;
 
-  std::string_view placement = "each on";  // Goes before the device's description.
+  std::string placement = "each on";  // Goes before the device's description.
   std::vector<std::unique_ptr<Device>> devices;
   std::vector<std::unique_ptr<comm::Communicator>> communicators;
 };
 
+// Collective. Returns rank 0's text, by way of MPI if the launcher has it, and else of a file.
+absl::StatusOr<std::string> ShareAtLaunch(const Options& options, const Launcher& launcher,
+                                          std::string_view text);
+
 // Null in a build without CUDA. Ranks get a GPU each and NCCL, or share the only GPU there is.
 ABSL_ATTRIBUTE_WEAK absl::StatusOr<LocalRanks> CreateCudaRanks(int count,
                                                                const comm::Options& options);
+ABSL_ATTRIBUTE_WEAK absl::StatusOr<LocalRanks> JoinCudaRanks(const Options& options,
+                                                             const Launcher& launcher);
+
+// Null in a program that does not link //tools/train:mpi.
+ABSL_ATTRIBUTE_WEAK absl::StatusOr<std::unique_ptr<comm::Communicator>> ConnectMpi(
+    Device& device, const comm::Options& options);
 
 }  // namespace shard8::train
 

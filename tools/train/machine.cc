@@ -12,15 +12,16 @@ namespace shard8::train {
 
 // A cgroup with no limit holds the word "max", so reading a number fails.
 
-int UsableCores() {
+int UsableCores(int processes) {
   cpu_set_t allowed;
-  int64_t cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
-                      ? CPU_COUNT(&allowed)
-                      : sysconf(_SC_NPROCESSORS_ONLN);
+  int64_t cores = sysconf(_SC_NPROCESSORS_ONLN) / processes;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
+    cores = std::min<int64_t>(cores, CPU_COUNT(&allowed));
+  }
   int64_t quota = 0;
   int64_t period = 0;
   if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, CeilDiv(quota, period));
+    cores = std::min(cores, CeilDiv(quota, period) / processes);
   }
   return static_cast<int>(std::max<int64_t>(cores, 1));
 }

@@ -7,7 +7,8 @@
 
 namespace shard8::train {
 
-int UsableCores();
+// With several `processes` on the host, this one's share: a launcher may have bound it to that.
+int UsableCores(int processes = 1);
 int64_t UsableMemoryBytes();
 
 }  // namespace shard8::train

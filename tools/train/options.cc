@@ -15,7 +15,7 @@
 namespace shard8::train {
 namespace {
 
-constexpr int kMaxRanks = 1 << 20;
+constexpr absl::Duration kMaxTimeout = absl::Hours(24 * 365);
 constexpr int64_t kMaxSteps = 1'000'000'000;
 constexpr int64_t kMaxSize = 1 << 20;
 constexpr double kMaxRate = 1e30;
@@ -43,6 +43,7 @@ absl::Status CheckOptions(const Options& options) {
            InRange("ranks", options.ranks, 1, kMaxRanks),
            InRange("replicas", options.replicas, 1, options.ranks),
            InRange("threads", options.threads.value_or(1), 1, cpu::kMaxThreads),
+           InRange("timeout", options.timeout, absl::Milliseconds(1), kMaxTimeout),
            InRange("steps", options.steps, 1, kMaxSteps),
            InRange("seq_len", options.seq_len, 1, kMaxSize),
            InRange("microbatch_size", options.microbatch_size, 1, kMaxSize),
@@ -75,6 +76,10 @@ absl::Status CheckOptions(const Options& options) {
     return absl::InvalidArgumentError(absl::StrCat(what, " needs --precision=fp8"));
   }
   return fsdp::CheckOptions(ShardOptionsOf(options), options.replicas);
+}
+
+comm::Options CommOptionsOf(const Options& options) {
+  return {.timeout = options.timeout, .check_collectives = options.check_collectives};
 }
 
 int ThreadsOf(const Options& options) {

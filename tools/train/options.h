@@ -2,16 +2,22 @@
 #define SHARD8_TOOLS_TRAIN_OPTIONS_H_
 
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "comm/types.h"
 #include "fp8/recipe.h"
 #include "models/llama.h"
 
 namespace shard8::train {
+
+inline constexpr int kMaxRanks = 1 << 20;
 
 // One field for each flag of the training binary, which docs/training.md describes.
 struct Options {
@@ -44,17 +50,26 @@ struct Options {
   bool recompute = false;
   std::string freeze;
   bool reproducible = false;
+  absl::Duration timeout = comm::Options().timeout;
+  bool check_collectives = false;
+  bool trace = false;
 
   // What to train on when `data` is empty.
   std::string_view default_text;
   // Optional: takes over from `delayed` in every layer that would use it.
   std::shared_ptr<const fp8::CustomRecipe> custom_recipe;
+  // Optional: where to look for a launcher's variables, in place of this process's environment.
+  std::optional<std::map<std::string, std::string>> environment;
+  // Optional: called on another thread if a rank is still busy 5 seconds after a failure, as one
+  // that hangs in a GPU's driver is. Only ending the process helps then.
+  std::function<void(const absl::Status&)> give_up;
 };
 
 // Names the first flag whose value is not allowed, if any.
 absl::Status CheckOptions(const Options& options);
 
 // These need options that have passed the check.
+comm::Options CommOptionsOf(const Options& options);
 int ThreadsOf(const Options& options);
 fsdp::Options ShardOptionsOf(const Options& options);
 models::LlamaOptions LlamaOptionsOf(const Options& options);

@@ -23,8 +23,9 @@ int64_t RoundSize(const Options& options) { return 2 * options.microbatch_size *
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RankTrainer>> RankTrainer::Create(const Job& job,
-                                                                 comm::Communicator& ranks) {
-  std::unique_ptr<RankTrainer> trainer(new RankTrainer(job, ranks));
+                                                                 comm::Communicator& ranks,
+                                                                 Trace* trace) {
+  std::unique_ptr<RankTrainer> trainer(new RankTrainer(job, ranks, trace));
   ABSL_RETURN_IF_ERROR(trainer->Allocate());
   return trainer;
 }
@@ -44,8 +45,9 @@ absl::Status RankTrainer::Allocate() {
                         device.AllocateHost(DType::kF32, std::max(losses, job_.config.vocab_size)));
 
   ABSL_ASSIGN_OR_RETURN(groups_, comm::MeshGroups::Split(ranks_, options.replicas));
-  ABSL_ASSIGN_OR_RETURN(
-      shards_, fsdp::ShardManager::Create(groups_->mesh(), job_.units, ShardOptionsOf(options)));
+  fsdp::Options sharding = ShardOptionsOf(options);
+  sharding.trace = trace_;
+  ABSL_ASSIGN_OR_RETURN(shards_, fsdp::ShardManager::Create(groups_->mesh(), job_.units, sharding));
   fsdp::AdamWOptions adamw = {.clip_norm = options.clip_norm, .groups = {{}, {}}};
   adamw.groups[models::kMatrixGroup].weight_decay = options.weight_decay;
   ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::AdamW::Create(*shards_, adamw));
@@ -97,7 +99,9 @@ absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index) {
   ABSL_ASSIGN_OR_RETURN(fsdp::StepResult result, step.Finish(*stream_));
   const float* host = host_results_.view().as<float>();
   const double lr = LearningRate(options, index);
+  const Trace::SpanId span = trace_ ? trace_->Begin(*stream_, {"step", "optimizer"}) : 0;
   ABSL_RETURN_IF_ERROR(optimizer_->Step(*stream_, lr));
+  if (trace_ != nullptr) trace_->End(*stream_, span);
 
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   return StepMetrics{

@@ -16,13 +16,14 @@
 
 namespace shard8::train {
 
-// Not thread-safe. The job and the communicator must outlive it. Calls are collective.
+// Not thread-safe. The job, the communicator and any trace must outlive it. Calls are collective.
 //
 // One rank's model, shards and optimizer.
 class RankTrainer {
  public:
   static absl::StatusOr<std::unique_ptr<RankTrainer>> Create(const Job& job,
-                                                             comm::Communicator& ranks);
+                                                             comm::Communicator& ranks,
+                                                             Trace* trace = nullptr);
 
   const fsdp::ShardManager& shards() const { return *shards_; }
 
@@ -36,7 +37,8 @@ class RankTrainer {
   absl::StatusOr<std::vector<float>> NextLogits(absl::Span<const uint32_t> tokens);
 
  private:
-  RankTrainer(const Job& job, comm::Communicator& ranks) : job_(job), ranks_(ranks) {}
+  RankTrainer(const Job& job, comm::Communicator& ranks, Trace* trace)
+      : job_(job), ranks_(ranks), trace_(trace) {}
 
   absl::Status Allocate();
   // Queues the upload of some sequences to a round's place. The host must wait for the stream
@@ -50,6 +52,7 @@ class RankTrainer {
 
   const Job& job_;
   comm::Communicator& ranks_;
+  Trace* trace_;
   std::optional<comm::MeshGroups> groups_;
   std::unique_ptr<Stream> stream_;
   Buffer host_tokens_, tokens_, loss_, host_results_;

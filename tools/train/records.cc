@@ -1,7 +1,10 @@
 #include "tools/train/records.h"
 
+#include <utility>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::train {
@@ -11,6 +14,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr int kRunFormatVersion = 1;
+constexpr int kCollectivesFormatVersion = 1;
 
 std::string Dump(const Json& json, int indent = -1) {
   return json.dump(indent, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
@@ -46,7 +50,10 @@ Json OptionsOf(const Job& job, std::string_view folder) {
           {"reshard_after_forward", options.reshard_after_forward},
           {"recompute", options.recompute},
           {"freeze", options.freeze},
-          {"reproducible", options.reproducible}};
+          {"reproducible", options.reproducible},
+          {"timeout", absl::FormatDuration(options.timeout)},
+          {"check_collectives", options.check_collectives},
+          {"trace", options.trace}};
 }
 
 Json ToJson(const Dataset& data) { return {{"tokens", data.tokens()}, {"hash", data.Hash()}}; }
@@ -77,6 +84,52 @@ std::string RunRecord(const Job& job, std::string_view folder, std::string_view 
                {"val_data", job.val_data ? ToJson(*job.val_data) : Json()},
                {"products", Products(job)}},
               /*indent=*/2);
+}
+
+std::vector<comm::Fact> FactsOf(const Job& job) {
+  std::vector<comm::Fact> facts;
+  const auto add = [&](std::string name, const Json& value) {
+    facts.push_back(
+        {std::move(name), std::string(absl::StripTrailingAsciiWhitespace(Dump(value)))});
+  };
+  const Json model = Json::parse(models::ConfigText(job.config));
+  for (const auto& [key, value] : model.items()) add("the model's " + key, value);
+  Json options = OptionsOf(job, "");
+  for (const char* path : {"model", "data", "val_data", "out", "fp8_config"}) options.erase(path);
+  if (!job.options.reproducible) options.erase("threads");  // Hosts may differ in their cores.
+  for (const auto& [key, value] : options.items()) add("--" + key, value);
+  for (const auto& [flag, data] :
+       {std::pair("--data", &job.data), {"--val_data", job.val_data ? &*job.val_data : nullptr}}) {
+    add(absl::StrCat("the number of tokens in ", flag), data == nullptr ? 0 : data->tokens());
+    add(absl::StrCat("the hash of ", flag), data == nullptr ? "" : data->Hash());
+  }
+  return facts;
+}
+
+// One operation on each line, so that two ranks' files can be compared line by line.
+std::string CollectivesRecord(int rank, std::string_view error,
+                              absl::Span<const comm::Operation> operations) {
+  bool stuck = false;
+  const auto write = [&](std::string* out, const comm::Operation& operation) {
+    const char* state = operation.complete           ? "complete"
+                        : std::exchange(stuck, true) ? "pending"
+                                                     : "stuck";
+    out->append(Dump({{"sequence", operation.sequence},
+                      {"group", operation.group},
+                      {"operation", operation.name},
+                      {"unit", operation.label},
+                      {"microbatch", operation.microbatch ? Json(*operation.microbatch) : Json()},
+                      {"count", operation.count},
+                      {"dtype", Name(operation.dtype)},
+                      {"bytes", operation.count * SizeOf(operation.dtype)},
+                      {"state", state}}));
+    out->pop_back();
+  };
+  std::string head =
+      Dump({{"format_version", kCollectivesFormatVersion}, {"rank", rank}, {"error", error}});
+  head.resize(head.rfind('}'));
+  return absl::StrCat(head, ",\"collectives\":[\n", absl::StrJoin(operations, ",\n", write),
+                      "\n]}\n");
 }
 
 std::string MetricsLine(const StepMetrics& metrics) {

@@ -10,6 +10,8 @@
 #include <vector>
 
 #include "absl/types/span.h"
+#include "comm/operation.h"
+#include "comm/types.h"
 #include "fp8/scaler.h"
 #include "tools/train/job.h"
 
@@ -27,6 +29,10 @@ struct StepMetrics {
 };
 
 std::string RunRecord(const Job& job, std::string_view folder, std::string_view device);
+// What every process of a run must have alike. Paths may differ, but not what is in the files.
+std::vector<comm::Fact> FactsOf(const Job& job);
+std::string CollectivesRecord(int rank, std::string_view error,
+                              absl::Span<const comm::Operation> operations);
 std::string MetricsLine(const StepMetrics& metrics);
 std::string Fp8Lines(const StepMetrics& metrics, absl::Span<const fp8::Product> products);
 

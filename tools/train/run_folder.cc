@@ -35,7 +35,7 @@ absl::StatusOr<fs::path> MakeNewFolder(const fs::path& stem) {
 
 absl::StatusOr<std::unique_ptr<RunFolder>> RunFolder::Create(const std::string& path) {
   std::unique_ptr<RunFolder> folder(new RunFolder());
-  folder->path_ = path.empty() ? "runs" : path;
+  folder->path_ = path.empty() ? kRunsFolder : path;
   std::error_code error;
   fs::create_directories(folder->path_, error);
   if (error) return Failed(error.value(), "create the folder", folder->path_);
@@ -59,7 +59,8 @@ RunFolder::~RunFolder() {
 }
 
 absl::Status RunFolder::SetAsideEarlierRun() {
-  for (const std::string_view file : {kRunFile, kMetricsFile, kFp8File}) {
+  for (const std::string_view file :
+       {kRunFile, kMetricsFile, kFp8File, kTraceFile, kCollectivesFolder}) {
     std::error_code error;
     if (!fs::exists(path_ / file, error)) continue;
     if (earlier_.empty()) {

@@ -10,9 +10,12 @@
 
 namespace shard8::train {
 
+inline constexpr std::string_view kRunsFolder = "runs";
 inline constexpr std::string_view kRunFile = "run.json";
 inline constexpr std::string_view kMetricsFile = "metrics.jsonl";
 inline constexpr std::string_view kFp8File = "fp8.jsonl";
+inline constexpr std::string_view kTraceFile = "trace.json";
+inline constexpr std::string_view kCollectivesFolder = "collectives";
 
 // The folder of a run's output, locked against other runs for as long as this lives.
 class RunFolder {

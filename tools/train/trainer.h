@@ -8,8 +8,9 @@
 
 namespace shard8::train {
 
-// Trains a Llama on ranks that are threads of this process, writes the run's files, and reports to
-// `out`. On a terminal, progress rewrites one line.
+// Trains a Llama, writes the run's files, and reports to `out`. On a terminal, progress rewrites
+// one line. The ranks are threads of this process, unless a launcher started it as one of them;
+// after an error the process should then end.
 absl::Status Train(const Options& options, std::ostream& out, bool is_terminal = false);
 
 }  // namespace shard8::train

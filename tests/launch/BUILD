@@ -1,0 +1,52 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary")
+load("//tests:suite.bzl", "TEST_COPTS")
+
+package(default_testonly = True)
+
+cc_binary(
+    name = "mpi_job",
+    srcs = ["mpi_job.cc"],
+    copts = TEST_COPTS,
+    deps = [
+        "//comm/mpi",
+        "//device/cpu",
+        "//fsdp",
+        "//tests/support:expect",
+        "//third_party:absl",
+        "//tools/train:mpi",
+        "//tools/train:parts",
+    ],
+)
+
+[sh_test(
+    name = name,
+    size = "small",
+    srcs = ["run_test.sh"],
+    args = [
+        "$(rootpath @shard8_compare//:prefix)",
+        "$(rootpath %s.py)" % name,
+    ],
+    data = [
+        name + ".py",
+        "harness.py",
+        ":mpi_job",
+        "//tests/support:mpirun.sh",
+        "//tests/train:fixtures",
+        "//tools/bench:collectives",
+        "//tools/train",
+        "@shard8_compare//:prefix",
+        "@shard8_conda//:prefix",
+    ],
+    # Their deadlines assume that they have the machine's cores.
+    tags = [
+        "exclusive",
+        "long_runs",
+    ] + tags,
+) for name, tags in {
+    # Only root can make network namespaces, and not in Bazel's sandbox.
+    "hosts_test": [
+        "local",
+        "manual",
+    ],
+    "mpirun_test": [],
+}.items()]

@@ -1,0 +1,111 @@
+#include "tools/train/launcher.h"
+
+#include <filesystem>
+#include <future>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "catch2/catch_test_macros.hpp"
+#include "tests/support/files.h"
+#include "tools/train/rendezvous.h"
+
+namespace shard8::testing {
+namespace {
+
+using train::Launcher;
+using Environment = std::map<std::string, std::string>;
+
+const Environment kSrun = {{"SLURM_JOB_ID", "77"}, {"SLURM_STEP_ID", "0"},
+                           {"SLURM_PROCID", "5"},  {"SLURM_STEP_NUM_TASKS", "8"},
+                           {"SLURM_LOCALID", "1"}, {"SLURM_STEP_NUM_NODES", "2"}};
+const Environment kTorchrun = {{"TORCHELASTIC_RUN_ID", "none"},
+                               {"TORCHELASTIC_RESTART_COUNT", "0"},
+                               {"RANK", "11"},
+                               {"WORLD_SIZE", "16"},
+                               {"LOCAL_RANK", "3"},
+                               {"LOCAL_WORLD_SIZE", "8"}};
+const Environment kMpirun = {{"OMPI_COMM_WORLD_RANK", "2"},
+                             {"OMPI_COMM_WORLD_SIZE", "3"},
+                             {"OMPI_COMM_WORLD_LOCAL_RANK", "0"},
+                             {"PMIX_RANK", "2"}};
+
+Environment With(Environment base, const Environment& changes) {
+  for (const auto& [name, value] : changes) base[name] = value;
+  return base;
+}
+
+absl::StatusOr<std::optional<Launcher>> Detect(const Environment& environment,
+                                               std::string device = "cuda") {
+  return Launcher::Detect({.device = std::move(device), .environment = environment});
+}
+
+std::string Place(const Environment& environment) {
+  const std::optional<Launcher> found = Must(Detect(environment));
+  if (!found.has_value()) return "alone";
+  return found->name + " " + std::to_string(found->rank) + "/" + std::to_string(found->size) + " " +
+         std::to_string(found->local_rank) + "/" + std::to_string(found->local_size) +
+         (found->has_mpi ? " mpi" : "");
+}
+
+TEST_CASE("The innermost launcher gives a process its place") {
+  CHECK(Place({}) == "alone");
+  CHECK(Place(kSrun) == "srun 5/8 1/4");
+  CHECK(Place(With(kSrun, {{"PMIX_RANK", "5"}})) == "srun 5/8 1/4 mpi");
+  CHECK(Place(With(kSrun, kTorchrun)) == "torchrun 11/16 3/8");
+  CHECK(Place(With(kMpirun, kTorchrun)) == "torchrun 11/16 3/8");
+  CHECK(Place(With(kSrun, kMpirun)) == "mpirun 2/3 0/1 mpi");
+  CHECK(Place({{"RANK", "1"}, {"WORLD_SIZE", "2"}}) == "torchrun 1/2 0/1");
+  // A batch script, and a shell on a node.
+  CHECK(Place({{"SLURM_JOB_ID", "77"}, {"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}) == "alone");
+  CHECK(Place(With(kSrun, {{"SLURM_STEP_NUM_TASKS", "1"}, {"PMIX_RANK", "0"}})) == "alone");
+}
+
+TEST_CASE("A job's key is the same on its ranks, and new after a restart") {
+  const auto key = [](const Environment& environment) { return Must(Detect(environment))->job; };
+  CHECK(key(kTorchrun) == key(With(kTorchrun, {{"RANK", "0"}, {"LOCAL_RANK", "0"}})));
+  CHECK(key(kTorchrun) != key(With(kTorchrun, {{"TORCHELASTIC_RESTART_COUNT", "1"}})));
+  CHECK(key(kTorchrun) != key(With(kTorchrun, {{"TORCHELASTIC_RUN_ID", "other"}})));
+  CHECK(key(kSrun) == key(With(kSrun, {{"SLURM_PROCID", "0"}})));
+  for (const char* name : {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"}) {
+    CHECK(key(kSrun) != key(With(kSrun, {{name, "9"}})));
+  }
+}
+
+TEST_CASE("A launcher that cannot be served is an error") {
+  ExpectError(Detect(kTorchrun, "cpu").status(), {"torchrun started 16 processes without MPI"});
+  ExpectError(Detect(kSrun, "cpu").status(), {"srun --mpi=pmix"});
+  ExpectError(Detect({{"PMI_SIZE", "2"}, {"PMI_RANK", "0"}}).status(), {"PMI_SIZE", "cannot join"});
+  ExpectError(Detect(With(kSrun, {{"PMI_SIZE", "8"}, {"MPI_LOCALNRANKS", "4"}})).status(),
+              {"cannot join"});
+  ExpectError(Detect({{"PMIX_RANK", "0"}}).status(), {"PMIX_RANK"});
+  ExpectError(Detect({{"WORLD_SIZE", "2"}}).status(), {"RANK must be from 0 to 1, not \"\""});
+  ExpectError(Detect(With(kTorchrun, {{"RANK", "16"}})).status(), {"RANK must be from 0 to 15"});
+  ExpectError(Detect(With(kTorchrun, {{"WORLD_SIZE", "many"}})).status(), {"WORLD_SIZE", "many"});
+}
+
+TEST_CASE("Ranks get rank 0's text through a file, whatever an earlier job left there") {
+  const TempFolder folder;
+  const auto share = [&](int rank, const std::string& text, absl::Duration timeout) {
+    return std::async(std::launch::async, [=, path = folder.path()] {
+      return train::ShareThroughFile(path, {.rank = rank, .size = 3, .job = "job"}, text, timeout);
+    });
+  };
+  // This job loses rank 2, and leaves an answer behind. Then one leaves only a request.
+  auto lonely = share(0, "stale", absl::Seconds(2));
+  CHECK(Must(share(1, "", absl::Minutes(1)).get()) == "stale");
+  ExpectError(lonely.get().status(), {"rank 0 waited 2s for rank 2", "share that folder"});
+  ExpectError(share(2, "", absl::Milliseconds(50)).get().status(), {"for rank 0"});
+
+  const std::string fresh("fresh\n\0id", 9);
+  auto first = share(1, "", absl::Minutes(1));
+  CHECK(first.wait_for(std::chrono::milliseconds(100)) == std::future_status::timeout);
+  auto root = share(0, fresh, absl::Minutes(1));
+  CHECK(Must(first.get()) == fresh);
+  CHECK(Must(share(2, "", absl::Minutes(1)).get()) == fresh);
+  CHECK(Must(root.get()) == fresh);
+  CHECK(std::filesystem::is_empty(folder.path()));
+}
+
+}  // namespace
+}  // namespace shard8::testing
