@@ -5,6 +5,8 @@ cc_library(
     name = "llama",
     srcs = [
         "arena.h",
+        "config_fields.cc",
+        "config_fields.h",
         "linear.cc",
         "linear.h",
         "llama.cc",
@@ -12,6 +14,8 @@ cc_library(
         "llama_layers.cc",
         "llama_layers.h",
         "llama_spec.cc",
+        "rope.cc",
+        "rope.h",
         "workspace.cc",
         "workspace.h",
     ],

@@ -1,18 +1,24 @@
 #include "models/llama_config.h"
 
 #include <array>
-#include <cmath>
+#include <cfloat>
 #include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
+#include "absl/strings/escaping.h"
+#include "models/config_fields.h"
 #include "models/input_file.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::models {
 namespace {
 
+using config_fields::Find;
+using config_fields::Invalid;
+using config_fields::Read;
+using config_fields::Show;
+using config_fields::ToInteger;
 using nlohmann::json;
 
 constexpr int64_t kMaxConfigBytes = 1 << 20;
@@ -41,70 +47,87 @@ constexpr std::array kReals = {
     std::pair{"initializer_range", &LlamaConfig::initializer_range},
 };
 
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
+constexpr std::array kScalingFactors = {
+    std::pair{"factor", &Llama3RopeScaling::factor},
+    std::pair{"low_freq_factor", &Llama3RopeScaling::low_freq_factor},
+    std::pair{"high_freq_factor", &Llama3RopeScaling::high_freq_factor},
+};
+constexpr const char* kOriginalLength = "original_max_position_embeddings";
+
+absl::Status CheckPositive(const char* name, double value) {
+  if (value >= FLT_MIN && value <= FLT_MAX) return absl::OkStatus();
+  return Invalid(name, " must be a positive FP32 number, not ", value);
 }
 
-// Null means absent, as it does to Hugging Face.
-const json* Find(const json& object, const char* name) {
-  const auto field = object.find(name);
-  return field == object.end() || field->is_null() ? nullptr : &*field;
-}
-
-std::string Show(const json& value) {
-  if (value.is_structured()) return absl::StrCat("an ", value.type_name());
-  return value.dump(-1, ' ', /*ensure_ascii=*/true).substr(0, 60);
-}
-
-absl::StatusOr<int64_t> ToInteger(const json& value, const char* name) {
-  if (value.is_number()) {
-    const auto number = value.get<double>();
-    if (number == std::floor(number) && std::abs(number) < 1e15) {
-      return static_cast<int64_t>(number);
-    }
+absl::Status CheckScaling(const Llama3RopeScaling& scaling) {
+  for (const auto& [name, member] : kScalingFactors) {
+    ABSL_RETURN_IF_ERROR(CheckPositive(name, scaling.*member));
   }
-  return Invalid(name, " must be a whole number, not ", Show(value));
+  if (scaling.factor < 1) return Invalid("factor must be at least 1, not ", scaling.factor);
+  if (scaling.high_freq_factor <= scaling.low_freq_factor) {
+    return Invalid("high_freq_factor must be above low_freq_factor");
+  }
+  if (scaling.original_max_position_embeddings >= 1) return absl::OkStatus();
+  return Invalid(kOriginalLength, " must be at least 1");
 }
 
-absl::Status ReadReal(const json& object, const char* name, double& to) {
-  const json* value = Find(object, name);
-  if (value == nullptr) return absl::OkStatus();
-  if (!value->is_number()) return Invalid(name, " must be a number, not ", Show(*value));
-  to = value->get<double>();
+// Removes from `rope` what it uses, so that the rest can be refused.
+absl::StatusOr<Llama3RopeScaling> TakeScaling(json& rope, int64_t default_length) {
+  Llama3RopeScaling scaling = {.original_max_position_embeddings = default_length};
+  for (const auto& [name, member] : kScalingFactors) {
+    if (Find(rope, name) == nullptr) return Invalid(name, " is missing");
+    ABSL_RETURN_IF_ERROR(Read(rope, name, scaling.*member));
+    rope.erase(name);
+  }
+  ABSL_RETURN_IF_ERROR(Read(rope, kOriginalLength, scaling.original_max_position_embeddings));
+  rope.erase(kOriginalLength);
+  ABSL_RETURN_IF_ERROR(CheckScaling(scaling));
+  return scaling;
+}
+
+// Every key here bears on what is computed, so an unknown one is an error. Errors begin with a key.
+absl::Status ReadRopeObject(json rope, LlamaConfig& config) {
+  const char* type_key = Find(rope, "rope_type") != nullptr ? "rope_type" : "type";
+  const json type = Find(rope, type_key) != nullptr ? rope[type_key] : "default";
+  if (type == "llama3") {
+    ABSL_ASSIGN_OR_RETURN(config.rope_scaling, TakeScaling(rope, config.max_position_embeddings));
+  } else if (type != "default") {
+    return Invalid(type_key, " is ", Show(type),
+                   R"(, but only "default" and "llama3" are supported)");
+  }
+  ABSL_RETURN_IF_ERROR(Read(rope, "rope_theta", config.rope_theta));
+  for (const auto& [key, value] : rope.items()) {
+    if (value.is_null() || key == "rope_theta" || (key == "partial_rotary_factor" && value == 1) ||
+        ((key == "rope_type" || key == "type") && value == type)) {
+      continue;
+    }
+    return Invalid(absl::CHexEscape(key.substr(0, 60)), " is ", Show(value),
+                   ", which is not supported with the type ", Show(type));
+  }
   return absl::OkStatus();
 }
 
-absl::Status Require(const json& object, const char* name, const json& supported) {
-  const json* value = Find(object, name);
-  if (value == nullptr || *value == supported) return absl::OkStatus();
-  return Invalid(name, " is ", Show(*value), ", but only ", Show(supported), " is supported");
-}
-
 // Transformers 5 writes `rope_parameters`; earlier versions wrote `rope_scaling` beside the theta.
+// Versions differ in which they obey, so a config with both must say the same in each.
 absl::Status ReadRope(const json& root, LlamaConfig& config) {
+  std::vector<LlamaConfig> readings;
   for (const char* name : {"rope_scaling", "rope_parameters"}) {
     const json* rope = Find(root, name);
     if (rope == nullptr) continue;
     if (!rope->is_object()) return Invalid(name, " must be an object, not ", Show(*rope));
-    for (const char* key : {"rope_type", "type"}) {
-      if (const absl::Status status = Require(*rope, key, "default"); !status.ok()) {
-        return Invalid(name, ".", status.message());
-      }
-    }
-    ABSL_RETURN_IF_ERROR(Require(*rope, "partial_rotary_factor", 1));
-    ABSL_RETURN_IF_ERROR(ReadReal(*rope, "rope_theta", config.rope_theta));
+    if (rope->empty()) continue;
+    const absl::Status status = ReadRopeObject(*rope, readings.emplace_back(config));
+    if (!status.ok()) return Invalid(name, ".", status.message());
   }
-  return absl::OkStatus();
-}
-
-absl::Status RefuseOtherModels(const json& root) {
-  ABSL_RETURN_IF_ERROR(Require(root, "model_type", "llama"));
-  ABSL_RETURN_IF_ERROR(Require(root, "hidden_act", "silu"));
-  ABSL_RETURN_IF_ERROR(Require(root, "attention_bias", false));
-  ABSL_RETURN_IF_ERROR(Require(root, "mlp_bias", false));
-  ABSL_RETURN_IF_ERROR(Require(root, "partial_rotary_factor", 1));
-  return Require(root, "attention_dropout", 0);
+  if (readings.empty()) return absl::OkStatus();
+  if (readings.front() != readings.back()) {
+    return Invalid("rope_scaling (with rope_theta) and rope_parameters disagree; keep one");
+  }
+  config = readings.front();
+  // As in Transformers 5, one beside the object wins.
+  return config.rope_scaling
+             ? Read(root, kOriginalLength, config.rope_scaling->original_max_position_embeddings)
+             : absl::OkStatus();
 }
 
 absl::Status ReadSizes(const json& root, LlamaConfig& config) {
@@ -123,6 +146,18 @@ absl::Status ReadSizes(const json& root, LlamaConfig& config) {
       return Invalid("hidden_size must be a multiple of num_attention_heads, or head_dim be given");
     }
     config.head_dim = config.hidden_size / config.num_attention_heads;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReadTokenIds(const json& root, LlamaConfig& config) {
+  if (const json* bos = Find(root, "bos_token_id"); bos != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(config.bos_token_id, ToInteger(*bos, "bos_token_id"));
+  }
+  if (const json* eos = Find(root, "eos_token_id"); eos != nullptr) {
+    for (const json& id : eos->is_array() ? *eos : json::array({*eos})) {
+      ABSL_ASSIGN_OR_RETURN(config.eos_token_ids.emplace_back(), ToInteger(id, "eos_token_id"));
+    }
   }
   if (const json* pad = Find(root, "pad_token_id"); pad != nullptr) {
     ABSL_ASSIGN_OR_RETURN(const int64_t id, ToInteger(*pad, "pad_token_id"));
@@ -145,9 +180,11 @@ absl::Status CheckConfig(const LlamaConfig& config) {
     }
   }
   for (const auto& [name, member] : kReals) {
-    if (!std::isnormal(static_cast<float>(config.*member)) || config.*member < 0) {
-      return Invalid(name, " must be a positive FP32 number, not ", config.*member);
-    }
+    ABSL_RETURN_IF_ERROR(CheckPositive(name, config.*member));
+  }
+  if (config.rope_scaling) {
+    const absl::Status status = CheckScaling(*config.rope_scaling);
+    if (!status.ok()) return Invalid("rope_scaling.", status.message());
   }
   if (config.num_attention_heads % config.num_key_value_heads != 0) {
     return Invalid("num_attention_heads must be a multiple of num_key_value_heads");
@@ -162,26 +199,13 @@ absl::Status CheckConfig(const LlamaConfig& config) {
 }
 
 absl::StatusOr<LlamaConfig> ParseConfig(std::string_view text) {
-  json root;
-  try {
-    root = json::parse(text);
-  } catch (const json::exception& error) {
-    const std::string_view message = error.what();  // After a code in brackets.
-    return Invalid("not valid JSON: ", message.substr(message.find(' ') + 1, 200));
-  }
-  if (!root.is_object()) return Invalid("expected a JSON object, not ", Show(root));
+  ABSL_ASSIGN_OR_RETURN(const json root, config_fields::ParseObject(text));
+  ABSL_RETURN_IF_ERROR(config_fields::RefuseOtherModels(root));
   LlamaConfig config;
-  ABSL_RETURN_IF_ERROR(RefuseOtherModels(root));
   ABSL_RETURN_IF_ERROR(ReadSizes(root, config));
-  for (const auto& [name, member] : kReals) {
-    ABSL_RETURN_IF_ERROR(ReadReal(root, name, config.*member));
-  }
-  if (const json* tie = Find(root, "tie_word_embeddings"); tie != nullptr) {
-    if (!tie->is_boolean()) {
-      return Invalid("tie_word_embeddings must be true or false, not ", Show(*tie));
-    }
-    config.tie_word_embeddings = tie->get<bool>();
-  }
+  ABSL_RETURN_IF_ERROR(ReadTokenIds(root, config));
+  for (const auto& [name, member] : kReals) ABSL_RETURN_IF_ERROR(Read(root, name, config.*member));
+  ABSL_RETURN_IF_ERROR(Read(root, "tie_word_embeddings", config.tie_word_embeddings));
   ABSL_RETURN_IF_ERROR(ReadRope(root, config));
   ABSL_RETURN_IF_ERROR(CheckConfig(config));
   return config;
@@ -214,21 +238,22 @@ std::optional<LlamaConfig> NamedConfig(std::string_view name) {
 
 std::string ConfigText(const LlamaConfig& config) {
   using Json = nlohmann::ordered_json;
-  const Json json = {{"model_type", "llama"},
-                     {"vocab_size", config.vocab_size},
-                     {"hidden_size", config.hidden_size},
-                     {"intermediate_size", config.intermediate_size},
-                     {"num_hidden_layers", config.num_hidden_layers},
-                     {"num_attention_heads", config.num_attention_heads},
-                     {"num_key_value_heads", config.num_key_value_heads},
-                     {"head_dim", config.head_dim},
-                     {"max_position_embeddings", config.max_position_embeddings},
-                     {"rms_norm_eps", config.rms_norm_eps},
-                     {"rope_theta", config.rope_theta},
-                     {"initializer_range", config.initializer_range},
-                     {"tie_word_embeddings", config.tie_word_embeddings},
-                     {"pad_token_id", config.pad_token_id ? Json(*config.pad_token_id) : Json()}};
-  return json.dump(2) + "\n";
+  Json root = {{"architectures", Json::array({"LlamaForCausalLM"})}, {"model_type", "llama"}};
+  for (const SizeField& field : kSizes) root[field.name] = config.*field.member;
+  for (const auto& [name, member] : kReals) root[name] = config.*member;
+  if (config.rope_scaling) {
+    Json& rope = root["rope_scaling"];
+    rope["rope_type"] = "llama3";
+    for (const auto& [name, member] : kScalingFactors) rope[name] = *config.rope_scaling.*member;
+    rope[kOriginalLength] = config.rope_scaling->original_max_position_embeddings;
+  }
+  root["tie_word_embeddings"] = config.tie_word_embeddings;
+  // Left out, the last two would mean Llama 2's tokens.
+  root["pad_token_id"] = config.pad_token_id ? Json(*config.pad_token_id) : Json();
+  root["bos_token_id"] = config.bos_token_id ? Json(*config.bos_token_id) : Json();
+  const std::vector<int64_t>& eos = config.eos_token_ids;
+  root["eos_token_id"] = eos.empty() ? Json() : eos.size() == 1 ? Json(eos[0]) : Json(eos);
+  return root.dump(2) + "\n";
 }
 
 }  // namespace shard8::models

@@ -6,10 +6,23 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
 namespace shard8::models {
+
+// The `llama3` type of RoPE. A frequency that makes fewer than `low_freq_factor` turns over the
+// original context is divided by `factor`, one that makes more than `high_freq_factor` is kept, and
+// those between are blended.
+struct Llama3RopeScaling {
+  double factor = 0;
+  double low_freq_factor = 0;
+  double high_freq_factor = 0;
+  int64_t original_max_position_embeddings = 0;
+
+  friend bool operator==(const Llama3RopeScaling&, const Llama3RopeScaling&) = default;
+};
 
 // The fields of Hugging Face's LlamaConfig that shape the model, with its names and defaults.
 struct LlamaConfig {
@@ -26,6 +39,10 @@ struct LlamaConfig {
   double initializer_range = 0.02;
   bool tie_word_embeddings = false;
   std::optional<int64_t> pad_token_id;  // Its embedding gets no gradient.
+  std::optional<Llama3RopeScaling> rope_scaling;
+  // Training does not use these, but an exported model needs them to generate text.
+  std::optional<int64_t> bos_token_id;
+  std::vector<int64_t> eos_token_ids;
 
   int64_t query_size() const { return num_attention_heads * head_dim; }
   int64_t key_size() const { return num_key_value_heads * head_dim; }
@@ -42,7 +59,7 @@ absl::Status CheckConfig(const LlamaConfig& config);
 absl::StatusOr<LlamaConfig> ParseConfig(std::string_view text);
 absl::StatusOr<LlamaConfig> ReadConfig(const std::filesystem::path& path);
 
-// As a config.json that `ParseConfig` reads back.
+// As a config.json that `ParseConfig` reads back, and that `transformers` 4 and 5 open.
 std::string ConfigText(const LlamaConfig& config);
 
 // "tiny", "small" or "wide", whose tokens are bytes.

@@ -1,10 +1,10 @@
 #include "models/llama_layers.h"
 
 #include <algorithm>
-#include <cmath>
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "models/rope.h"
 
 namespace shard8::models {
 
@@ -27,20 +27,8 @@ LlamaLayers::LlamaLayers(const Kernels* kernels, const LlamaConfig& config,
   logits_ = New(config.vocab_size);
 }
 
-// The frequencies and angles are rounded to FP32 where Hugging Face rounds them.
 absl::Status LlamaLayers::UploadRopeTable(Stream& stream) const {
-  const int64_t dim = config_.head_dim;
-  std::vector<float> table(rope_table_.count);
-  for (int64_t i = 0; i < dim / 2; ++i) {
-    const float exponent = static_cast<float>(2 * i) / static_cast<float>(dim);
-    const float frequency = 1 / std::pow(static_cast<float>(config_.rope_theta), exponent);
-    for (int64_t position = 0; position < max_length_; ++position) {
-      const float angle = static_cast<float>(position) * frequency;
-      table[position * dim + i] = std::cos(angle);
-      table[position * dim + dim / 2 + i] = std::sin(angle);
-    }
-  }
-  return stream.Upload(table.data(), rope_table_);
+  return stream.Upload(RopeTable(config_, max_length_).data(), rope_table_);
 }
 
 BlockActivations LlamaLayers::NewBlockActivations(const fsdp::UnitSpec& block) {

@@ -47,7 +47,54 @@ TEST_CASE("A config that is wrong, or describes another model, is refused by fie
   refused(R"("mlp_bias": true)", "mlp_bias");
   refused(R"("rope_scaling": {"rope_type": "yarn"})", "rope_scaling.rope_type is \"yarn\"");
   refused("", "not valid JSON: parse error at line 2");
-  refused(R"("hidden_act": )" + std::string(100'000, '[') + std::string(100'000, ']'), "an array");
+  refused(R"("hidden_act": ["silu"])", "hidden_act is an array");
+  refused(R"("extra": )" + std::string(100'000, '[') + std::string(100'000, ']'), "nested more");
+  refused(R"("sliding_window": 4096)", "sliding_window is set");
+  refused(R"("quantization_config": {"bits": 4})", "quantization_config is set");
+  refused(R"("auto_map": {"AutoModel": "own.Model"})", "auto_map is set");
+  refused(R"("rope_interleaved": true)", "rope_interleaved is true");
+  refused(R"("layer_types": ["full_attention", "sliding_attention"])", "\"sliding_attention\"");
+  refused(R"("architectures": ["LlamaForSequenceClassification"])", "ForSequenceClassification");
+  refused(R"("rope_scaling": {"type": "linear", "factor": 2})", "rope_scaling.type is \"linear\"");
+  refused(R"("rope_scaling": {"factor": 2})", "rope_scaling.factor is 2");
+  refused(R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor is 0.5");
+  const std::string llama3 = R"("rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1, )";
+  refused(llama3 + R"("factor": 8})", "rope_scaling.high_freq_factor is missing");
+  refused(llama3 + R"("factor": 8, "high_freq_factor": 1})", "must be above low_freq_factor");
+  refused(llama3 + R"("factor": 0.5, "high_freq_factor": 4})", "factor must be at least 1");
+  refused(llama3 + R"("factor": 8, "high_freq_factor": 4, "beta_fast": 1})", "beta_fast is 1");
+  refused(llama3 + R"("factor": 8, "high_freq_factor": 4}, "rope_parameters": {"type": "default"})",
+          "rope_scaling (with rope_theta) and rope_parameters disagree");
+}
+
+TEST_CASE("Llama 3's settings read alike in both spellings, and survive being written") {
+  const std::string scaling = R"("rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0,
+      "high_freq_factor": 4.0, "original_max_position_embeddings": 8192},
+      "bos_token_id": 128000, "eos_token_id": [128001, 128009], "tie_word_embeddings": true)";
+  const auto config = Must(ParseWith(R"("rope_theta": 5e5, "rope_scaling": {)" + scaling));
+  CHECK(config.rope_theta == 5e5);
+  CHECK(config.rope_scaling == models::Llama3RopeScaling{32, 1, 4, 8192});
+  CHECK(config.bos_token_id == 128000);
+  CHECK(config.eos_token_ids == std::vector<int64_t>{128001, 128009});
+  CHECK(Must(ParseWith(R"("rope_parameters": {"rope_theta": 5e5, )" + scaling)) == config);
+  CHECK(Must(models::ParseConfig(models::ConfigText(config))) == config);
+}
+
+TEST_CASE("A config file is read as people save it, or refused by name and cause") {
+  const TempFolder folder;
+  const auto read = [&](std::string_view text) {
+    return models::ReadConfig(folder.Write("mon modèle.json", text));
+  };
+  CHECK(Must(read("\xEF\xBB\xBF{\r\n\"note\": \"\\\"" + std::string(99, '[') + "\",\r\n" + R"(
+      "vocab_size": 256, "hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4,
+      "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024,
+      "rms_norm_eps": 1e-5, "architectures": null, "rope_scaling": {}, "pretraining_tp": 2,
+      "sliding_window": 9, "use_sliding_window": false, "attention_dropout": 0.0})")) ==
+        models::NamedConfig("tiny"));
+  ExpectError(read("version https://git-lfs.github.com/spec/v1\n").status(),
+              {"mon modèle.json", "Git LFS pointer"});
+  ExpectError(read("\xFF\xFE{").status(), {"mon modèle.json", "UTF-16"});
+  ExpectError(read(std::string(2 << 20, ' ')).status(), {"mon modèle.json", "the limit is"});
 }
 
 TEST_CASE("The named models have the sizes of their units") {

@@ -89,6 +89,26 @@ CASES = [
         replace(UNEVEN, freeze=r"embed|layers\.0|layers\.1\.(?!mlp.down)|k_proj|model\.norm"),
         SMALL,
     ),
+    # Of the eight frequencies, two are kept, two are blended and four are divided.
+    Case(
+        "llama3",
+        torch.bfloat16,
+        Flags(seq_len=40, microbatch_size=1, global_batch=2, clip_norm=1.0, steps=4),
+        {
+            **SMALL,
+            "num_hidden_layers": 1,
+            "head_dim": 16,
+            "tie_word_embeddings": True,
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 100.0,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 48,
+            },
+        },
+    ),
 ]
 
 

@@ -34,6 +34,27 @@ TEST_CASE("Tied and frozen weights, and hybrid sharding, match PyTorch") {
   ExpectSameCurve(Run(options).Lines(), FixtureSteps(name), 1e-4, 1e-4);
 }
 
+TEST_CASE("Llama 3's RoPE scaling matches PyTorch, and the fixture notices each of its settings") {
+  train::Options options = FixtureOptions("llama3");
+  ExpectSameCurve(Run(options).Lines(), FixtureSteps("llama3"), 1e-4, 1e-4);
+
+  const std::filesystem::path fixture = options.model;
+  const TempFolder folder;
+  folder.Write("model.safetensors", ReadFile(fixture / "model.safetensors"));
+  options.model = folder.path();
+  options.steps = 1;
+  for (const char* setting :
+       {"factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"}) {
+    auto config = nlohmann::json::parse(ReadFile(fixture / "config.json"));
+    nlohmann::json& value = config["rope_parameters"][setting];
+    value = 1.5 * value.get<double>();
+    folder.Write("config.json", config.dump());
+    CAPTURE(setting);
+    const std::vector<nlohmann::json> lines = Run(options).Lines();
+    CHECK_THROWS(ExpectSameCurve(lines, {FixtureSteps("llama3")[0]}, 1e-4, 1e-4));
+  }
+}
+
 TEST_CASE("The fixtures notice weight decay and clipping") {
   train::Options options = FixtureOptions("odd");
   (GENERATE(true, false) ? options.weight_decay : options.clip_norm) = 0;
