@@ -37,6 +37,7 @@ suite(
     srcs = [
         "fp8_config_test.cc",
         "launcher_test.cc",
+        "inputs_test.cc",
         "trainer_test.cc",
     ],
     back_ends = ["cpu"],
@@ -83,10 +84,7 @@ suite(
 suite(
     name = "plan",
     srcs = ["plan_test.cc"],
-    deps = [
-        ":run",
-        "//tools/plan:planner",
-    ],
+    deps = [":run"],
 )
 
 sh_test(

@@ -1,10 +1,9 @@
-#include "tools/plan/plan.h"
-
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
 #include "tests/support/bench.h"
 #include "tests/train/run.h"
 #include "tools/train/rank_trainer.h"
+#include "tools/train/run_plan.h"
 
 namespace shard8::testing {
 namespace {
@@ -31,7 +30,7 @@ TEST_CASE("A plan is within 2% of the allocator's peak, and of the bytes that ar
   options.replicas = variant == 3 ? 2 : 1;
   options.freeze = variant == 4 ? R"(embed|layers\.0|mlp)" : "";
   CAPTURE(variant);
-  const plan::RunPlan plan = Must(plan::PlanRun(options));
+  const train::RunPlan plan = Must(train::PlanRun(options));
   const train::Job job = Must(train::Job::Load(options));
   OnRanks(options.ranks, [&](Rank& rank) {
     const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
@@ -44,9 +43,30 @@ TEST_CASE("A plan is within 2% of the allocator's peak, and of the bytes that ar
   });
 }
 
+TEST_CASE("A job is refused with its plan's figures just when it would not fit") {
+  train::Options options = FixtureOptions("even");
+  options.ranks = 1;
+  const train::Job job = Must(train::Job::Load(options));
+  OnRanks(1, [&](Rank& rank) {
+    Must(Must(train::RankTrainer::Create(job, rank.ranks()))->Step(0));
+    const int64_t peak = rank.device().memory_stats().peak_bytes;
+    Must(train::CheckMemory(job, peak + peak / 50));
+    ExpectError(train::CheckMemory(job, peak - peak / 50), {"out of memory"});
+  });
+
+  // Llama 3 70B, whose master weights take four bytes each.
+  const TempFolder folder;
+  options.ranks = 2;
+  options.model = folder.Write("config.json", R"({"vocab_size": 128256, "hidden_size": 8192,
+      "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64,
+      "num_key_value_heads": 8})");
+  ExpectError(train::CheckMemory(Must(train::Job::Load(options)), int64_t{80} << 30),
+              {"70553706496 parameters", "has 81920.0 MiB", "master weights       134570.5 MiB"});
+}
+
 TEST_CASE("A plan answers for a 405B-parameter Llama on 16,384 ranks") {
   const TempFolder folder;
-  const plan::RunPlan plan = Must(plan::PlanRun(
+  const train::RunPlan plan = Must(train::PlanRun(
       {.model = folder.Write("config.json", R"({"vocab_size": 128256, "hidden_size": 16384,
            "intermediate_size": 53248, "num_hidden_layers": 126, "num_attention_heads": 128,
            "num_key_value_heads": 8})"),
@@ -56,11 +76,11 @@ TEST_CASE("A plan answers for a 405B-parameter Llama on 16,384 ranks") {
        .microbatch_size = 1,
        .global_batch = 16384}));
   CHECK(plan.parameters == 405'853'388'800);
-  const auto json = nlohmann::json::parse(plan::AsJson(plan));
+  const auto json = nlohmann::json::parse(train::AsJson(plan));
   ExpectClose({json["memory_bytes"]["master_weights"]}, {405.85e9F * 4 / 16384}, 0.005);
   ExpectClose({json["wire_bytes"]["reductions"]}, {405.85e9F * 4}, 0.005);
-  CHECK(plan::AsTable(plan).find("optimizer state") != std::string::npos);
-  ExpectError(plan::PlanRun({.ranks = 6, .replicas = 4}).status(), {"multiple of --replicas"});
+  CHECK(train::AsTable(plan).find("optimizer state") != std::string::npos);
+  ExpectError(train::PlanRun({.ranks = 6, .replicas = 4}).status(), {"multiple of --replicas"});
 }
 
 }  // namespace

@@ -96,6 +96,8 @@ cc_library(
         "records.cc",
         "rendezvous.cc",
         "run_folder.cc",
+        "run_plan.cc",
+        "token_shard.cc",
     ],
     hdrs = [
         "dataset.h",
@@ -109,6 +111,8 @@ cc_library(
         "records.h",
         "rendezvous.h",
         "run_folder.h",
+        "run_plan.h",
+        "token_shard.h",
     ],
     visibility = [
         "//tests:__subpackages__",

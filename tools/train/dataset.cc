@@ -1,9 +1,15 @@
 #include "tools/train/dataset.h"
 
+#include <glob.h>
+
 #include <algorithm>
 #include <bit>
+#include <cerrno>
+#include <filesystem>
+#include <system_error>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
@@ -14,39 +20,128 @@ namespace shard8::train {
 namespace {
 
 constexpr int64_t kMaxTextBytes = int64_t{4} << 30;
+constexpr int64_t kWindows = 256;
+constexpr int64_t kWindowTokens = Dataset::kSurveyedTokens / kWindows;
 
 uint32_t Token(char byte) { return static_cast<uint8_t>(byte); }
 
-}  // namespace
+template <typename T>
+std::string_view BytesOf(const T* values, int64_t count) {
+  return {reinterpret_cast<const char*>(values), count * sizeof(T)};
+}
 
-Dataset::Dataset(std::string text, int64_t seq_len) : text_(std::move(text)), seq_len_(seq_len) {}
+// A name that exists means itself, whatever characters it has.
+bool IsGlob(const std::string& path) {
+  std::error_code ignored;
+  return path.find_first_of("*?[") != std::string::npos && !std::filesystem::exists(path, ignored);
+}
+
+absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
+  glob_t found = {};
+  const absl::Cleanup release = [&] { globfree(&found); };
+  // Skipping a folder that cannot be listed would drop data without a word. Its own sort follows
+  // the locale, which may differ between ranks.
+  const auto stop = [](const char*, int error) {
+    return error == ENOENT || error == ENOTDIR ? 0 : 1;
+  };
+  const int result = glob(pattern.c_str(), GLOB_NOSORT, stop, &found);
+  if (result == GLOB_NOMATCH) return absl::NotFoundError("no file matches " + pattern);
+  if (result != 0) return absl::UnavailableError("cannot list a folder of " + pattern);
+  if (std::cmp_greater(found.gl_pathc, Dataset::kMaxShards)) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s matches %d files; the limit is %d, so use larger shards", pattern,
+                        found.gl_pathc, Dataset::kMaxShards));
+  }
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  std::ranges::sort(paths);
+  return paths;
+}
+
+absl::Status BeyondVocabulary(std::string_view name, uint32_t token, int64_t offset,
+                              int64_t vocab_size) {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("%s has token %d at offset %d, beyond the model's vocabulary of %d", name,
+                      token, offset, vocab_size));
+}
+
+}  // namespace
 
 absl::StatusOr<Dataset> Dataset::Create(std::string_view name, std::string text, int64_t seq_len,
                                         int64_t vocab_size) {
-  if (text.empty()) return absl::InvalidArgumentError(absl::StrFormat("%s is empty", name));
-  if (std::ssize(text) <= seq_len) {
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "%s is shorter than one sequence: it has %d tokens, and --seq_len=%d needs %d", name,
-        text.size(), seq_len, seq_len + 1));
-  }
+  Dataset data(seq_len, vocab_size);
+  data.text_ = std::move(text);
+  ABSL_RETURN_IF_ERROR(data.CheckLength(name));
   const auto beyond =
-      std::ranges::find_if(text, [&](char byte) { return Token(byte) >= vocab_size; });
-  if (beyond != text.end()) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("%s has token %d at offset %d, beyond the model's vocabulary of %d", name,
-                        Token(*beyond), beyond - text.begin(), vocab_size));
+      std::ranges::find_if(data.text_, [&](char byte) { return Token(byte) >= vocab_size; });
+  if (beyond != data.text_.end()) {
+    return BeyondVocabulary(name, Token(*beyond), beyond - data.text_.begin(), vocab_size);
   }
-  return Dataset(std::move(text), seq_len);
+  data.hash_ =
+      absl::StrFormat("crc32c:%08x", static_cast<uint32_t>(absl::ComputeCrc32c(data.text_)));
+  return data;
+}
+
+absl::StatusOr<bool> Dataset::IsText(const std::string& path) {
+  if (IsGlob(path)) return false;
+  ABSL_ASSIGN_OR_RETURN(const auto file, models::InputFile::Open(path));
+  std::string start(std::min(file->size(), TokenShard::kHeaderBytes), '\0');
+  ABSL_RETURN_IF_ERROR(file->Read(0, std::ssize(start), start.data()));
+  ABSL_RETURN_IF_ERROR(RefuseLfsPointer(path, start));
+  return !TokenShard::IsMeant(path, start);
 }
 
 absl::StatusOr<Dataset> Dataset::Read(const std::string& path, int64_t seq_len,
                                       int64_t vocab_size) {
-  ABSL_ASSIGN_OR_RETURN(std::string text, models::ReadWholeFile(path, kMaxTextBytes));
-  return Create(path, std::move(text), seq_len, vocab_size);
+  ABSL_ASSIGN_OR_RETURN(const bool is_text, IsText(path));
+  if (is_text) {
+    ABSL_ASSIGN_OR_RETURN(std::string text, models::ReadWholeFile(path, kMaxTextBytes));
+    return Create(path, std::move(text), seq_len, vocab_size);
+  }
+  std::vector<std::string> paths = {path};
+  if (IsGlob(path)) {
+    ABSL_ASSIGN_OR_RETURN(paths, Expand(path));
+  }
+  Dataset data(seq_len, vocab_size);
+  for (const std::string& shard : paths) ABSL_RETURN_IF_ERROR(data.AddShard(shard));
+  ABSL_RETURN_IF_ERROR(data.CheckLength(path));
+  ABSL_RETURN_IF_ERROR(data.SurveyShards());
+  return data;
 }
 
-std::string Dataset::Hash() const {
-  return absl::StrFormat("crc32c:%08x", static_cast<uint32_t>(absl::ComputeCrc32c(text_)));
+absl::Status Dataset::CheckLength(std::string_view name) const {
+  if (tokens() == 0) return absl::InvalidArgumentError(absl::StrFormat("%s is empty", name));
+  if (tokens() > seq_len_) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrFormat(
+      "%s is shorter than one sequence: it has %d tokens, and --seq_len=%d needs %d", name,
+      tokens(), seq_len_, seq_len_ + 1));
+}
+
+absl::Status Dataset::AddShard(const std::string& path) {
+  ABSL_ASSIGN_OR_RETURN(TokenShard shard, TokenShard::Open(path));
+  if (!shards_.empty() && shard.token_bytes() != shards_[0].token_bytes()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s has %d-bit tokens but %s has %d-bit ones; shards must come from one tokenizer", path,
+        8 * shard.token_bytes(), shards_[0].path(), 8 * shards_[0].token_bytes()));
+  }
+  shard_ends_.push_back(tokens() + shard.tokens());
+  shards_.push_back(std::move(shard));
+  return absl::OkStatus();
+}
+
+absl::Status Dataset::SurveyShards() {
+  const int64_t total = tokens();
+  const bool sampled = total > kSurveyedTokens;
+  absl::crc32c_t crc = absl::ComputeCrc32c(BytesOf(&total, 1));
+  std::vector<uint32_t> window;
+  for (int64_t i = 0; i < kWindows && i * kWindowTokens < total; ++i) {
+    const int64_t first =
+        sampled ? i * (total - kWindowTokens) / (kWindows - 1) : i * kWindowTokens;
+    window.resize(std::min(kWindowTokens, total - first));
+    ABSL_RETURN_IF_ERROR(ReadShards(first, absl::MakeSpan(window)));
+    crc = absl::ExtendCrc32c(crc, BytesOf(window.data(), std::ssize(window)));
+  }
+  hash_ = absl::StrFormat("crc32c%s:%08x", sampled ? "-sampled" : "", static_cast<uint32_t>(crc));
+  return absl::OkStatus();
 }
 
 // A Feistel network permutes a power-of-four range without a table. Applying it until the result is
@@ -66,10 +161,42 @@ int64_t Dataset::Shuffled(int64_t position, uint64_t seed) const {
   return static_cast<int64_t>(index);
 }
 
-void Dataset::Fill(int64_t sequence, uint32_t* tokens, uint32_t* targets) const {
-  const char* begin = text_.data() + sequence % sequences() * seq_len_;
-  std::transform(begin, begin + seq_len_, tokens, Token);
-  std::transform(begin + 1, begin + seq_len_ + 1, targets, Token);
+absl::Status Dataset::ReadShards(int64_t first, absl::Span<uint32_t> to) const {
+  while (!to.empty()) {
+    const auto end = std::ranges::upper_bound(shard_ends_, first);
+    const TokenShard& shard = shards_[end - shard_ends_.begin()];
+    const int64_t offset = first - (*end - shard.tokens());
+    const absl::Span<uint32_t> part = to.subspan(0, *end - first);
+    ABSL_RETURN_IF_ERROR(shard.Read(offset, part));
+    const auto* beyond =
+        std::ranges::find_if(part, [&](uint32_t token) { return token >= vocab_size_; });
+    if (beyond != part.end()) {
+      return BeyondVocabulary(shard.path(), *beyond, offset + (beyond - part.begin()), vocab_size_);
+    }
+    first += std::ssize(part);
+    to.remove_prefix(part.size());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Dataset::ReadTokens(int64_t first, absl::Span<uint32_t> to) const {
+  absl::Status status;
+  if (first < 0 || first > tokens() - std::ssize(to)) {
+    status = absl::OutOfRangeError(absl::StrFormat("no %d tokens from %d", to.size(), first));
+  } else if (is_text()) {
+    std::ranges::transform(std::string_view(text_).substr(first, to.size()), to.begin(), Token);
+  } else {
+    status = ReadShards(first, to);
+  }
+  if (!status.ok()) std::ranges::fill(to, 0);
+  return status;
+}
+
+absl::Status Dataset::ReadSequence(int64_t sequence, uint32_t* tokens, uint32_t* targets) const {
+  const int64_t first = sequence % sequences() * seq_len_;
+  absl::Status status = ReadTokens(first, absl::MakeSpan(tokens, seq_len_));
+  status.Update(ReadTokens(first + 1, absl::MakeSpan(targets, seq_len_)));
+  return status;
 }
 
 }  // namespace shard8::train

@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "models/llama_spec.h"
 #include "models/safetensors.h"
 #include "tools/train/pattern.h"
@@ -57,6 +58,36 @@ absl::Status Freeze(const std::string& pattern, std::vector<fsdp::UnitSpec>& uni
   return units.back().needs_backward() ? absl::OkStatus() : invalid("leaves nothing to train");
 }
 
+bool HasTokenizer(const std::string& model) {
+  if (models::NamedConfig(model)) return false;
+  const auto has = [&](const char* name) {
+    std::error_code ignored;
+    return std::filesystem::exists(std::filesystem::path(model) / name, ignored);
+  };
+  return has("tokenizer.json") || has("tokenizer.model") || has("tokenizer_config.json") ||
+         has("vocab.json");
+}
+
+std::string ShellQuoted(std::string_view word) {
+  return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", R"('\'')"}}), "'");
+}
+
+// An empty `path` means the built-in text.
+absl::StatusOr<Dataset> LoadData(std::string_view flag, const std::string& path,
+                                 const Options& options, int64_t vocab_size) {
+  const std::string name = path.empty() ? "the built-in text" : path;
+  ABSL_ASSIGN_OR_RETURN(const bool is_text, path.empty() ? true : Dataset::IsText(path));
+  if (is_text && HasTokenizer(options.model)) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        name, " is raw text, but the model has its own tokenizer. Make token shards with\n",
+        "  tools/bazel run //tools/tokenize -- --model=", ShellQuoted(options.model),
+        " --out=", flag, "_tokens ", path.empty() ? "TEXT_FILE" : ShellQuoted(path),
+        "\nand pass --", flag, "='", flag, "_tokens/*.bin'"));
+  }
+  if (!path.empty()) return Dataset::Read(path, options.seq_len, vocab_size);
+  return Dataset::Create(name, std::string(options.default_text), options.seq_len, vocab_size);
+}
+
 }  // namespace
 
 absl::StatusOr<Model> Model::Load(const Options& options, bool read_weights) {
@@ -73,18 +104,13 @@ absl::StatusOr<Model> Model::Load(const Options& options, bool read_weights) {
 absl::StatusOr<Job> Job::Load(const Options& options) {
   ABSL_RETURN_IF_ERROR(CheckOptions(options));
   ABSL_ASSIGN_OR_RETURN(Model model, Model::Load(options, /*read_weights=*/true));
-  const int64_t vocab_size = model.config.vocab_size;
-  ABSL_ASSIGN_OR_RETURN(
-      Dataset data,
-      ForFlag("data", options.data.empty()
-                          ? Dataset::Create("the built-in text", std::string(options.default_text),
-                                            options.seq_len, vocab_size)
-                          : Dataset::Read(options.data, options.seq_len, vocab_size)));
+  const auto load = [&](std::string_view flag, const std::string& path) {
+    return ForFlag(flag, LoadData(flag, path, options, model.config.vocab_size));
+  };
+  ABSL_ASSIGN_OR_RETURN(Dataset data, load("data", options.data));
   Job job = {options, model.config, std::move(model.units), std::move(data), {}, model.fp8};
   if (!options.val_data.empty()) {
-    ABSL_ASSIGN_OR_RETURN(
-        job.val_data,
-        ForFlag("val_data", Dataset::Read(options.val_data, options.seq_len, vocab_size)));
+    ABSL_ASSIGN_OR_RETURN(job.val_data, load("val_data", options.val_data));
   }
   job.options.threads = ThreadsOf(options);
   return job;

@@ -9,8 +9,8 @@
 
 namespace shard8::train {
 
-// Collective. Continues the first bytes of the data. A larger model or a shorter run writes less,
-// so that this takes a small part of the time.
+// Collective. Continues the first tokens of the data: as text if they are bytes, and otherwise as
+// ids. A larger model or a shorter run writes less, so that this takes a small part of the time.
 absl::StatusOr<std::string> Sample(const Job& job, RankTrainer& trainer);
 
 }  // namespace shard8::train

@@ -1,4 +1,4 @@
-#include "tools/plan/plan.h"
+#include "tools/train/run_plan.h"
 
 #include <numeric>
 #include <string_view>
@@ -9,9 +9,8 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "nlohmann/json.hpp"
-#include "tools/train/job.h"
 
-namespace shard8::plan {
+namespace shard8::train {
 namespace {
 
 // Keeps every product of sizes well inside 64 bits.
@@ -35,30 +34,33 @@ Rows WireRows(const RunPlan& plan) {
           {"total", plan.wire_bytes()}};
 }
 
-}  // namespace
+double Mebibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
 
-int64_t RunPlan::memory_bytes() const {
-  return std::accumulate(rank.memory_bytes.begin(), rank.memory_bytes.end(), int64_t{0});
+std::string AsLines(const Rows& rows) {
+  std::string lines;
+  for (const auto& [name, bytes] : rows) {
+    absl::StrAppendFormat(&lines, "  %-17s%12.1f MiB\n", name, Mebibytes(bytes));
+  }
+  return lines;
 }
 
-absl::StatusOr<RunPlan> PlanRun(const train::Options& options) {
-  ABSL_RETURN_IF_ERROR(train::CheckOptions(options));
-  ABSL_ASSIGN_OR_RETURN(const auto model, train::Model::Load(options, /*read_weights=*/false));
+absl::StatusOr<RunPlan> PlanModel(const Options& options, const models::LlamaConfig& config,
+                                  absl::Span<const fsdp::UnitSpec> units) {
   const int64_t microbatches = options.global_batch / options.microbatch_size;
   const int64_t rounds = CeilDiv(microbatches, options.ranks);
-  RunPlan plan = {.parameters = model.config.parameter_count()};
+  RunPlan plan = {.parameters = config.parameter_count()};
   if (static_cast<double>(plan.parameters) * static_cast<double>(rounds) > kMaxParameterPasses) {
     return absl::InvalidArgumentError("parameters times microbatches per rank exceed 10^17");
   }
   ABSL_ASSIGN_OR_RETURN(plan.rank,
-                        fsdp::PlanShards(model.units,
+                        fsdp::PlanShards(units,
                                          {.shards = options.ranks / options.replicas,
                                           .replicas = options.replicas,
                                           .global_microbatches = static_cast<int>(microbatches)},
                                          ShardOptionsOf(options)));
   ABSL_ASSIGN_OR_RETURN(
       const models::LlamaMemory llama,
-      models::Llama::Plan(model.config, model.units, LlamaOptionsOf(options),
+      models::Llama::Plan(config, units, LlamaOptionsOf(options),
                           options.device == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda,
                           ThreadsOf(options)));
   const int64_t tokens_and_targets = 2 * rounds * options.microbatch_size * options.seq_len;
@@ -68,17 +70,33 @@ absl::StatusOr<RunPlan> PlanRun(const train::Options& options) {
   return plan;
 }
 
+}  // namespace
+
+int64_t RunPlan::memory_bytes() const {
+  return std::accumulate(rank.memory_bytes.begin(), rank.memory_bytes.end(), int64_t{0});
+}
+
+absl::StatusOr<RunPlan> PlanRun(const Options& options) {
+  ABSL_RETURN_IF_ERROR(CheckOptions(options));
+  ABSL_ASSIGN_OR_RETURN(const auto model, Model::Load(options, /*read_weights=*/false));
+  return PlanModel(options, model.config, model.units);
+}
+
+absl::Status CheckMemory(const Job& job, int64_t bytes_available_per_rank) {
+  ABSL_ASSIGN_OR_RETURN(const RunPlan plan, PlanModel(job.options, job.config, job.units));
+  if (plan.memory_bytes() <= bytes_available_per_rank) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrFormat(
+      "this run would be out of memory: with %d parameters and --ranks=%d, a rank needs %.1f MiB "
+      "and has %.1f MiB\n%s"
+      "Ranks on more machines or GPUs, or --freeze, shrink the shards. --recompute, or a smaller "
+      "--microbatch_size or --seq_len, shrinks the activations. //tools/plan takes the same flags.",
+      plan.parameters, job.options.ranks, Mebibytes(plan.memory_bytes()),
+      Mebibytes(bytes_available_per_rank), AsLines(MemoryRows(plan))));
+}
+
 std::string AsTable(const RunPlan& plan) {
-  std::string table = absl::StrFormat("Parameters: %d\n", plan.parameters);
-  for (const auto& [title, rows] : {std::pair("Memory per rank", MemoryRows(plan)),
-                                    {"Sent per rank and step", WireRows(plan)}}) {
-    absl::StrAppendFormat(&table, "%s:\n", title);
-    for (const auto& [name, bytes] : rows) {
-      absl::StrAppendFormat(&table, "  %-17s%12.1f MiB\n", name,
-                            static_cast<double>(bytes) / (1 << 20));
-    }
-  }
-  return table;
+  return absl::StrFormat("Parameters: %d\nMemory per rank:\n%sSent per rank and step:\n%s",
+                         plan.parameters, AsLines(MemoryRows(plan)), AsLines(WireRows(plan)));
 }
 
 std::string AsJson(const RunPlan& plan) {
@@ -92,4 +110,4 @@ std::string AsJson(const RunPlan& plan) {
   return json.dump(2) + "\n";
 }
 
-}  // namespace shard8::plan
+}  // namespace shard8::train

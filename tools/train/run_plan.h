@@ -1,14 +1,15 @@
-#ifndef SHARD8_TOOLS_PLAN_PLAN_H_
-#define SHARD8_TOOLS_PLAN_PLAN_H_
+#ifndef SHARD8_TOOLS_TRAIN_RUN_PLAN_H_
+#define SHARD8_TOOLS_TRAIN_RUN_PLAN_H_
 
 #include <cstdint>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "fsdp/plan.h"
+#include "tools/train/job.h"
 #include "tools/train/options.h"
 
-namespace shard8::plan {
+namespace shard8::train {
 
 struct RunPlan {
   int64_t parameters = 0;
@@ -19,11 +20,15 @@ struct RunPlan {
 };
 
 // What one rank of the training binary would take with these options. It reads only a config.
-absl::StatusOr<RunPlan> PlanRun(const train::Options& options);
+absl::StatusOr<RunPlan> PlanRun(const Options& options);
+
+// Refuses, with the plan's figures, a job whose plan is above what a rank has. It allocates no
+// device memory. `job.options.ranks` counts all ranks, in every process.
+absl::Status CheckMemory(const Job& job, int64_t bytes_available_per_rank);
 
 std::string AsTable(const RunPlan& plan);
 std::string AsJson(const RunPlan& plan);
 
-}  // namespace shard8::plan
+}  // namespace shard8::train
 
-#endif  // SHARD8_TOOLS_PLAN_PLAN_H_
+#endif  // SHARD8_TOOLS_TRAIN_RUN_PLAN_H_
