@@ -198,6 +198,14 @@ absl::StatusOr<int> CountDevices() {
           : cudaGetErrorString(result == cudaSuccess ? cudaErrorNoDevice : result)));
 }
 
+absl::StatusOr<int64_t> FreeMemoryBytes(int ordinal) {
+  ABSL_RETURN_IF_ERROR(Activate(ordinal));
+  size_t free = 0;
+  size_t total = 0;
+  ABSL_RETURN_IF_ERROR(Check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo"));
+  return static_cast<int64_t>(free);
+}
+
 absl::StatusOr<std::unique_ptr<Device>> CreateDevice(const DeviceOptions& options) {
   const int ordinal = options.ordinal;
   ABSL_ASSIGN_OR_RETURN(const int count, CountDevices());

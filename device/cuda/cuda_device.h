@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdint>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -18,6 +19,9 @@ struct DeviceOptions {
 
 // The number of GPUs. Having none is an error that says why.
 absl::StatusOr<int> CountDevices();
+
+// What no process has taken of this GPU's memory. It becomes the calling thread's current device.
+absl::StatusOr<int64_t> FreeMemoryBytes(int ordinal);
 
 // A GPU of compute capability 8.9 or later. Using the device or its streams makes it the calling
 // thread's current CUDA device. Released memory is pooled until the device and its buffers are

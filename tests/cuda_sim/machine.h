@@ -10,6 +10,7 @@
 #include <functional>
 #include <mutex>
 #include <string>
+#include <utility>
 
 namespace shard8::sim {
 
@@ -45,6 +46,8 @@ bool ReportNcclDeadlock();
 
 void* AllocateOnGpu(size_t bytes, int gpu);
 bool FreeOnGpu(void* data);
+// Free and total bytes, which all GPUs share.
+std::pair<size_t, size_t> GpuMemory();
 void SetGpuMemoryAccessible(bool accessible);
 
 }  // namespace shard8::sim

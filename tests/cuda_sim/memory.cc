@@ -66,6 +66,10 @@ bool FreeOnGpu(void* data) {
   return true;
 }
 
+std::pair<size_t, size_t> GpuMemory() {
+  return {kCapacity - (blocks.empty() ? 0 : used), kCapacity};
+}
+
 bool OnGpu(const void* data, size_t bytes, int gpu) {
   const auto* begin = static_cast<const char*>(data);
   auto block = blocks.upper_bound(begin);

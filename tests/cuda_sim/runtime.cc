@@ -10,6 +10,7 @@
 #include <memory>
 #include <optional>
 #include <random>
+#include <tuple>
 #include <utility>
 
 #include "tests/cuda_sim/machine.h"
@@ -172,6 +173,12 @@ cudaError_t cudaMalloc(void** data, size_t bytes) {
   ++counts.allocations;
   *data = AllocateOnGpu(bytes, current_gpu);
   return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  const Lock lock;
+  std::tie(*free, *total) = GpuMemory();
+  return cudaSuccess;
 }
 
 // Unlike the real one, this does not wait for the GPU, so freeing memory in use shows.
