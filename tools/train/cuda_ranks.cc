@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <cstdint>
 #include <string>
 
 #include "absl/status/status_macros.h"
@@ -17,10 +19,13 @@ absl::StatusOr<LocalRanks> CreateCudaRanks(int count, const comm::Options& optio
         count, gpus));
   }
   const bool one_gpu = gpus == 1 || count == 1;
-  LocalRanks ranks;
+  LocalRanks ranks = {.bytes_per_rank = INT64_MAX};
   for (int rank = 0; rank < count; ++rank) {
     ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(),
                           cuda::CreateDevice({.ordinal = one_gpu ? 0 : rank}));
+    ABSL_ASSIGN_OR_RETURN(const int64_t free,
+                          cuda::FreeMemoryBytes(ranks.devices.back()->ordinal()));
+    ranks.bytes_per_rank = std::min(ranks.bytes_per_rank, one_gpu ? free / count : free);
   }
   ranks.placement = one_gpu ? "on one" : "each on its own";
   const auto connect =
@@ -41,6 +46,8 @@ absl::StatusOr<LocalRanks> JoinCudaRanks(const Options& options, const Launcher&
                           absl::StrFormat("started by %s, each on its own", launcher.name)};
   ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(),
                         cuda::CreateDevice({.ordinal = gpus > 1 ? launcher.local_rank : 0}));
+  ABSL_ASSIGN_OR_RETURN(ranks.bytes_per_rank,
+                        cuda::FreeMemoryBytes(ranks.devices.front()->ordinal()));
   ncclUniqueId id = {};
   if (launcher.rank == 0) {
     ABSL_ASSIGN_OR_RETURN(id, comm::nccl::CreateId());

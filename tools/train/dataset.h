@@ -53,11 +53,6 @@ class Dataset {
   // The same for `seq_len` tokens, and as many targets. `sequence` wraps around.
   absl::Status ReadSequence(int64_t sequence, uint32_t* tokens, uint32_t* targets) const;
 
-  // `ReadSequence` without its error.
-  void Fill(int64_t sequence, uint32_t* tokens, uint32_t* targets) const {
-    ReadSequence(sequence, tokens, targets).IgnoreError();
-  }
-
  private:
   Dataset(int64_t seq_len, int64_t vocab_size) : seq_len_(seq_len), vocab_size_(vocab_size) {}
 

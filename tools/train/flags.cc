@@ -22,9 +22,10 @@ using shard8::train::Options;
 ABSL_FLAG(std::string, model, Options().model,
           "tiny, small, wide, a Hugging Face config.json, or a folder with that and safetensors");
 ABSL_FLAG(std::string, data, Options().data,
-          "A text file; a byte is a token. By default, shard8's own docs and sources");
+          "A text file, whose bytes are tokens, or a glob of llm.c token shards. By default, "
+          "shard8's own docs and sources");
 ABSL_FLAG(std::string, val_data, Options().val_data,
-          "A text file to evaluate on, every 100 steps and after the last");
+          "Text or shards to evaluate on, every 100 steps and after the last");
 ABSL_FLAG(std::string, out, Options().out, "The run's folder. By default, a new one under runs/");
 ABSL_FLAG(std::string, device, Options().device, "cpu or cuda");
 ABSL_FLAG(int, ranks, Options().ranks, "Ranks in this process; a launcher's ranks replace them");

@@ -11,9 +11,11 @@
 namespace shard8::train {
 namespace {
 
-absl::StatusOr<std::unique_ptr<Device>> CreateCpu(const Options& options, int ranks_on_host) {
-  return cpu::CreateDevice({.threads = options.threads.value_or(1),
-                            .memory_limit = UsableMemoryBytes() / ranks_on_host});
+absl::Status AddCpu(const Options& options, LocalRanks& ranks) {
+  ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(),
+                        cpu::CreateDevice({.threads = options.threads.value_or(1),
+                                           .memory_limit = ranks.bytes_per_rank}));
+  return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<comm::Communicator>> JoinMpi(Device& device, const Options& options,
@@ -31,18 +33,17 @@ absl::StatusOr<std::unique_ptr<comm::Communicator>> JoinMpi(Device& device, cons
 }
 
 absl::StatusOr<LocalRanks> CreateCpuRanks(const Options& options) {
-  LocalRanks ranks;
-  for (int rank = 0; rank < options.ranks; ++rank) {
-    ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(), CreateCpu(options, options.ranks));
-  }
+  LocalRanks ranks = {.bytes_per_rank = UsableMemoryBytes() / options.ranks};
+  for (int rank = 0; rank < options.ranks; ++rank) ABSL_RETURN_IF_ERROR(AddCpu(options, ranks));
   ABSL_ASSIGN_OR_RETURN(ranks.communicators, comm::threads::CreateCommunicators(
                                                  ranks.DevicePointers(), CommOptionsOf(options)));
   return ranks;
 }
 
 absl::StatusOr<LocalRanks> JoinCpuRanks(const Options& options, const Launcher& launcher) {
-  LocalRanks ranks = {.placement = absl::StrFormat("started by %s, each on", launcher.name)};
-  ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(), CreateCpu(options, launcher.local_size));
+  LocalRanks ranks = {.placement = absl::StrFormat("started by %s, each on", launcher.name),
+                      .bytes_per_rank = UsableMemoryBytes() / launcher.local_size};
+  ABSL_RETURN_IF_ERROR(AddCpu(options, ranks));
   ABSL_ASSIGN_OR_RETURN(ranks.communicators.emplace_back(),
                         JoinMpi(*ranks.devices.front(), options, launcher));
   return ranks;

@@ -1,6 +1,7 @@
 #ifndef SHARD8_TOOLS_TRAIN_LOCAL_RANKS_H_
 #define SHARD8_TOOLS_TRAIN_LOCAL_RANKS_H_
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,6 +25,7 @@ struct LocalRanks {
   std::vector<Device*> DevicePointers() const;
 
   std::string placement = "each on";  // Goes before the device's description.
+  int64_t bytes_per_rank = 0;
   std::vector<std::unique_ptr<Device>> devices;
   std::vector<std::unique_ptr<comm::Communicator>> communicators;
 };

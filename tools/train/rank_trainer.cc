@@ -62,7 +62,8 @@ absl::StatusOr<models::Batch> RankTrainer::Stage(int64_t round, const Dataset& d
   const View staged = tokens_.view().Slice(round * RoundSize(options), 2 * count);
   for (int64_t i = 0; i < sequences; ++i) {
     uint32_t* tokens = host.as<uint32_t>() + i * options.seq_len;
-    data.Fill(shuffle ? data.Shuffled(first + i, options.seed) : first + i, tokens, tokens + count);
+    const int64_t sequence = shuffle ? data.Shuffled(first + i, options.seed) : first + i;
+    ABSL_RETURN_IF_ERROR(data.ReadSequence(sequence, tokens, tokens + count));
   }
   ABSL_RETURN_IF_ERROR(stream_->Copy(host, staged));
   return models::Batch{staged.First(count), staged.Slice(count, count), options.seq_len};

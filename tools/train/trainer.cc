@@ -18,6 +18,7 @@
 #include "tools/train/rank_trainer.h"
 #include "tools/train/records.h"
 #include "tools/train/run_folder.h"
+#include "tools/train/run_plan.h"
 #include "tools/train/sample.h"
 #include "tools/train/trace_file.h"
 
@@ -50,8 +51,8 @@ class RankRun {
         watch_(ranks, job.options.give_up) {}
 
   // Only processes can differ in their `facts`.
-  absl::Status Run(absl::Span<const comm::Fact> facts, std::string_view placement) {
-    absl::Status status = SetUp(facts, placement);
+  absl::Status Run(absl::Span<const comm::Fact> facts, const LocalRanks& local) {
+    absl::Status status = SetUp(facts, local);
     if (status.ok()) status = Train();
     if (trace_ != nullptr) status.Update(trace_->Close(folder_.get()));
     if (status.ok()) return status;
@@ -60,15 +61,16 @@ class RankRun {
   }
 
  private:
-  absl::Status SetUp(absl::Span<const comm::Fact> facts, std::string_view placement) {
+  absl::Status SetUp(absl::Span<const comm::Fact> facts, const LocalRanks& local) {
     ABSL_RETURN_IF_ERROR(ranks_.CheckAgreement(facts));
     ABSL_RETURN_IF_ERROR(CheckRecipes(job_, ranks_.device()));
+    ABSL_RETURN_IF_ERROR(CheckMemory(job_, local.bytes_per_rank));
     if (options_.trace) {
       ABSL_ASSIGN_OR_RETURN(trace_, TraceFile::Create(ranks_));
     }
     ABSL_ASSIGN_OR_RETURN(trainer_,
                           RankTrainer::Create(job_, ranks_, trace_ ? &trace_->trace() : nullptr));
-    ABSL_RETURN_IF_ERROR(ranks_.rank() == comm::Rank(0) ? BeginOutput(placement)
+    ABSL_RETURN_IF_ERROR(ranks_.rank() == comm::Rank(0) ? BeginOutput(local.placement)
                                                         : absl::OkStatus());
     ABSL_ASSIGN_OR_RETURN(
         const std::string path,
@@ -155,10 +157,9 @@ absl::Status Train(const Options& options, std::ostream& out, bool is_terminal) 
   ABSL_ASSIGN_OR_RETURN(LocalRanks local, LocalRanks::Create(job.options, launcher));
   // mpirun gives its processes a terminal, wherever their output goes.
   Console console(out, is_terminal && !launcher);
-  absl::Status status =
-      comm::RunRanks(std::move(local.communicators), [&](comm::Communicator& ranks) {
-        return RankRun(job, ranks, console).Run(facts, local.placement);
-      });
+  absl::Status status = comm::RunRanks(
+      std::move(local.communicators),
+      [&](comm::Communicator& ranks) { return RankRun(job, ranks, console).Run(facts, local); });
   console.EndLine();
   return status;
 }
