@@ -121,7 +121,7 @@ absl::StatusOr<std::shared_ptr<Record>> Communicator::Announce(Operation operati
   ABSL_ASSIGN_OR_RETURN(
       const std::optional<Difference> difference,
       comparer_->Compare({{NameOf(record->operation.sequence), record->signature}},
-                         "the check of " + record->signature));
+                         "checking a collective"));
   if (!difference.has_value()) return record;
   const absl::Status error = difference->AsError("issued");
   Abort(error);

@@ -6,6 +6,8 @@ set -euo pipefail
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 export OMPI_MCA_pml=ob1 OMPI_MCA_btl=${OMPI_MCA_btl:-self,sm} OMPI_MCA_coll=^ucc,han
 export HOME=$TEST_TMPDIR
+# Catch2 would use these files from every process.
+unset TEST_PREMATURE_EXIT_FILE XML_OUTPUT_FILE
 # Open MPI keeps memory to the end, and so does a communicator that has failed.
 export ASAN_OPTIONS=detect_leaks=0
 exec "$(<"$TEST_SRCDIR/shard8_conda/prefix")/bin/mpirun" --oversubscribe "$@"

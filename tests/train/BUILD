@@ -21,7 +21,10 @@ cc_library(
 filegroup(
     name = "fixtures",
     srcs = glob(["parity/**"]),
-    visibility = ["//tools/gpu_check:__pkg__"],
+    visibility = [
+        "//tests:__subpackages__",
+        "//tools/gpu_check:__pkg__",
+    ],
 )
 
 suite(
@@ -36,8 +39,8 @@ suite(
     name = "trainer",
     srcs = [
         "fp8_config_test.cc",
-        "launcher_test.cc",
         "inputs_test.cc",
+        "launcher_test.cc",
         "trainer_test.cc",
     ],
     back_ends = ["cpu"],
