@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import unittest
 
-from harness import ENDLESS, MPIRUN, SMALL, TIMEOUT, TRAIN, Case
+from harness import ENDLESS, GRACE, MPIRUN, SMALL, TIMEOUT, TRAIN, Case, wait_until
 
 IP = shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin:/bin") or "ip"
 NETWORK = "192.0.2"
@@ -36,7 +36,7 @@ class TwoHosts(Case):
         path.chmod(0o755)
         return str(path)
 
-    def launch(self, *flags):
+    def launch(self, *flags, **env):
         # In place of ssh: its first argument is the second host, and the rest a command.
         login = self.script(
             "login",
@@ -53,6 +53,7 @@ class TwoHosts(Case):
             *["--host", f"{NETWORK}.1,{NETWORK}.2", "--bind-to", "none", "-np", "2"],
             *[rank, TRAIN, *flags, "--threads=1", "--out=out"],
             OMPI_MCA_btl="self,tcp",
+            **env,
         )
 
     def bytes_sent(self):
@@ -67,15 +68,32 @@ class TwoHosts(Case):
         self.assertEqual(self.curve("out"), self.curve("threads"))
         self.assertGreater(self.bytes_sent(), 500_000)
 
-    def test_a_cut_link_ends_both_sides(self):
-        job = self.launch(*ENDLESS)
+    def cut_link(self, job):
         self.await_training(job)
         ip("-n", self.hosts[1], "link", "set", "wire", "down")
-        self.assert_fails(job)
+
+    def test_a_cut_link_ends_the_ranks_on_both_sides(self):
+        job = self.launch(*ENDLESS)
+        self.cut_link(job)
+        wait_until(
+            lambda: not job.pids("PMIX_RANK=0") and not job.pids("PMIX_RANK=1"),
+            TIMEOUT + GRACE,
+            "both ranks to end",
+        )
         for rank in (0, 1):
             self.assertEqual((self.folder / f"code.{rank}").read_text(), "1\n")
             errors = (self.folder / f"errors.{rank}").read_text()
             self.assertRegex(errors, f"rank {rank} waited {TIMEOUT}s in")
+
+    def test_with_keepalives_a_cut_link_also_ends_mpirun_and_its_daemon(self):
+        keepalives = {"time": "1", "intvl": "1", "probes": "2"}
+        job = self.launch(
+            *ENDLESS,
+            "--timeout=10s",
+            **{f"PRTE_MCA_oob_tcp_keepalive_{name}": value for name, value in keepalives.items()},
+        )
+        self.cut_link(job)
+        self.assert_fails(job, seconds=10 + GRACE)
 
 
 if __name__ == "__main__":
