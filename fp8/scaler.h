@@ -56,6 +56,9 @@ struct ScalerState {
   friend bool operator==(const ScalerState&, const ScalerState&) = default;
 };
 
+// Says what `Scaler::LoadState` would refuse, if anything.
+absl::Status CheckState(const ScalerState& state);
+
 // Not thread-safe. Its state is ordered by the streams it is given, so use one, or order them.
 //
 // Casts the tensors of a fixed set of products by their recipes, and keeps their amax histories and

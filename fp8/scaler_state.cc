@@ -16,7 +16,9 @@ bool IsValid(const SlotState& state) {
          std::ranges::all_of(state.history, [](float amax) { return IsUsable(ToBits(amax)); });
 }
 
-absl::Status Check(const ScalerState& state) {
+}  // namespace
+
+absl::Status CheckState(const ScalerState& state) {
   if (state.steps < 0) return absl::InvalidArgumentError("the FP8 state's step is negative");
   for (const auto& [name, slots] : state.products) {
     if (std::ranges::all_of(slots, IsValid)) continue;
@@ -25,8 +27,6 @@ absl::Status Check(const ScalerState& state) {
   }
   return absl::OkStatus();
 }
-
-}  // namespace
 
 absl::StatusOr<ScalerState> Scaler::SaveState(Stream& stream) const {
   std::vector<float> history(history_.count);
@@ -50,7 +50,7 @@ absl::StatusOr<ScalerState> Scaler::SaveState(Stream& stream) const {
 }
 
 absl::Status Scaler::LoadState(Stream& stream, const ScalerState& state) {
-  ABSL_RETURN_IF_ERROR(Check(state));
+  ABSL_RETURN_IF_ERROR(CheckState(state));
   const SlotState fresh;
   std::vector<float> history(history_.count);
   std::vector<uint32_t> cursors(cursors_.count);

@@ -42,6 +42,7 @@ cc_library(
         "results.h",
         "shard_manager.h",
         "spec.h",
+        "state_tensor.h",
         "step.h",
     ],
     visibility = ["//visibility:public"],

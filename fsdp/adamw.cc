@@ -67,13 +67,12 @@ absl::Status AdamW::Step(Stream& stream, double lr) {
   if (result.number == last_step_) {
     return absl::FailedPreconditionError("no step has finished since the last optimizer step");
   }
-  if (!result.finite) {
-    last_step_ = result.number;
-    return absl::OkStatus();
-  }
   ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(shards_->device()));
   ABSL_ASSIGN_OR_RETURN(ShardWriter writer, shards_->Write(stream));
   last_step_ = result.number;
+  // A skipped step moves the FP8 scales too. Closing the writer casts the weights with the new
+  // ones, as a run that resumes here does.
+  if (!result.finite) return writer.Close();
   const auto narrow = [](double value) { return static_cast<float>(value); };
   const float clip = options_.clip_norm > 0 ? result.ClipFactor(narrow(options_.clip_norm)) : 1;
   for (size_t i = 0; i < states_.size(); ++i) {
@@ -98,6 +97,22 @@ absl::Status AdamW::Step(Stream& stream, double lr) {
                  .epsilon = narrow(options_.epsilon)}));
   }
   return writer.Close();
+}
+
+std::vector<StateTensor> AdamW::State() {
+  std::vector<StateTensor> tensors;
+  for (int i = 0; i < std::ssize(states_); ++i) {
+    const ParamShard& param = shards_->params()[i];
+    if (!param.spec->trainable) continue;
+    const auto slice_of = [&](const Buffer& moments) {
+      return moments.view().Slice(states_[i].offset, param.weights.count);
+    };
+    tensors.push_back({i, "adamw.exp_avg", slice_of(means_)});
+    tensors.push_back({i, "adamw.exp_avg_sq", slice_of(squares_)});
+    tensors.push_back(
+        {i, "adamw.step", {&states_[i].steps, DType::kU64, 1}, StateTensor::Kind::kWholeOnHost});
+  }
+  return tensors;
 }
 
 }  // namespace shard8::fsdp

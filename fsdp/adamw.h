@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "fsdp/shard_manager.h"
+#include "fsdp/state_tensor.h"
 
 namespace shard8::fsdp {
 
@@ -36,6 +37,10 @@ class AdamW {
   // Collective, once after each finished step. It changes nothing if that step was not finite, and
   // leaves alone a parameter that no rank used, its step count and weight decay included.
   absl::Status Step(Stream& stream, double lr);
+
+  // For checkpoints: each trainable parameter's moments and step count. The views live as long as
+  // this.
+  std::vector<StateTensor> State();
 
  private:
   struct ParamState {

@@ -30,6 +30,8 @@ absl::StatusOr<std::unique_ptr<ShardManager>> ShardManager::Create(const comm::M
 
 Device& ShardManager::device() const { return runtime_->mesh().shard->device(); }
 
+const comm::Mesh& ShardManager::mesh() const { return runtime_->mesh(); }
+
 absl::StatusOr<Step> ShardManager::BeginStep(const StepOptions& options) {
   ABSL_RETURN_IF_ERROR(runtime_->BeginStep(options));
   return Step(*runtime_, options.global_microbatches);

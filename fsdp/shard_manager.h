@@ -49,6 +49,8 @@ class ShardManager {
   ~ShardManager();
 
   Device& device() const;
+  // Its `all` is always set.
+  const comm::Mesh& mesh() const;
 
   // Collective. One step runs at a time.
   absl::StatusOr<Step> BeginStep(const StepOptions& options);
