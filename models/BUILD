@@ -26,11 +26,11 @@ cc_library(
     ],
     visibility = ["//visibility:public"],
     deps = [
-        ":input_file",
         ":kernels",
         "//device",
         "//fp8",
         "//fsdp",
+        "//fsdp/checkpoint:files",
         "//models/cpu",
         "//third_party:absl",
         "//third_party:json",
@@ -43,19 +43,28 @@ cc_library(
     hdrs = ["safetensors.h"],
     visibility = ["//visibility:public"],
     deps = [
-        ":input_file",
         "//fsdp",
+        "//fsdp/checkpoint:files",
+        "//fsdp/checkpoint:safetensors",
         "//third_party:absl",
         "//third_party:json",
     ],
 )
 
 cc_library(
-    name = "input_file",
-    srcs = ["input_file.cc"],
-    hdrs = ["input_file.h"],
-    visibility = ["//tools:__subpackages__"],
-    deps = ["//third_party:absl"],
+    name = "export",
+    srcs = ["export.cc"],
+    hdrs = ["export.h"],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":llama",
+        "//fsdp",
+        "//fsdp/checkpoint:consensus",
+        "//fsdp/checkpoint:files",
+        "//fsdp/checkpoint:safetensors",
+        "//third_party:absl",
+        "//third_party:json",
+    ],
 )
 
 cc_library(

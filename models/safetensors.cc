@@ -4,89 +4,118 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <system_error>
+#include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "models/input_file.h"
+#include "fsdp/checkpoint/input_file.h"
+#include "fsdp/checkpoint/json.h"
+#include "fsdp/checkpoint/safetensors.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::models {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
+namespace fs = std::filesystem;
+using fsdp::Quoted;
 
-constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr int64_t kMaxIndexBytes = 100'000'000;
+constexpr const char* kEmbedding = "model.embed_tokens.weight";
+constexpr const char* kHead = "lm_head.weight";
 
-struct StoredTensor {
-  std::shared_ptr<const InputFile> file;
-  std::string dtype;
-  std::vector<int64_t> shape;
-  int64_t begin = 0;  // In the file.
-  int64_t bytes = 0;
+struct Weight {
+  std::shared_ptr<const fsdp::InputFile> file;
+  fsdp::StoredTensor tensor;
 };
 
-using Index = std::map<std::string, StoredTensor>;
+using Weights = std::map<std::string, Weight>;
 
-absl::Status Invalid(const InputFile& file, std::string_view tensor, std::string_view problem) {
+template <typename... Parts>
+absl::Status Invalid(std::string_view file, std::string_view tensor, const Parts&... problem) {
   return absl::InvalidArgumentError(
-      absl::StrCat(file.name(), ": tensor \"", absl::CHexEscape(tensor), "\" ", problem));
+      absl::StrCat(file, ": tensor ", Quoted(tensor), " ", problem...));
 }
 
-absl::Status AddToIndex(const std::filesystem::path& path, Index& index) {
-  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const InputFile> file, InputFile::Open(path));
-  uint64_t header_bytes = 0;
-  ABSL_RETURN_IF_ERROR(file->Read(0, sizeof(header_bytes), &header_bytes));
-  const auto damaged = [&] {
-    return absl::DataLossError(absl::StrCat(file->name(), " has no valid safetensors header"));
-  };
-  if (header_bytes > std::min<uint64_t>(kMaxHeaderBytes, file->size())) return damaged();
-  std::string text(header_bytes, '\0');
-  ABSL_RETURN_IF_ERROR(file->Read(sizeof(header_bytes), std::ssize(text), text.data()));
-  const int64_t data_begin = std::ssize(text) + int64_t{sizeof(header_bytes)};
-  const auto header = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!header.is_object()) return damaged();
-
-  for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
-    StoredTensor tensor = {.file = file};
-    std::pair<int64_t, int64_t> range;
-    try {
-      entry.at("dtype").get_to(tensor.dtype);
-      entry.at("shape").get_to(tensor.shape);
-      entry.at("data_offsets").get_to(range);
-    } catch (const nlohmann::json::exception&) {
-      return Invalid(*file, name, "lacks a valid dtype, shape or data_offsets");
-    }
-    if (range.first < 0 || range.second < range.first || range.second > file->size() - data_begin) {
-      return Invalid(*file, name, "lies outside the file, which may be cut short");
-    }
-    tensor.begin = data_begin + range.first;
-    tensor.bytes = range.second - range.first;
-    if (const auto [other, added] = index.emplace(name, std::move(tensor)); !added) {
-      return Invalid(*file, name, absl::StrCat("is also in ", other->second.file->name()));
+absl::Status AddFile(const fs::path& path, Weights& weights) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const fsdp::InputFile> file,
+                        fsdp::InputFile::Open(path));
+  ABSL_ASSIGN_OR_RETURN(const fsdp::SafetensorsHeader header, fsdp::ReadSafetensorsHeader(*file));
+  for (const auto& [name, tensor] : header.tensors) {
+    if (const auto [other, added] = weights.try_emplace(name, file, tensor); !added) {
+      return Invalid(file->name(), name, "is also in ", other->second.file->name());
     }
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<Index> ReadIndex(const std::filesystem::path& folder) {
-  Index index;
+// By its spelling, since the files in Hugging Face's cache are links to another folder.
+bool StaysInFolder(const std::string& name) {
+  const fs::path path = name;
+  return !name.empty() && !absl::StrContains(name, '\0') && path.is_relative() &&
+         std::find(path.begin(), path.end(), "..") == path.end();
+}
+
+absl::Status AddShards(const fs::path& index, Weights& weights) {
+  ABSL_ASSIGN_OR_RETURN(const nlohmann::json root, fsdp::ReadJsonObject(index, kMaxIndexBytes));
+  const nlohmann::json& map = fsdp::Member(root, "weight_map");
+  if (!map.is_object() || map.empty()) {
+    return absl::InvalidArgumentError(absl::StrCat(index.string(), " has no weight_map"));
+  }
+  std::set<fs::path> added;
+  for (const auto& [name, value] : map.items()) {
+    if (!value.is_string()) return Invalid(index.string(), name, "has no file name");
+    const auto shard = value.get<std::string>();
+    if (!StaysInFolder(shard)) {
+      return Invalid(index.string(), name, "is in ", Quoted(shard), ", outside the folder");
+    }
+    const fs::path path = index.parent_path() / fs::path(shard).lexically_normal();
+    if (added.insert(path).second) {
+      ABSL_RETURN_IF_ERROR(AddFile(path, weights));
+    }
+    const auto found = weights.find(name);
+    if (found == weights.end() || found->second.file->name() != path.string()) {
+      return Invalid(index.string(), name, "is not in ", Quoted(shard), " as listed");
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status AddAllFiles(const fs::path& folder, Weights& weights) {
   std::error_code error;
-  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
        entry.increment(error)) {
-    const std::filesystem::path& path = entry->path();
+    const fs::path& path = entry->path();
     if (path.extension() != ".safetensors" || path.filename().string().starts_with('.')) continue;
-    ABSL_RETURN_IF_ERROR(AddToIndex(path, index));
+    ABSL_RETURN_IF_ERROR(AddFile(path, weights));
   }
   if (error) return absl::ErrnoToStatus(error.value(), "cannot list " + folder.string());
-  if (!index.empty()) return index;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Weights> FindWeights(const fs::path& folder) {
+  // A broken link counts, so that the error names it.
+  const auto is_there = [](const fs::path& path) {
+    std::error_code ignored;
+    return fs::exists(fs::symlink_status(path, ignored));
+  };
+  Weights weights;
+  if (const fs::path single = folder / "model.safetensors"; is_there(single)) {
+    ABSL_RETURN_IF_ERROR(AddFile(single, weights));
+  } else if (const fs::path index = folder / "model.safetensors.index.json"; is_there(index)) {
+    ABSL_RETURN_IF_ERROR(AddShards(index, weights));
+  } else {
+    ABSL_RETURN_IF_ERROR(AddAllFiles(folder, weights));
+  }
+  if (!weights.empty()) return weights;
   return absl::NotFoundError(absl::StrCat(folder.string(), " has no weights in *.safetensors; ",
                                           "to start from random ones, name its config.json"));
 }
@@ -102,52 +131,72 @@ float WidenF16(uint16_t bits) {
   return (bits >> 15) != 0 ? -value : value;
 }
 
-absl::StatusOr<fsdp::Initializer> ReaderOf(const StoredTensor& tensor,
+absl::StatusOr<fsdp::Initializer> ReaderOf(const std::string& name, const Weight& weight,
                                            const fsdp::ParamSpec& param) {
-  const auto invalid = [&](const auto&... problem) {
-    return Invalid(*tensor.file, param.name, absl::StrCat(problem...));
-  };
-  if (tensor.shape != param.shape) {
-    return invalid("has shape [", absl::StrJoin(tensor.shape, ", "), "], but the config needs [",
-                   absl::StrJoin(param.shape, ", "), "]");
+  const fsdp::StoredTensor& stored = weight.tensor;
+  if (stored.shape != param.shape) {
+    return Invalid(weight.file->name(), name, "has shape [", absl::StrJoin(stored.shape, ", "),
+                   "], but the config needs [", absl::StrJoin(param.shape, ", "), "]");
   }
-  if (tensor.dtype != "F32" && tensor.dtype != "BF16" && tensor.dtype != "F16") {
-    return invalid("is ", absl::CHexEscape(tensor.dtype), ", not F32, BF16 or F16");
+  if (stored.dtype != "F32" && stored.dtype != "BF16" && stored.dtype != "F16") {
+    return Invalid(weight.file->name(), name, "is ", stored.dtype, ", not F32, BF16 or F16");
   }
-  const int64_t width = tensor.dtype == "F32" ? 4 : 2;
-  int64_t bytes = width;
-  for (const int64_t size : param.shape) bytes *= size;
-  if (bytes != tensor.bytes) return invalid("has ", tensor.bytes, " bytes instead of ", bytes);
-
-  return [tensor, width](int64_t offset, absl::Span<float> values) -> absl::Status {
+  return [weight](int64_t offset, absl::Span<float> values) -> absl::Status {
+    const auto& [file, tensor] = weight;
+    const int64_t width = fsdp::WidthOf(tensor.dtype);
     const int64_t begin = tensor.begin + offset * width;
-    if (width == 4) return tensor.file->Read(begin, std::ssize(values) * width, values.data());
+    if (width == 4) return file->Read(begin, std::ssize(values) * width, values.data());
     std::vector<uint16_t> halves(values.size());
-    ABSL_RETURN_IF_ERROR(tensor.file->Read(begin, std::ssize(values) * width, halves.data()));
+    ABSL_RETURN_IF_ERROR(file->Read(begin, std::ssize(values) * width, halves.data()));
     std::ranges::transform(halves, values.begin(), tensor.dtype == "F16" ? WidenF16 : WidenBf16);
     return absl::OkStatus();
   };
 }
 
+// For a head that is stored although the model ties it to `embedding`.
+absl::Status TieTo(const Weight& head, fsdp::ParamSpec& embedding) {
+  ABSL_ASSIGN_OR_RETURN(fsdp::Initializer read_head, ReaderOf(kHead, head, embedding));
+  embedding.init = [read = std::move(embedding.init), read_head = std::move(read_head),
+                    file = head.file](int64_t offset, absl::Span<float> values) -> absl::Status {
+    std::vector<float> copy(values.size());
+    ABSL_RETURN_IF_ERROR(read(offset, values));
+    ABSL_RETURN_IF_ERROR(read_head(offset, absl::MakeSpan(copy)));
+    if (copy.empty() || std::memcmp(copy.data(), values.data(), copy.size() * sizeof(float)) == 0) {
+      return absl::OkStatus();
+    }
+    return Invalid(file->name(), kHead,
+                   "differs from the embedding that it is tied to; set tie_word_embeddings to "
+                   "false in config.json");
+  };
+  return absl::OkStatus();
+}
+
+bool HasHead(const fsdp::UnitSpec& unit) {
+  return std::ranges::count(unit.params, kHead, &fsdp::ParamSpec::name) > 0;
+}
+
 }  // namespace
 
-absl::Status InitializeFromSafetensors(const std::filesystem::path& folder,
-                                       std::vector<fsdp::UnitSpec>& units) {
-  ABSL_ASSIGN_OR_RETURN(Index index, ReadIndex(folder));
+absl::Status InitializeFromSafetensors(const fs::path& folder, std::vector<fsdp::UnitSpec>& units) {
+  ABSL_ASSIGN_OR_RETURN(Weights weights, FindWeights(folder));
+  const bool tied = std::ranges::none_of(units, HasHead);
   for (fsdp::UnitSpec& unit : units) {
     for (fsdp::ParamSpec& param : unit.params) {
-      const auto tensor = index.extract(param.name);
-      if (tensor.empty()) {
+      auto weight = weights.extract(param.name);
+      Weights::node_type head;
+      if (tied && param.name == kEmbedding) (weight ? head : weight) = weights.extract(kHead);
+      if (!weight) {
         return absl::NotFoundError(
-            absl::StrCat(folder.string(), " has no tensor \"", param.name, "\""));
+            absl::StrCat(folder.string(), " has no tensor ", Quoted(param.name)));
       }
-      ABSL_ASSIGN_OR_RETURN(param.init, ReaderOf(tensor.mapped(), param));
+      ABSL_ASSIGN_OR_RETURN(param.init, ReaderOf(weight.key(), weight.mapped(), param));
+      ABSL_RETURN_IF_ERROR(head ? TieTo(head.mapped(), param) : absl::OkStatus());
     }
   }
-  for (const auto& [name, tensor] : index) {
+  for (const auto& [name, weight] : weights) {
     // Older exports store this table, which follows from the config.
     if (name.ends_with("rotary_emb.inv_freq")) continue;
-    return Invalid(*tensor.file, name, "is no parameter of the model in the config");
+    return Invalid(weight.file->name(), name, "is no parameter of the model in the config");
   }
   return absl::OkStatus();
 }

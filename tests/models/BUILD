@@ -18,3 +18,15 @@ suite(
         "//models:safetensors",
     ],
 )
+
+suite(
+    name = "folders",
+    srcs = ["folders_test.cc"],
+    deps = [
+        "//fsdp",
+        "//fsdp/checkpoint:safetensors",
+        "//models:export",
+        "//models:llama",
+        "//models:safetensors",
+    ],
+)

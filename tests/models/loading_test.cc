@@ -150,15 +150,16 @@ TEST_CASE("Damaged or mismatched weights are refused by name") {
   };
   const std::string good = R"({"dtype": "F32", "shape": [2], "data_offsets": [0, 8]})";
   refused(R"("v": )" + good, "no tensor \"w\"");
-  refused(R"("w": )" + good + R"(, "v": )" + good, "\"v\" is no parameter");
+  refused(R"("v": {"dtype": "F32", "shape": [0], "data_offsets": [8, 8]}, "w": )" + good,
+          "\"v\" is no parameter");
   refused(R"("w": {"dtype": "F32", "shape": [1, 2], "data_offsets": [0, 8]})", "shape [1, 2]");
   refused(R"("w": {"dtype": "I32", "shape": [2], "data_offsets": [0, 8]})", "is I32");
   refused(R"("w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 4]})", "4 bytes instead of 8");
   refused(R"("w": {"dtype": "F32", "shape": [2], "data_offsets": [4, 12]})", "outside the file");
   refused(R"("w": 3)", "lacks a valid");
-  refused("", "no weights");
+  ExpectError(LoadTail(Safetensors("{}", ""), 2).status(), {"no weights"});
   ExpectError(LoadTail("short", 2).status(), {"model.safetensors is cut short"});
-  ExpectError(LoadTail("version https://git-lfs", 2).status(), {"no valid safetensors header"});
+  ExpectError(LoadTail("version https://git-lfs", 2).status(), {"Git LFS pointer"});
 }
 
 }  // namespace

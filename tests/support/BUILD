@@ -14,7 +14,9 @@ cc_library(
     hdrs = [
         "back_end.h",
         "bench.h",
+        "file_size_limit.h",
         "files.h",
+        "mutate.h",
     ],
     deps = [
         ":expect",

@@ -124,7 +124,7 @@ cc_library(
         "//device/cpu",
         "//fp8",
         "//fsdp",
-        "//models:input_file",
+        "//fsdp/checkpoint:files",
         "//models:llama",
         "//models:safetensors",
         "//third_party:absl",

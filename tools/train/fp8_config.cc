@@ -8,7 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "models/input_file.h"
+#include "fsdp/checkpoint/input_file.h"
 #include "tools/train/pattern.h"
 #include "tools/train/recipe_json.h"
 
@@ -64,7 +64,7 @@ absl::StatusOr<Json> ReadSettings(const Options& options) {
   Json settings = Json::object();
   if (!options.fp8_config.empty()) {
     ABSL_ASSIGN_OR_RETURN(const std::string text,
-                          models::ReadWholeFile(options.fp8_config, kMaxFileBytes));
+                          fsdp::ReadWholeFile(options.fp8_config, kMaxFileBytes));
     ABSL_ASSIGN_OR_RETURN(settings, Parse(text));
     if (!settings.is_object()) return absl::InvalidArgumentError("it must hold a JSON object");
   }

@@ -1,5 +1,5 @@
-#ifndef SHARD8_MODELS_INPUT_FILE_H_
-#define SHARD8_MODELS_INPUT_FILE_H_
+#ifndef SHARD8_FSDP_CHECKPOINT_INPUT_FILE_H_
+#define SHARD8_FSDP_CHECKPOINT_INPUT_FILE_H_
 
 #include <cstdint>
 #include <filesystem>
@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 
-namespace shard8::models {
+namespace shard8::fsdp {
 
 // Thread-safe.
 //
@@ -37,6 +37,12 @@ class InputFile {
 // Refuses a file of more than `max_bytes` before reading it.
 absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path, int64_t max_bytes);
 
-}  // namespace shard8::models
+// An error if the file is the stand-in that a clone without Git LFS leaves for a large file.
+absl::Status RefuseLfsPointer(const InputFile& file);
 
-#endif  // SHARD8_MODELS_INPUT_FILE_H_
+// `ReadWholeFile` that also refuses such a stand-in.
+absl::StatusOr<std::string> ReadRealFile(const std::filesystem::path& path, int64_t max_bytes);
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_CHECKPOINT_INPUT_FILE_H_

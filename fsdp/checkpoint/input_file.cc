@@ -1,16 +1,17 @@
-#include "models/input_file.h"
+#include "fsdp/checkpoint/input_file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <string_view>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
-namespace shard8::models {
+namespace shard8::fsdp {
 
 InputFile::InputFile(std::string name, int descriptor)
     : name_(std::move(name)), descriptor_(descriptor) {}
@@ -58,4 +59,20 @@ absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path, int
   return contents;
 }
 
-}  // namespace shard8::models
+absl::Status RefuseLfsPointer(const InputFile& file) {
+  constexpr std::string_view kStart = "version https://git-lfs";
+  if (file.size() < std::ssize(kStart)) return absl::OkStatus();
+  std::string start(kStart.size(), '\0');
+  ABSL_RETURN_IF_ERROR(file.Read(0, std::ssize(start), start.data()));
+  if (start != kStart) return absl::OkStatus();
+  return absl::DataLossError(
+      absl::StrCat(file.name(), " is a Git LFS pointer; fetch the real file with `git lfs pull`"));
+}
+
+absl::StatusOr<std::string> ReadRealFile(const std::filesystem::path& path, int64_t max_bytes) {
+  ABSL_ASSIGN_OR_RETURN(const auto file, InputFile::Open(path));
+  ABSL_RETURN_IF_ERROR(RefuseLfsPointer(*file));
+  return ReadWholeFile(path, max_bytes);
+}
+
+}  // namespace shard8::fsdp

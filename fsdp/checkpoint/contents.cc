@@ -1,0 +1,128 @@
+#include "fsdp/checkpoint/contents.h"
+
+#include <set>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "fsdp/checkpoint/fp8_state.h"
+#include "fsdp/checkpoint/json.h"
+#include "fsdp/checkpoint/safetensors.h"
+
+namespace shard8::fsdp {
+namespace {
+
+absl::Status Check(const StateTensor& tensor, absl::Span<const ParamShard> params) {
+  const auto invalid = [&](const auto&... problem) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the state ", Quoted(tensor.name), " of parameter ", tensor.param, " ", problem...));
+  };
+  if (tensor.param < 0 || tensor.param >= std::ssize(params)) {
+    return invalid("has no parameter; there are ", params.size());
+  }
+  if (tensor.name.empty() || absl::StrContains(tensor.name, '/') || tensor.name == "weights" ||
+      tensor.name == "caller" || tensor.name.starts_with(kFp8Prefix)) {
+    return invalid("needs a name that has no slash and is not reserved");
+  }
+  const View view = tensor.view;
+  if (view.count != 0 && view.data == nullptr) return invalid("is null");
+  if (tensor.kind == StateTensor::Kind::kWholeOnHost) {
+    return view.count > 0 ? absl::OkStatus() : invalid("is empty");
+  }
+  const int64_t count = params[tensor.param].weights.count;
+  if (view.count == count) return absl::OkStatus();
+  return invalid("has ", view.count, " elements, but this rank's weights have ", count);
+}
+
+absl::Status AddSlices(const ModelPart& part, std::vector<LiveSlice>& slices) {
+  const absl::Span<const ParamShard> params = part.shards->params();
+  const comm::Mesh& mesh = part.shards->mesh();
+  const auto add_sharded = [&](std::string key, const ParamShard& param, View view, int turn) {
+    // Replicas hold the same slices, and take turns.
+    const comm::Communicator* replicas = mesh.replicate;
+    slices.push_back(
+        {.key = std::move(key),
+         .slice = {StoredName(view.dtype), param.spec->shape, param.offset, view.count},
+         .view = view,
+         .writes = replicas == nullptr || turn % replicas->size() == replicas->rank().value()});
+  };
+  for (int i = 0; i < std::ssize(params); ++i) {
+    add_sharded(absl::StrCat(kWeightsPrefix, params[i].spec->name), params[i], params[i].weights,
+                i);
+  }
+  for (const StateTensor& tensor : part.state) {
+    ABSL_RETURN_IF_ERROR(Check(tensor, params));
+    const ParamShard& param = params[tensor.param];
+    std::string key = absl::StrCat(tensor.name, "/", param.spec->name);
+    const View view = tensor.view;
+    if (tensor.kind == StateTensor::Kind::kSharded) {
+      add_sharded(std::move(key), param, view, tensor.param);
+      continue;
+    }
+    slices.push_back({.key = std::move(key),
+                      .slice = {StoredName(view.dtype), {view.count}, 0, view.count},
+                      .view = view,
+                      .on_host = true,
+                      .writes = mesh.data_rank() == 0});
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<OpenParts> OpenParts::Open(Stream& stream, absl::Span<const ModelPart> parts) {
+  OpenParts open;
+  for (const ModelPart& part : parts) {
+    if (part.shards == nullptr) return absl::InvalidArgumentError("a part has no shard manager");
+    absl::StatusOr<ShardWriter> writer = part.shards->Write(stream);
+    if (!writer.ok()) {
+      return absl::Status(writer.status().code(),
+                          absl::StrCat("cannot save or load now: ", writer.status().message()));
+    }
+    open.writers.push_back(*std::move(writer));
+    ABSL_RETURN_IF_ERROR(AddSlices(part, open.slices));
+  }
+  std::set<std::string_view> keys;
+  for (const LiveSlice& live : open.slices) {
+    if (keys.insert(live.key).second) continue;
+    return absl::InvalidArgumentError(absl::StrCat("this rank lists ", Quoted(live.key), " twice"));
+  }
+  return open;
+}
+
+absl::Status OpenParts::Close() {
+  absl::Status status;
+  for (ShardWriter& writer : writers) status.Update(writer.Close());
+  return status;
+}
+
+absl::StatusOr<Contents> Contents::Collect(Stream& stream, absl::Span<const ModelPart> parts,
+                                           const OpenParts& open) {
+  Contents contents;
+  for (const LiveSlice& live : open.slices) {
+    if (!live.writes || live.view.empty()) continue;
+    if (live.on_host) {
+      contents.AddWhole(live.key, live.slice.dtype, live.view.data, live.view.bytes());
+    } else {
+      contents.slices[live.key] = live.slice;
+      contents.views[live.key] = live.view;
+    }
+  }
+  for (const ModelPart& part : parts) {
+    const fp8::Scaler* scaler = part.shards->fp8_scaler();
+    if (scaler == nullptr || part.shards->mesh().data_rank() != 0) continue;
+    ABSL_ASSIGN_OR_RETURN(const fp8::ScalerState state, scaler->SaveState(stream));
+    AddFp8State(state, contents);
+  }
+  return contents;
+}
+
+void Contents::AddWhole(const std::string& key, std::string dtype, const void* data, size_t bytes) {
+  if (bytes == 0) return;
+  const int64_t count = static_cast<int64_t>(bytes) / WidthOf(dtype);
+  slices[key] = {std::move(dtype), {count}, 0, count};
+  copies[key].assign(static_cast<const char*>(data), bytes);
+}
+
+}  // namespace shard8::fsdp

@@ -1,0 +1,97 @@
+#include "fsdp/checkpoint/json.h"
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "fsdp/checkpoint/input_file.h"
+#include "nlohmann/json.hpp"
+
+namespace shard8::fsdp {
+namespace {
+
+using nlohmann::json;
+
+constexpr uint64_t kMaxCount = uint64_t{1} << 62;
+constexpr size_t kMaxShown = 200;
+
+// Copying and printing a value recurse, and each level costs the parser an allocation.
+bool IsTooDeep(std::string_view text) {
+  int64_t depth = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size() && depth <= kMaxJsonDepth; ++i) {
+    const char letter = text[i];
+    if (letter == '"') {
+      in_string = !in_string;
+    } else if (in_string) {
+      if (letter == '\\') ++i;
+    } else if (letter == '[' || letter == '{') {
+      ++depth;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    }
+  }
+  return depth > kMaxJsonDepth;
+}
+
+std::string Explain(const json::exception& error) {
+  const std::string_view message = error.what();  // After a code in brackets.
+  return absl::CHexEscape(message.substr(message.find(' ') + 1, kMaxShown));
+}
+
+}  // namespace
+
+absl::StatusOr<json> ParseJsonObject(std::string_view text, std::string_view source) {
+  if (IsTooDeep(text)) {
+    return absl::DataLossError(
+        absl::StrCat(source, " is nested more than ", kMaxJsonDepth, " levels deep"));
+  }
+  try {
+    json root = json::parse(text);
+    if (root.is_object()) return root;
+    return absl::DataLossError(absl::StrCat(source, " is not a JSON object"));
+  } catch (const json::exception& error) {
+    return absl::DataLossError(absl::StrCat(source, " is not valid JSON: ", Explain(error)));
+  }
+}
+
+absl::StatusOr<json> ReadJsonObject(const std::filesystem::path& path, int64_t max_bytes) {
+  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadRealFile(path, max_bytes));
+  return ParseJsonObject(text, path.string());
+}
+
+const json& Member(const json& object, std::string_view key) {
+  static const json kNull;
+  const auto found = object.find(key);
+  return found == object.end() ? kNull : *found;
+}
+
+std::optional<int64_t> ToCount(const json& value) {
+  if (!value.is_number_unsigned() || value.get<uint64_t>() > kMaxCount) return std::nullopt;
+  return value.get<int64_t>();
+}
+
+std::optional<std::vector<int64_t>> ToCounts(const json& value) {
+  if (!value.is_array()) return std::nullopt;
+  std::vector<int64_t> counts;
+  for (const json& element : value) {
+    const std::optional<int64_t> count = ToCount(element);
+    if (!count.has_value()) return std::nullopt;
+    counts.push_back(*count);
+  }
+  return counts;
+}
+
+absl::StatusOr<std::string> ToText(const json& value) {
+  try {
+    return value.dump();
+  } catch (const json::exception& error) {
+    return absl::InvalidArgumentError(absl::StrCat("names must be UTF-8: ", Explain(error)));
+  }
+}
+
+std::string Quoted(std::string_view name) {
+  return absl::StrCat("\"", absl::Utf8SafeCHexEscape(name.substr(0, kMaxShown)),
+                      name.size() > kMaxShown ? "...\"" : "\"");
+}
+
+}  // namespace shard8::fsdp

@@ -1,0 +1,40 @@
+// Reading JSON that may be damaged, without exceptions.
+
+#ifndef SHARD8_FSDP_CHECKPOINT_JSON_H_
+#define SHARD8_FSDP_CHECKPOINT_JSON_H_
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "nlohmann/json_fwd.hpp"
+
+namespace shard8::fsdp {
+
+inline constexpr int kMaxJsonDepth = 64;
+
+// A JSON object that is nested at most `kMaxJsonDepth` deep. Anything else is a `kDataLoss` error
+// that starts with `source`.
+absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, std::string_view source);
+absl::StatusOr<nlohmann::json> ReadJsonObject(const std::filesystem::path& path, int64_t max_bytes);
+
+// JSON's null if `object` is no object or lacks the key.
+const nlohmann::json& Member(const nlohmann::json& object, std::string_view key);
+
+// A whole number from 0 to 2^62, and an array of them.
+std::optional<int64_t> ToCount(const nlohmann::json& value);
+std::optional<std::vector<int64_t>> ToCounts(const nlohmann::json& value);
+
+// On one line. It is an error if a string is not UTF-8.
+absl::StatusOr<std::string> ToText(const nlohmann::json& value);
+
+// A name from a file, in quotes, short and safe to print.
+std::string Quoted(std::string_view name);
+
+}  // namespace shard8::fsdp
+
+#endif  // SHARD8_FSDP_CHECKPOINT_JSON_H_

@@ -1,0 +1,75 @@
+#include "fsdp/checkpoint/reader.h"
+
+#include <algorithm>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "fsdp/checkpoint/json.h"
+#include "fsdp/checkpoint/safetensors.h"
+
+namespace shard8::fsdp {
+namespace {
+
+bool Holds(const RankFile& file, const std::string& key, const Manifest::Tensor& tensor,
+           const Manifest::Place& place) {
+  const auto entry = file.entries.find(key);
+  if (entry == file.entries.end()) return false;
+  const Slice& slice = entry->second.slice;
+  return slice.dtype == tensor.dtype && slice.shape == tensor.shape &&
+         slice.offset == place.offset && slice.count == place.count;
+}
+
+}  // namespace
+
+absl::StatusOr<CheckpointReader> CheckpointReader::Open(const std::filesystem::path& folder) {
+  ABSL_ASSIGN_OR_RETURN(Manifest manifest, ReadManifest(folder));
+  return CheckpointReader(folder, std::move(manifest));
+}
+
+absl::StatusOr<const RankFile*> CheckpointReader::File(int64_t rank) {
+  if (const auto known = files_.find(rank); known != files_.end()) return &known->second;
+  ABSL_ASSIGN_OR_RETURN(RankFile file, RankFile::Open(folder_ / RankFileName(rank)));
+  const Manifest::File& listed = manifest_.files[rank];
+  if (file.bytes != listed.bytes || file.header_crc32c != listed.header_crc32c) {
+    return absl::DataLossError(
+        absl::StrCat(file.path.string(), " does not match its size or checksum in the manifest"));
+  }
+  return &files_.emplace(rank, std::move(file)).first->second;
+}
+
+absl::Status CheckpointReader::Read(const std::string& key, int64_t offset, int64_t count,
+                                    ChunkSink sink) {
+  const Manifest::Tensor& tensor = manifest_.tensors.at(key);
+  const int64_t end = offset + count;
+  for (const Manifest::Place& place : tensor.slices) {
+    const int64_t taken = std::min(end, place.offset + place.count) - offset;
+    if (taken <= 0) continue;
+    ABSL_ASSIGN_OR_RETURN(const RankFile* file, File(place.file));
+    if (!Holds(*file, key, tensor, place)) {
+      return absl::DataLossError(absl::StrCat(file->path.string(), " lacks the slice of ",
+                                              Quoted(key), " that the manifest lists"));
+    }
+    ABSL_RETURN_IF_ERROR(file->Read(key, offset, taken, sink));
+    offset += taken;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> CheckpointReader::ReadWhole(const std::string& key,
+                                                        std::string_view dtype) {
+  std::string whole;
+  const auto found = manifest_.tensors.find(key);
+  if (found == manifest_.tensors.end()) return whole;
+  if (found->second.dtype != dtype) {
+    return absl::DataLossError(
+        absl::StrCat(folder_.string(), ": tensor ", Quoted(key), " is not ", dtype));
+  }
+  const int64_t count = BytesOf(dtype, found->second.shape).value_or(0) / WidthOf(dtype);
+  ABSL_RETURN_IF_ERROR(Read(key, 0, count, [&](std::string_view bytes) {
+    whole += bytes;
+    return absl::OkStatus();
+  }));
+  return whole;
+}
+
+}  // namespace shard8::fsdp

@@ -1,0 +1,189 @@
+#include "fsdp/checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <tuple>
+#include <utility>
+
+#include "absl/crc/crc32c.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "device/view.h"
+#include "fsdp/checkpoint/json.h"
+#include "nlohmann/json.hpp"
+
+namespace shard8::fsdp {
+namespace {
+
+using nlohmann::json;
+
+static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
+
+constexpr int64_t kLengthBytes = sizeof(uint64_t);
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
+constexpr int64_t kMaxTensorBytes = int64_t{1} << 56;
+constexpr size_t kMaxRank = 64;
+constexpr std::string_view kMetadata = "__metadata__";
+
+constexpr auto kWidths = std::to_array<std::pair<std::string_view, int64_t>>({{"F32", 4},
+                                                                              {"BF16", 2},
+                                                                              {"F16", 2},
+                                                                              {"F64", 8},
+                                                                              {"F8_E4M3", 1},
+                                                                              {"F8_E5M2", 1},
+                                                                              {"F8_E8M0", 1},
+                                                                              {"BOOL", 1},
+                                                                              {"U8", 1},
+                                                                              {"I8", 1},
+                                                                              {"U16", 2},
+                                                                              {"I16", 2},
+                                                                              {"U32", 4},
+                                                                              {"I32", 4},
+                                                                              {"U64", 8},
+                                                                              {"I64", 8},
+                                                                              {"C64", 8}});
+
+template <typename... Parts>
+absl::Status Damaged(const InputFile& file, const Parts&... parts) {
+  return absl::DataLossError(absl::StrCat(file.name(), parts...));
+}
+
+// With the length in front.
+absl::StatusOr<std::string> ReadStart(const InputFile& file) {
+  ABSL_RETURN_IF_ERROR(RefuseLfsPointer(file));
+  uint64_t length = 0;
+  ABSL_RETURN_IF_ERROR(file.Read(0, kLengthBytes, &length));
+  if (length > kMaxHeaderBytes) {
+    return Damaged(file, " is no safetensors file, or its header of ", length,
+                   " bytes is over the limit of 100 MB");
+  }
+  const int64_t bytes = kLengthBytes + static_cast<int64_t>(length);
+  if (bytes > file.size()) return Damaged(file, " is cut short within its header");
+  std::string start(bytes, '\0');
+  ABSL_RETURN_IF_ERROR(file.Read(0, bytes, start.data()));
+  return start;
+}
+
+absl::StatusOr<StoredTensor> ToTensor(const InputFile& file, std::string_view name,
+                                      const json& entry, int64_t data_begin) {
+  const auto damaged = [&](const auto&... problem) {
+    return Damaged(file, ": tensor ", Quoted(name), " ", problem...);
+  };
+  const json& dtype = Member(entry, "dtype");
+  const auto shape = ToCounts(Member(entry, "shape"));
+  const auto range = ToCounts(Member(entry, "data_offsets"));
+  if (!dtype.is_string() || !shape || !range || range->size() != 2) {
+    return damaged("lacks a valid dtype, shape or data_offsets");
+  }
+  const StoredTensor tensor = {dtype.get<std::string>(), *shape, data_begin + range->front(),
+                               range->back() - range->front()};
+  if (WidthOf(tensor.dtype) == 0) return damaged("has the unknown type ", Quoted(tensor.dtype));
+  const std::optional<int64_t> bytes = BytesOf(tensor.dtype, tensor.shape);
+  if (!bytes.has_value()) return damaged("has an impossibly large shape");
+  if (tensor.bytes != *bytes) return damaged("has ", tensor.bytes, " bytes instead of ", *bytes);
+  if (range->back() > file.size() - data_begin) {
+    return damaged("lies outside the file, which may be cut short");
+  }
+  return tensor;
+}
+
+absl::Status CheckFilled(const InputFile& file, const SafetensorsHeader& header, int64_t begin) {
+  std::vector<std::tuple<int64_t, int64_t, std::string_view>> places;
+  places.reserve(header.tensors.size());
+  for (const auto& [name, tensor] : header.tensors) {
+    places.emplace_back(tensor.begin, tensor.bytes, name);
+  }
+  std::ranges::sort(places);
+  int64_t end = begin;
+  for (const auto& [place, bytes, name] : places) {
+    if (place != end) {
+      return Damaged(file, ": tensor ", Quoted(name),
+                     place < end ? " overlaps another" : " follows a gap");
+    }
+    end += bytes;
+  }
+  if (end == file.size()) return absl::OkStatus();
+  return Damaged(file, " has ", file.size() - end, " bytes that belong to no tensor");
+}
+
+}  // namespace
+
+std::string StoredName(DType dtype) {
+  if (dtype == DType::kF32) return "F32";
+  if (dtype == DType::kF16) return "F16";
+  return absl::StrCat(IsFp8(dtype) ? "F8_" : "", absl::AsciiStrToUpper(Name(dtype)));
+}
+
+int64_t WidthOf(std::string_view dtype) {
+  for (const auto& [name, width] : kWidths) {
+    if (name == dtype) return width;
+  }
+  return 0;
+}
+
+std::optional<int64_t> BytesOf(std::string_view dtype, absl::Span<const int64_t> shape) {
+  int64_t bytes = WidthOf(dtype);
+  if (bytes == 0 || shape.size() > kMaxRank) return std::nullopt;
+  for (const int64_t size : shape) {
+    if (size < 0 || (bytes > 0 && size > kMaxTensorBytes / bytes)) return std::nullopt;
+    bytes *= size;
+  }
+  return bytes;
+}
+
+std::string Describe(std::string_view dtype, absl::Span<const int64_t> shape) {
+  return absl::StrCat(dtype, " [", absl::StrJoin(shape, ", "), "]");
+}
+
+absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const InputFile& file) {
+  ABSL_ASSIGN_OR_RETURN(const std::string start, ReadStart(file));
+  ABSL_ASSIGN_OR_RETURN(const json root,
+                        ParseJsonObject(std::string_view{start}.substr(kLengthBytes),
+                                        absl::StrCat(file.name(), ": its safetensors header")));
+  SafetensorsHeader header = {.crc32c = static_cast<uint32_t>(absl::ComputeCrc32c(start))};
+  for (const auto& [name, entry] : root.items()) {
+    if (name == kMetadata) continue;
+    ABSL_ASSIGN_OR_RETURN(header.tensors[name], ToTensor(file, name, entry, std::ssize(start)));
+  }
+  for (const auto& [key, value] : Member(root, kMetadata).items()) {
+    if (value.is_string()) header.metadata[key] = value.get<std::string>();
+  }
+  ABSL_RETURN_IF_ERROR(CheckFilled(file, header, std::ssize(start)));
+  return header;
+}
+
+absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header) {
+  json root = json::object();
+  if (!header.metadata.empty()) root[kMetadata] = header.metadata;
+  for (auto& [name, tensor] : header.tensors) {
+    const std::optional<int64_t> bytes = BytesOf(tensor.dtype, tensor.shape);
+    if (!bytes.has_value() || name == kMetadata) {
+      return absl::InvalidArgumentError(absl::StrCat("safetensors cannot hold ", Quoted(name), ", ",
+                                                     Describe(tensor.dtype, tensor.shape)));
+    }
+    tensor.bytes = *bytes;
+  }
+  // The format allows no padding between tensors, so the widest come first.
+  int64_t end = 0;
+  for (const int64_t width : {8, 4, 2, 1}) {
+    for (auto& [name, tensor] : header.tensors) {
+      if (WidthOf(tensor.dtype) != width) continue;
+      tensor.begin = std::exchange(end, end + tensor.bytes);
+      root[name] = {
+          {"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {tensor.begin, end}}};
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(std::string text, ToText(root));
+  text.resize(RoundUp(std::ssize(text), kLengthBytes), ' ');
+  if (text.size() > kMaxHeaderBytes) {
+    return absl::InvalidArgumentError("too many tensors for a safetensors header of 100 MB");
+  }
+  for (auto& [name, tensor] : header.tensors) tensor.begin += kLengthBytes + std::ssize(text);
+  const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
+  return text.insert(0, length.data(), length.size());
+}
+
+}  // namespace shard8::fsdp

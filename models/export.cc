@@ -1,0 +1,207 @@
+#include "models/export.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "fsdp/checkpoint/consensus.h"
+#include "fsdp/checkpoint/input_file.h"
+#include "fsdp/checkpoint/json.h"
+#include "fsdp/checkpoint/output_file.h"
+#include "fsdp/checkpoint/safetensors.h"
+#include "nlohmann/json.hpp"
+
+namespace shard8::models {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int64_t kMaxFileBytes = 256 << 20;
+constexpr int64_t kMaxPiece = 1 << 22;  // Elements.
+constexpr int64_t kFloat = SizeOf(DType::kF32);
+
+constexpr std::array kCopiedFiles = {"added_tokens.json",
+                                     "chat_template.jinja",
+                                     "chat_template.json",
+                                     "generation_config.json",
+                                     "merges.txt",
+                                     "special_tokens_map.json",
+                                     "tokenizer.json",
+                                     "tokenizer.model",
+                                     "tokenizer_config.json",
+                                     "vocab.json",
+                                     "vocab.txt"};
+constexpr std::string_view kTemplatesFolder = "additional_chat_templates";
+
+absl::StatusOr<std::string> MergedConfig(const LlamaConfig& config, const fs::path& source) {
+  json merged = json::object();
+  if (!source.empty()) {
+    ABSL_ASSIGN_OR_RETURN(merged, fsdp::ReadJsonObject(source, kMaxFileBytes));
+  }
+  // RoPE has two spellings, and only the one that `ConfigText` chooses may remain.
+  for (const char* key : {"rope_theta", "rope_scaling", "rope_parameters"}) merged.erase(key);
+  ABSL_ASSIGN_OR_RETURN(const json ours, fsdp::ParseJsonObject(ConfigText(config), "the config"));
+  merged.update(ours);
+  merged["architectures"] = json::array({"LlamaForCausalLM"});
+  merged["dtype"] = merged["torch_dtype"] = "float32";
+  return merged.dump(2) + "\n";
+}
+
+std::vector<fs::path> FilesToCopy(const fs::path& folder) {
+  std::vector<fs::path> names;
+  std::error_code error;
+  for (const char* name : kCopiedFiles) {
+    if (fs::exists(fs::symlink_status(folder / name, error))) names.emplace_back(name);
+  }
+  for (fs::directory_iterator entry(folder / kTemplatesFolder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const fs::path name = entry->path().filename();
+    if (name.extension() == ".jinja") names.push_back(kTemplatesFolder / name);
+  }
+  return names;
+}
+
+// Rank 0's files, in a folder that takes the final name once they are complete.
+class Draft {
+ public:
+  explicit Draft(const fs::path& folder)
+      : final_(folder.has_filename() ? folder : folder.parent_path()),
+        partial_(absl::StrCat(final_.string(), fsdp::kPartialSuffix)) {}
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() { Discard(); }
+
+  absl::Status Begin(const ModelFiles& files, fsdp::SafetensorsHeader& header) {
+    Discard();
+    ABSL_RETURN_IF_ERROR(fsdp::MakeFolder(partial_));
+    for (const auto& [name, contents] : files) {
+      const fs::path path = partial_ / name;
+      ABSL_RETURN_IF_ERROR(fsdp::MakeFolder(path.parent_path()));
+      ABSL_RETURN_IF_ERROR(fsdp::WriteNewFile(path, contents));
+      ABSL_RETURN_IF_ERROR(fsdp::SyncFolder(path.parent_path()));
+    }
+    ABSL_ASSIGN_OR_RETURN(const std::string start, fsdp::LayOutSafetensors(header));
+    ABSL_ASSIGN_OR_RETURN(weights_, fsdp::OutputFile::Create(partial_ / "model.safetensors"));
+    return weights_->Write(0, start);
+  }
+
+  fsdp::OutputFile& weights() const { return *weights_; }
+
+  // Returns where an earlier folder went.
+  absl::StatusOr<fs::path> Publish() {
+    ABSL_RETURN_IF_ERROR(weights_->Finish());
+    ABSL_RETURN_IF_ERROR(fsdp::SyncFolder(partial_));
+    fs::path earlier;
+    if (std::error_code ignored; fs::exists(fs::symlink_status(final_, ignored))) {
+      ABSL_ASSIGN_OR_RETURN(earlier, fsdp::MoveAside(final_, ".earlier"));
+    }
+    ABSL_RETURN_IF_ERROR(fsdp::Rename(partial_, final_));
+    return earlier;
+  }
+
+ private:
+  void Discard() {
+    weights_.reset();
+    std::error_code ignored;
+    fs::remove_all(partial_, ignored);
+  }
+
+  const fs::path final_;
+  const fs::path partial_;
+  std::unique_ptr<fsdp::OutputFile> weights_;
+};
+
+int64_t CountOf(const fsdp::ParamShard& param) {
+  return fsdp::BytesOf("F32", param.spec->shape).value_or(0) / kFloat;
+}
+
+// Brings elements of a parameter from `offset` on into `piece` on all ranks. Each is on one rank
+// and zero on the others, so adding them as integers keeps every bit.
+absl::Status Assemble(Stream& stream, comm::Communicator& ranks, const fsdp::ParamShard& param,
+                      int64_t offset, View piece) {
+  ABSL_RETURN_IF_ERROR(stream.Zero(piece));
+  const int64_t begin = std::max(offset, param.offset);
+  const int64_t end = std::min(offset + piece.count, param.offset + param.weights.count);
+  if (begin < end) {
+    ABSL_RETURN_IF_ERROR(stream.Copy(param.weights.Slice(begin - param.offset, end - begin),
+                                     piece.Slice(begin - offset, end - begin)));
+  }
+  ABSL_ASSIGN_OR_RETURN(comm::Future whole,
+                        ranks.AllReduceInPlace(stream, piece, comm::ReduceOp::kSum, "an export"));
+  return whole.Wait(stream);
+}
+
+// Collective. `file` is null on all ranks but the first.
+absl::Status WriteWeights(Stream& stream, const fsdp::ShardManager& shards,
+                          fsdp::Consensus& consensus, const fsdp::SafetensorsHeader& header,
+                          fsdp::OutputFile* file) {
+  int64_t capacity = 0;
+  for (const fsdp::ParamShard& param : shards.params()) {
+    capacity = std::max(capacity, std::min(CountOf(param), kMaxPiece));
+  }
+  Device& device = shards.device();
+  const auto pieces = device.Allocate(DType::kU32, capacity, Purpose::kWorkspace);
+  const auto host = device.AllocateHost(DType::kU32, file == nullptr ? 0 : capacity);
+  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, pieces.ok() ? host.status() : pieces.status()));
+  comm::Communicator& ranks = *shards.mesh().shard;
+  for (const fsdp::ParamShard& param : shards.params()) {
+    absl::Status written;
+    for (int64_t done = 0; done < CountOf(param); done += capacity) {
+      const View piece = pieces->view().First(std::min(capacity, CountOf(param) - done));
+      ABSL_RETURN_IF_ERROR(Assemble(stream, ranks, param, done, piece));
+      if (file == nullptr || !written.ok()) continue;
+      ABSL_RETURN_IF_ERROR(stream.Copy(piece, host->view().First(piece.count)));
+      ABSL_RETURN_IF_ERROR(ranks.Await(stream));
+      written = file->Write(header.tensors.at(param.spec->name).begin + done * kFloat,
+                            std::string_view(host->view().as<char>(), piece.bytes()));
+    }
+    ABSL_RETURN_IF_ERROR(consensus.Agree(stream, written));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<ModelFiles> ReadModelFiles(const LlamaConfig& config, const fs::path& source) {
+  ModelFiles files;
+  std::error_code ignored;
+  const bool is_folder = fs::is_directory(source, ignored);
+  ABSL_ASSIGN_OR_RETURN(files["config.json"],
+                        MergedConfig(config, is_folder ? source / "config.json" : source));
+  if (!is_folder) return files;
+  for (const fs::path& name : FilesToCopy(source)) {
+    ABSL_ASSIGN_OR_RETURN(files[name.string()], fsdp::ReadRealFile(source / name, kMaxFileBytes));
+  }
+  return files;
+}
+
+absl::StatusOr<fs::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
+                                     const ModelFiles& files, const fs::path& folder) {
+  if (folder.empty()) return absl::InvalidArgumentError("an export needs a folder");
+  ABSL_ASSIGN_OR_RETURN(fsdp::Consensus consensus, fsdp::Consensus::Create(*shards.mesh().all));
+  // It orders the stream after the optimizer, and refuses to open within a step.
+  const absl::StatusOr<fsdp::ShardWriter> hold = shards.Write(stream);
+  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, hold.status()));
+
+  fsdp::SafetensorsHeader header = {.metadata = {{"format", "pt"}}};
+  for (const fsdp::ParamShard& param : shards.params()) {
+    header.tensors[param.spec->name] = {"F32", param.spec->shape};
+  }
+  const auto draft = consensus.is_first() ? std::make_unique<Draft>(folder) : nullptr;
+  ABSL_RETURN_IF_ERROR(
+      consensus.Agree(stream, draft ? draft->Begin(files, header) : absl::OkStatus()));
+  ABSL_RETURN_IF_ERROR(
+      WriteWeights(stream, shards, consensus, header, draft ? &draft->weights() : nullptr));
+  absl::StatusOr<fs::path> earlier = draft ? draft->Publish() : fs::path();
+  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, earlier.status()));
+  return earlier;
+}
+
+}  // namespace shard8::models
