@@ -139,7 +139,7 @@ absl::StatusOr<Progress> LoadStep(Stream& stream, Consensus& consensus, View sta
   const absl::Status applied =
       consensus.Agree(stream, Apply(stream, staging, *reader, *state, *open));
   if (applied.ok()) return Progress{step, std::move(state->caller_state)};
-  const absl::Status error = absl::InternalError(
+  absl::Status error = absl::InternalError(
       absl::StrCat("loading broke off after the checkpoint was checked: ", applied.message()));
   consensus.ranks().Abort(error);
   return error;

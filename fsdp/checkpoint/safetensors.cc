@@ -78,8 +78,8 @@ absl::StatusOr<StoredTensor> ToTensor(const InputFile& file, std::string_view na
   if (!dtype.is_string() || !shape || !range || range->size() != 2) {
     return damaged("lacks a valid dtype, shape or data_offsets");
   }
-  const StoredTensor tensor = {dtype.get<std::string>(), *shape, data_begin + range->front(),
-                               range->back() - range->front()};
+  StoredTensor tensor = {dtype.get<std::string>(), *shape, data_begin + range->front(),
+                         range->back() - range->front()};
   if (WidthOf(tensor.dtype) == 0) return damaged("has the unknown type ", Quoted(tensor.dtype));
   const std::optional<int64_t> bytes = BytesOf(tensor.dtype, tensor.shape);
   if (!bytes.has_value()) return damaged("has an impossibly large shape");

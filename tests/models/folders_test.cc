@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <map>
-#include <random>
 #include <string>
 #include <vector>
 
@@ -102,12 +101,11 @@ TEST_CASE("A mutated index is refused with the folder's name, or loads the right
   const TempFolder folder;
   folder.Write("1", Safetensors({{"a1", 1}, {"a3", 3}}));
   folder.Write("2", Safetensors({{"a2", 2}}));
-  std::mt19937_64 random(1);
   int accepted = 0;
   for (int round = 0; round < 1000; ++round) {
     folder.Write(kIndex, Mutate(R"({"metadata": {"total_size": 12},
         "weight_map": {"a1": "1", "a2": "2", "a3": "1"}})",
-                                random));
+                                round));
     const absl::StatusOr<Floats> values = Load(folder.path(), {"a1", "a2", "a3"});
     if (values.ok()) {
       ExpectEqual(*values, {1, 2, 3});

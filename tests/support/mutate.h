@@ -10,7 +10,8 @@
 namespace shard8::testing {
 
 // `text` after a few random edits of the kinds that trouble a parser of JSON.
-inline std::string Mutate(std::string text, std::mt19937_64& random) {
+inline std::string Mutate(std::string text, uint64_t seed) {
+  std::mt19937_64 random(seed);
   const std::vector<std::string_view> tokens = {"-",
                                                 "0",
                                                 "9",

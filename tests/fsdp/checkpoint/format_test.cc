@@ -1,6 +1,5 @@
 #include <cstdint>
 #include <filesystem>
-#include <random>
 #include <string>
 
 #include "absl/crc/crc32c.h"
@@ -180,12 +179,11 @@ TEST_CASE("An inconsistent manifest is refused with its name and the cause") {
 TEST_CASE("A mutated checkpoint is refused, or gives the values that were saved") {
   const std::string saved = Must(ReadAll(Fixture()));
   const TempFolder folder;
-  std::mt19937_64 random(1);
   for (const char* name : {"manifest.json", "rank-00000.safetensors"}) {
     CopyFixture(folder);
     const std::string original = ReadFile(Fixture() / name);
     for (int round = 0; round < 200; ++round) {
-      folder.Write(name, Mutate(original, random));
+      folder.Write(name, Mutate(original, round));
       CHECK(ReadAll(folder.path()).value_or(saved) == saved);
     }
   }
@@ -195,10 +193,9 @@ TEST_CASE("A mutated checkpoint is refused, or gives the values that were saved"
 TEST_CASE("Mutated manifests and headers never lead a read astray") {
   const TempFolder folder;
   CopyFixture(folder);
-  std::mt19937_64 random(2);
   int accepted = 0;
   for (int round = 0; round < 400; ++round) {
-    folder.Write("manifest.json", Sealed(Mutate(ManifestBody(), random)));
+    folder.Write("manifest.json", Sealed(Mutate(ManifestBody(), round)));
     accepted += ReadAll(folder.path()).ok() ? 1 : 0;
   }
   CHECK((accepted > 0 && accepted < 200));
@@ -208,7 +205,7 @@ TEST_CASE("Mutated manifests and headers never lead a read astray") {
       8 + static_cast<uint8_t>(original[0]) + 256 * static_cast<uint8_t>(original[1]);
   accepted = 0;
   for (int round = 0; round < 1000; ++round) {
-    const std::string header = Mutate(original.substr(8, end - 8), random);
+    const std::string header = Mutate(original.substr(8, end - 8), round);
     const auto file =
         fsdp::RankFile::Open(folder.Write("t", Safetensors(header, original.substr(end))));
     if (!file.ok()) continue;
