@@ -31,6 +31,7 @@ cc_library(
         "//fp8",
         "//fsdp",
         "//fsdp/checkpoint:files",
+        "//fsdp/checkpoint:json",
         "//models/cpu",
         "//third_party:absl",
         "//third_party:json",
@@ -45,6 +46,7 @@ cc_library(
     deps = [
         "//fsdp",
         "//fsdp/checkpoint:files",
+        "//fsdp/checkpoint:json",
         "//fsdp/checkpoint:safetensors",
         "//third_party:absl",
         "//third_party:json",
@@ -61,6 +63,7 @@ cc_library(
         "//fsdp",
         "//fsdp/checkpoint:consensus",
         "//fsdp/checkpoint:files",
+        "//fsdp/checkpoint:json",
         "//fsdp/checkpoint:safetensors",
         "//third_party:absl",
         "//third_party:json",

@@ -4,13 +4,12 @@
 #include <cmath>
 
 #include "absl/status/status_macros.h"
+#include "fsdp/checkpoint/json.h"
 
 namespace shard8::models::config_fields {
 namespace {
 
 using nlohmann::json;
-
-constexpr int kMaxDepth = 32;
 
 // Settings of Llama and of the models that borrow its config, each with the values under which it
 // changes nothing. Null is always one of them.
@@ -48,20 +47,6 @@ constexpr std::string_view kNeutralValues = R"({
     "compression_config": [],
     "auto_map": [{}]})";
 
-// Copying, comparing and printing JSON recurse, so the depth is checked before any is built.
-bool IsTooDeep(std::string_view text) {
-  int depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size() && depth <= kMaxDepth; ++i) {
-    const char c = text[i];
-    if (c == '"') in_string = !in_string;
-    if (in_string && c == '\\') ++i;
-    if (!in_string && (c == '[' || c == '{')) ++depth;
-    if (!in_string && (c == ']' || c == '}')) --depth;
-  }
-  return depth > kMaxDepth;
-}
-
 absl::Status Allow(std::string_view name, const json& value, const json& neutral) {
   if (std::find(neutral.begin(), neutral.end(), value) != neutral.end()) return absl::OkStatus();
   if (neutral.empty() || neutral[0].is_structured()) {
@@ -83,21 +68,9 @@ absl::Status AllowEach(const json& root, const char* name, const json& neutral) 
 }  // namespace
 
 absl::StatusOr<json> ParseObject(std::string_view text) {
-  if (text.starts_with("version https://git-lfs")) {
-    return Invalid("it is a Git LFS pointer, not the file itself; run `git lfs pull`");
-  }
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    return Invalid("it is in UTF-16; save it as UTF-8");
-  }
-  if (IsTooDeep(text)) return Invalid("it is nested more than ", kMaxDepth, " levels deep");
-  try {
-    json root = json::parse(text);
-    if (root.is_object()) return root;
-    return Invalid("expected a JSON object, not ", Show(root));
-  } catch (const json::exception& error) {
-    const std::string_view message = error.what();  // After a code in brackets.
-    return Invalid("not valid JSON: ", message.substr(message.find(' ') + 1, 200));
-  }
+  absl::StatusOr<json> root = fsdp::ParseJsonObject(text, "it");
+  if (!root.ok()) return Invalid(root.status().message());
+  return root;
 }
 
 const json* Find(const json& object, const char* name) {

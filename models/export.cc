@@ -49,7 +49,6 @@ absl::StatusOr<std::string> MergedConfig(const LlamaConfig& config, const fs::pa
   for (const char* key : {"rope_theta", "rope_scaling", "rope_parameters"}) merged.erase(key);
   ABSL_ASSIGN_OR_RETURN(const json ours, fsdp::ParseJsonObject(ConfigText(config), "the config"));
   merged.update(ours);
-  merged["architectures"] = json::array({"LlamaForCausalLM"});
   merged["dtype"] = merged["torch_dtype"] = "float32";
   return merged.dump(2) + "\n";
 }
@@ -177,7 +176,9 @@ absl::StatusOr<ModelFiles> ReadModelFiles(const LlamaConfig& config, const fs::p
                         MergedConfig(config, is_folder ? source / "config.json" : source));
   if (!is_folder) return files;
   for (const fs::path& name : FilesToCopy(source)) {
-    ABSL_ASSIGN_OR_RETURN(files[name.string()], fsdp::ReadRealFile(source / name, kMaxFileBytes));
+    std::string& contents = files[name.string()];
+    ABSL_ASSIGN_OR_RETURN(contents, fsdp::ReadWholeFile(source / name, kMaxFileBytes));
+    ABSL_RETURN_IF_ERROR(fsdp::RefuseLfsPointer((source / name).string(), contents));
   }
   return files;
 }

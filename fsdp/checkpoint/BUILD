@@ -25,6 +25,8 @@ cc_library(
         ":consensus",
         ":files",
         ":format",
+        ":json",
+        ":safetensors",
         "//comm",
         "//device",
         "//fp8",
@@ -47,6 +49,7 @@ cc_library(
     ],
     deps = [
         ":files",
+        ":json",
         ":safetensors",
         "//device",
         "//third_party:absl",
@@ -56,17 +59,23 @@ cc_library(
 
 cc_library(
     name = "safetensors",
-    srcs = [
-        "json.cc",
-        "safetensors.cc",
-    ],
-    hdrs = [
-        "json.h",
-        "safetensors.h",
-    ],
+    srcs = ["safetensors.cc"],
+    hdrs = ["safetensors.h"],
     deps = [
         ":files",
+        ":json",
         "//device",
+        "//third_party:absl",
+        "//third_party:json",
+    ],
+)
+
+cc_library(
+    name = "json",
+    srcs = ["json.cc"],
+    hdrs = ["json.h"],
+    deps = [
+        ":files",
         "//third_party:absl",
         "//third_party:json",
     ],

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <string_view>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -59,20 +58,10 @@ absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path, int
   return contents;
 }
 
-absl::Status RefuseLfsPointer(const InputFile& file) {
-  constexpr std::string_view kStart = "version https://git-lfs";
-  if (file.size() < std::ssize(kStart)) return absl::OkStatus();
-  std::string start(kStart.size(), '\0');
-  ABSL_RETURN_IF_ERROR(file.Read(0, std::ssize(start), start.data()));
-  if (start != kStart) return absl::OkStatus();
+absl::Status RefuseLfsPointer(std::string_view file, std::string_view start) {
+  if (!start.starts_with("version https://git-lfs")) return absl::OkStatus();
   return absl::DataLossError(
-      absl::StrCat(file.name(), " is a Git LFS pointer; fetch the real file with `git lfs pull`"));
-}
-
-absl::StatusOr<std::string> ReadRealFile(const std::filesystem::path& path, int64_t max_bytes) {
-  ABSL_ASSIGN_OR_RETURN(const auto file, InputFile::Open(path));
-  ABSL_RETURN_IF_ERROR(RefuseLfsPointer(*file));
-  return ReadWholeFile(path, max_bytes);
+      absl::StrCat(file, " is a Git LFS pointer, not the file itself; run `git lfs pull`"));
 }
 
 }  // namespace shard8::fsdp

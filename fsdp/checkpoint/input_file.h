@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 
@@ -37,11 +38,8 @@ class InputFile {
 // Refuses a file of more than `max_bytes` before reading it.
 absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path, int64_t max_bytes);
 
-// An error if the file is the stand-in that a clone without Git LFS leaves for a large file.
-absl::Status RefuseLfsPointer(const InputFile& file);
-
-// `ReadWholeFile` that also refuses such a stand-in.
-absl::StatusOr<std::string> ReadRealFile(const std::filesystem::path& path, int64_t max_bytes);
+// An error if a file that begins with `start` is the stand-in that a clone without Git LFS leaves.
+absl::Status RefuseLfsPointer(std::string_view file, std::string_view start);
 
 }  // namespace shard8::fsdp
 

@@ -35,12 +35,16 @@ bool IsTooDeep(std::string_view text) {
 
 std::string Explain(const json::exception& error) {
   const std::string_view message = error.what();  // After a code in brackets.
-  return absl::CHexEscape(message.substr(message.find(' ') + 1, kMaxShown));
+  return std::string(message.substr(message.find(' ') + 1, kMaxShown));
 }
 
 }  // namespace
 
 absl::StatusOr<json> ParseJsonObject(std::string_view text, std::string_view source) {
+  ABSL_RETURN_IF_ERROR(RefuseLfsPointer(source, text));
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+    return absl::DataLossError(absl::StrCat(source, " is in UTF-16; save it as UTF-8"));
+  }
   if (IsTooDeep(text)) {
     return absl::DataLossError(
         absl::StrCat(source, " is nested more than ", kMaxJsonDepth, " levels deep"));
@@ -55,7 +59,7 @@ absl::StatusOr<json> ParseJsonObject(std::string_view text, std::string_view sou
 }
 
 absl::StatusOr<json> ReadJsonObject(const std::filesystem::path& path, int64_t max_bytes) {
-  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadRealFile(path, max_bytes));
+  ABSL_ASSIGN_OR_RETURN(const std::string text, ReadWholeFile(path, max_bytes));
   return ParseJsonObject(text, path.string());
 }
 

@@ -15,10 +15,10 @@
 
 namespace shard8::fsdp {
 
-inline constexpr int kMaxJsonDepth = 64;
+inline constexpr int kMaxJsonDepth = 32;
 
-// A JSON object that is nested at most `kMaxJsonDepth` deep. Anything else is a `kDataLoss` error
-// that starts with `source`.
+// A JSON object in UTF-8, with or without a byte-order mark, that is nested at most `kMaxJsonDepth`
+// deep. Anything else is a `kDataLoss` error that starts with `source`.
 absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, std::string_view source);
 absl::StatusOr<nlohmann::json> ReadJsonObject(const std::filesystem::path& path, int64_t max_bytes);
 

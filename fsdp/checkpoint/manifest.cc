@@ -158,7 +158,7 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text, std::string_view f
 
 absl::StatusOr<Manifest> ReadManifest(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / kManifestName;
-  const absl::StatusOr<std::string> text = ReadRealFile(path, kMaxManifestBytes);
+  const absl::StatusOr<std::string> text = ReadWholeFile(path, kMaxManifestBytes);
   if (text.ok()) return ParseManifest(*text, path.string());
   // It is missing, too large or no file. A lack of permission, say, is no sign of damage.
   const bool damaged = absl::IsNotFound(text.status()) || absl::IsInvalidArgument(text.status());

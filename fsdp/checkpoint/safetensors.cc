@@ -23,6 +23,7 @@ using nlohmann::json;
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
 constexpr int64_t kLengthBytes = sizeof(uint64_t);
+constexpr int64_t kPeekBytes = 64;
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 constexpr int64_t kMaxTensorBytes = int64_t{1} << 56;
 constexpr size_t kMaxRank = 64;
@@ -53,7 +54,9 @@ absl::Status Damaged(const InputFile& file, const Parts&... parts) {
 
 // With the length in front.
 absl::StatusOr<std::string> ReadStart(const InputFile& file) {
-  ABSL_RETURN_IF_ERROR(RefuseLfsPointer(file));
+  std::string start(std::min(file.size(), kPeekBytes), '\0');
+  ABSL_RETURN_IF_ERROR(file.Read(0, std::ssize(start), start.data()));
+  ABSL_RETURN_IF_ERROR(RefuseLfsPointer(file.name(), start));
   uint64_t length = 0;
   ABSL_RETURN_IF_ERROR(file.Read(0, kLengthBytes, &length));
   if (length > kMaxHeaderBytes) {
@@ -62,7 +65,7 @@ absl::StatusOr<std::string> ReadStart(const InputFile& file) {
   }
   const int64_t bytes = kLengthBytes + static_cast<int64_t>(length);
   if (bytes > file.size()) return Damaged(file, " is cut short within its header");
-  std::string start(bytes, '\0');
+  start.resize(bytes);
   ABSL_RETURN_IF_ERROR(file.Read(0, bytes, start.data()));
   return start;
 }

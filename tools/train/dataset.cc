@@ -86,7 +86,7 @@ absl::StatusOr<bool> Dataset::IsText(const std::string& path) {
   ABSL_ASSIGN_OR_RETURN(const auto file, fsdp::InputFile::Open(path));
   std::string start(std::min(file->size(), TokenShard::kHeaderBytes), '\0');
   ABSL_RETURN_IF_ERROR(file->Read(0, std::ssize(start), start.data()));
-  ABSL_RETURN_IF_ERROR(RefuseLfsPointer(path, start));
+  ABSL_RETURN_IF_ERROR(fsdp::RefuseLfsPointer(path, start));
   return !TokenShard::IsMeant(path, start);
 }
 

@@ -88,12 +88,6 @@ absl::StatusOr<std::shared_ptr<char>> Map(const std::string& path, int64_t bytes
 
 }  // namespace
 
-absl::Status RefuseLfsPointer(std::string_view path, std::string_view start) {
-  if (!start.starts_with("version https://git-lfs")) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(path, " is a Git LFS pointer, not the file itself; run `git lfs pull`"));
-}
-
 bool TokenShard::IsMeant(std::string_view path, std::string_view start) {
   const Header header = Header::From(start);
   return path.ends_with(".bin") || header.kind() != nullptr ||
@@ -104,7 +98,7 @@ absl::StatusOr<TokenShard> TokenShard::Open(const std::string& path) {
   ABSL_ASSIGN_OR_RETURN(const auto file, fsdp::InputFile::Open(path));
   std::string start(std::min(file->size(), kHeaderBytes), '\0');
   ABSL_RETURN_IF_ERROR(file->Read(0, std::ssize(start), start.data()));
-  ABSL_RETURN_IF_ERROR(RefuseLfsPointer(path, start));
+  ABSL_RETURN_IF_ERROR(fsdp::RefuseLfsPointer(path, start));
   const Header header = Header::From(start);
   ABSL_RETURN_IF_ERROR(Check(path, header, file->size()));
   TokenShard shard;

@@ -41,9 +41,6 @@ class TokenShard {
   std::shared_ptr<char> file_;
 };
 
-// For a file that begins with `start`.
-absl::Status RefuseLfsPointer(std::string_view path, std::string_view start);
-
 }  // namespace shard8::train
 
 #endif  // SHARD8_TOOLS_TRAIN_TOKEN_SHARD_H_

@@ -68,7 +68,7 @@ TEST_CASE("A safetensors file that breaks the format is refused with its name an
   refused("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS pointer");
   refused(Safetensors("{\"w\": ", ""), "not valid JSON");
   refused(Safetensors("[]", ""), "not a JSON object");
-  refused(file("\"w\": " + std::string(1'000'000, '[')), "nested more than 64");
+  refused(file("\"w\": " + std::string(1'000'000, '[')), "nested more than 32");
   refused(file("\"w\": 3"), "\"w\" lacks a valid");
   refused(file(tensor("w", "F32", "-2", "0, 8")), "lacks a valid");
   refused(file(tensor("w", "F32", "2", "0, 8, 8")), "lacks a valid");
