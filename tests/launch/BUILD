@@ -49,4 +49,5 @@ cc_binary(
         "manual",
     ],
     "mpirun_test": [],
+    "resume_test": [],
 }.items()]

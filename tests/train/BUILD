@@ -85,6 +85,28 @@ suite(
 )
 
 suite(
+    name = "resume",
+    srcs = ["resume_test.cc"],
+    sim_tags = ["long_runs"],
+    tags = ["concurrency"],
+    deps = [
+        ":run",
+        "//fsdp/checkpoint",
+    ],
+)
+
+sh_test(
+    name = "kill_test",
+    size = "small",
+    srcs = ["kill_test.sh"],
+    args = ["$(rootpath //tools/train)"],
+    data = [
+        ":fixtures",
+        "//tools/train",
+    ],
+)
+
+suite(
     name = "plan",
     srcs = ["plan_test.cc"],
     deps = [":run"],

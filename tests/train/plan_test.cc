@@ -52,6 +52,9 @@ TEST_CASE("A job is refused with its plan's figures just when it would not fit")
     const int64_t peak = rank.device().memory_stats().peak_bytes;
     Must(train::CheckMemory(job, peak + peak / 50));
     ExpectError(train::CheckMemory(job, peak - peak / 50), {"out of memory"});
+    train::Job saving = job;
+    saving.options.checkpoint_every = 1;
+    Expect(train::CheckMemory(saving, peak + peak / 50).ok() == (options.device != "cpu"));
   });
 
   // Llama 3 70B, whose master weights take four bytes each.

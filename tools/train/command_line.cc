@@ -1,5 +1,6 @@
 #include "tools/train/command_line.h"
 
+#include <sysexits.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -15,6 +16,7 @@
 #include "tools/train/flags.h"
 #include "tools/train/launcher.h"
 #include "tools/train/records.h"
+#include "tools/train/stop_signals.h"
 #include "tools/train/trainer.h"
 
 namespace shard8::train {
@@ -42,10 +44,12 @@ absl::Status Run(int argc, char** argv,
   ABSL_ASSIGN_OR_RETURN(Options options, ParseFlags(argc, argv, "Trains a sharded Llama."));
   options.default_text = BuiltInText();
   options.custom_recipe = std::move(custom_recipe);
+  options.should_stop = StopSignalArrived;
   options.give_up = ExitAfterLingering;
   ABSL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, Launcher::Detect(options));
   absl::Status status = Train(options, std::cout, isatty(STDOUT_FILENO) != 0);
-  if (!status.ok() && launcher.has_value()) ExitAfterLingering(status);
+  if (!status.ok() && !absl::IsCancelled(status) && launcher.has_value())
+    ExitAfterLingering(status);
   return status;
 } catch (const std::exception& error) {
   return absl::InternalError(error.what());
@@ -59,6 +63,8 @@ int Main(int argc, char** argv, std::shared_ptr<const fp8::CustomRecipe> custom_
   std::signal(SIGXFSZ, SIG_IGN);
   const absl::Status status = Run(argc, argv, std::move(custom_recipe));
   if (status.ok()) return EXIT_SUCCESS;
+  // Not a success, or a script or a scheduler would take the run for finished.
+  if (absl::IsCancelled(status)) return EX_TEMPFAIL;
   Print(status);
   return EXIT_FAILURE;
 }

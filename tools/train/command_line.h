@@ -9,7 +9,8 @@ namespace shard8::train {
 
 // The whole training binary, with all its flags, for a `main` to return. See
 // `Options::custom_recipe`. Link //tools/train:mpi too, if it should run under mpirun. A failed
-// rank under a launcher, or one that hangs, ends the process from here.
+// rank under a launcher, or one that hangs, ends the process from here. It handles SIGINT, SIGTERM
+// and SIGUSR1.
 int Main(int argc, char** argv, std::shared_ptr<const fp8::CustomRecipe> custom_recipe = nullptr);
 
 }  // namespace shard8::train

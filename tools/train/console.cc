@@ -91,7 +91,10 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
 
 void Console::ShowProgress(const StepMetrics& metrics, int64_t steps) {
   const absl::Time now = absl::Now();
-  if (metrics.step == 1) first_step_end_ = now;
+  if (first_step_ == 0) {
+    first_step_ = metrics.step;
+    first_step_end_ = now;
+  }
   const bool keep = metrics.step == steps || metrics.skipped || metrics.val_loss.has_value();
   const absl::Duration pause = is_terminal_ ? absl::Milliseconds(100) : absl::Seconds(2);
   if (!keep && now - last_shown_ < pause) return;
@@ -99,9 +102,9 @@ void Console::ShowProgress(const StepMetrics& metrics, int64_t steps) {
 
   std::string line = absl::StrFormat("step %d/%d  loss %.4f  %.0f tokens/s", metrics.step, steps,
                                      metrics.loss, metrics.tokens_per_s);
-  if (metrics.step > 1 && metrics.step < steps) {
+  if (metrics.step > first_step_ && metrics.step < steps) {
     const absl::Duration left =
-        (now - first_step_end_) / (metrics.step - 1) * (steps - metrics.step);
+        (now - first_step_end_) / (metrics.step - first_step_) * (steps - metrics.step);
     absl::StrAppend(&line, "  ", absl::Ceil(left, absl::Seconds(1)), " left");
   }
   if (metrics.val_loss.has_value()) {

@@ -31,6 +31,7 @@ class Console {
   std::ostream& out_;
   bool is_terminal_;
   bool line_is_open_ = false;
+  int64_t first_step_ = 0;  // Of those that this process has seen.
   absl::Time first_step_end_;
   absl::Time last_shown_;
 };

@@ -65,6 +65,13 @@ ABSL_FLAG(bool, recompute, Options().recompute,
 ABSL_FLAG(std::string, freeze, Options().freeze,
           "A regular expression; parameters whose names contain a match are not trained");
 ABSL_FLAG(bool, reproducible, Options().reproducible, "The same bits at any rank count");
+ABSL_FLAG(int64_t, checkpoint_every, Options().checkpoint_every,
+          "Save a checkpoint after every so many steps and after the last; with 0, only when "
+          "interrupted");
+ABSL_FLAG(bool, resume, Options().resume,
+          "Continue from the newest complete checkpoint in --out, at any rank count");
+ABSL_FLAG(bool, export, Options().export_model,
+          "Write the trained model to model/ in --out, as a Hugging Face folder");
 ABSL_FLAG(absl::Duration, timeout, Options().timeout,
           "How long a collective may wait for other ranks, as in 30s");
 ABSL_FLAG(bool, check_collectives, Options().check_collectives,
@@ -135,6 +142,9 @@ absl::StatusOr<Options> ParseFlags(int argc, char** argv, std::string_view purpo
       .recompute = absl::GetFlag(FLAGS_recompute),
       .freeze = absl::GetFlag(FLAGS_freeze),
       .reproducible = absl::GetFlag(FLAGS_reproducible),
+      .checkpoint_every = absl::GetFlag(FLAGS_checkpoint_every),
+      .resume = absl::GetFlag(FLAGS_resume),
+      .export_model = absl::GetFlag(FLAGS_export),
       .timeout = absl::GetFlag(FLAGS_timeout),
       .check_collectives = absl::GetFlag(FLAGS_check_collectives),
       .trace = absl::GetFlag(FLAGS_trace),

@@ -51,6 +51,7 @@ absl::Status CheckOptions(const Options& options) {
            InRange("lr", options.lr, 0, kMaxRate),
            OneOf("lr_schedule", options.lr_schedule, {"constant", "cosine"}),
            InRange("warmup_steps", options.warmup_steps, 0, kMaxSteps),
+           InRange("checkpoint_every", options.checkpoint_every, 0, kMaxSteps),
            InRange("weight_decay", options.weight_decay, 0, kMaxRate),
            InRange("clip_norm", options.clip_norm, 0, kMaxRate),
            OneOf("precision", options.precision, {"fp32", "bf16", "fp8"}),
@@ -64,6 +65,9 @@ absl::Status CheckOptions(const Options& options) {
     return absl::InvalidArgumentError(absl::StrCat("--global_batch (", options.global_batch,
                                                    ") must be a multiple of --microbatch_size (",
                                                    options.microbatch_size, ")"));
+  }
+  if (options.resume && options.out.empty()) {
+    return absl::InvalidArgumentError("--resume needs --out, the folder of the run to continue");
   }
   if (options.ranks % options.replicas != 0) {
     return absl::InvalidArgumentError(absl::StrCat(

@@ -50,6 +50,9 @@ struct Options {
   bool recompute = false;
   std::string freeze;
   bool reproducible = false;
+  int64_t checkpoint_every = 0;
+  bool resume = false;
+  bool export_model = false;  // --export
   absl::Duration timeout = comm::Options().timeout;
   bool check_collectives = false;
   bool trace = false;
@@ -63,6 +66,9 @@ struct Options {
   // Optional: called on another thread if a rank is still busy 5 seconds after a failure, as one
   // that hangs in a GPU's driver is. Only ending the process helps then.
   std::function<void(const absl::Status&)> give_up;
+  // Optional: each rank's thread calls it once the model is built, and then in every step. After a
+  // step in which it is true on any rank, the run saves a checkpoint and ends.
+  std::function<bool()> should_stop;
 };
 
 // Names the first flag whose value is not allowed, if any.

@@ -12,6 +12,7 @@ namespace shard8::train {
 namespace {
 
 constexpr int64_t kValidationSteps = 8;
+constexpr int64_t kFlags = sizeof(StepFlags) / sizeof(float);
 
 int64_t Microbatches(const Options& options) {
   return options.global_batch / options.microbatch_size;
@@ -43,6 +44,8 @@ absl::Status RankTrainer::Allocate() {
   ABSL_ASSIGN_OR_RETURN(loss_, device.Allocate(DType::kF32, losses, Purpose::kWorkspace));
   ABSL_ASSIGN_OR_RETURN(host_results_,
                         device.AllocateHost(DType::kF32, std::max(losses, job_.config.vocab_size)));
+  ABSL_ASSIGN_OR_RETURN(flags_, device.Allocate(DType::kF32, kFlags, Purpose::kWorkspace));
+  ABSL_ASSIGN_OR_RETURN(host_flags_, device.AllocateHost(DType::kF32, kFlags));
 
   ABSL_ASSIGN_OR_RETURN(groups_, comm::MeshGroups::Split(ranks_, options.replicas));
   fsdp::Options sharding = ShardOptionsOf(options);
@@ -77,7 +80,7 @@ absl::Status RankTrainer::ShareLosses(View losses) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index) {
+absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index, absl::FunctionRef<StepFlags()> flags) {
   const Options& options = job_.options;
   const auto start = std::chrono::steady_clock::now();
   const View losses = loss_.view().First(Microbatches(options));
@@ -87,8 +90,7 @@ absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index) {
       shards_->BeginStep({.global_microbatches = static_cast<int>(Microbatches(options))}));
   int round = 0;
   for (const fsdp::MicrobatchId microbatch : step.local_microbatches()) {
-    const int64_t first =
-        index * options.global_batch + microbatch.value() * options.microbatch_size;
+    const int64_t first = FirstSequence(index) + microbatch.value() * options.microbatch_size;
     ABSL_ASSIGN_OR_RETURN(
         const models::Batch batch,
         Stage(round++, job_.data, first, options.microbatch_size, options.shuffle));
@@ -97,7 +99,9 @@ absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index) {
   }
   for (; round < step.rounds(); ++round) ABSL_RETURN_IF_ERROR(step.Idle(*stream_));
   ABSL_RETURN_IF_ERROR(ShareLosses(losses));
-  ABSL_ASSIGN_OR_RETURN(fsdp::StepResult result, step.Finish(*stream_));
+  *host_flags_.view().as<StepFlags>() = flags();
+  ABSL_RETURN_IF_ERROR(stream_->Copy(host_flags_.view(), flags_.view()));
+  ABSL_ASSIGN_OR_RETURN(fsdp::StepResult result, step.Finish(*stream_, flags_.view()));
   const float* host = host_results_.view().as<float>();
   const double lr = LearningRate(options, index);
   const Trace::SpanId span = trace_ ? trace_->Begin(*stream_, {"step", "optimizer"}) : 0;
@@ -112,7 +116,8 @@ absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index) {
       .lr = lr,
       .tokens_per_s = static_cast<double>(options.global_batch * options.seq_len) / elapsed.count(),
       .skipped = !result.finite,
-      .fp8 = std::move(result.fp8)};
+      .fp8 = std::move(result.fp8),
+      .flags = {result.sums[0], result.sums[1]}};
 }
 
 absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {

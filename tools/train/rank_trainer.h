@@ -6,9 +6,11 @@
 #include <optional>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "comm/communicator.h"
 #include "fsdp/adamw.h"
+#include "fsdp/checkpoint/checkpointer.h"
 #include "fsdp/shard_manager.h"
 #include "models/llama.h"
 #include "tools/train/job.h"
@@ -27,8 +29,16 @@ class RankTrainer {
 
   const fsdp::ShardManager& shards() const { return *shards_; }
 
-  // `index` counts from 0.
-  absl::StatusOr<StepMetrics> Step(int64_t index);
+  // For checkpoints and exports. These four are not collective.
+  Stream& stream() const { return *stream_; }
+  fsdp::ModelPart Part() const { return {shards_.get(), optimizer_->State()}; }
+  // Where in the endless stream of sequences the step with this index starts.
+  int64_t FirstSequence(int64_t index) const { return index * job_.options.global_batch + shift_; }
+  void Seek(int64_t index, int64_t sequence) { shift_ += sequence - FirstSequence(index); }
+
+  // `index` counts from 0. `flags` is asked as late in the step as possible.
+  absl::StatusOr<StepMetrics> Step(
+      int64_t index, absl::FunctionRef<StepFlags()> flags = [] { return StepFlags(); });
 
   // The mean loss on the start of `data`: as many sequences as eight steps take.
   absl::StatusOr<double> Validate(const Dataset& data);
@@ -55,10 +65,11 @@ class RankTrainer {
   Trace* trace_;
   std::optional<comm::MeshGroups> groups_;
   std::unique_ptr<Stream> stream_;
-  Buffer host_tokens_, tokens_, loss_, host_results_;
+  Buffer host_tokens_, tokens_, loss_, host_results_, host_flags_, flags_;
   std::unique_ptr<models::Llama> model_;
   std::unique_ptr<fsdp::ShardManager> shards_;
   std::unique_ptr<fsdp::AdamW> optimizer_;
+  int64_t shift_ = 0;
 };
 
 }  // namespace shard8::train

@@ -51,6 +51,9 @@ Json OptionsOf(const Job& job, std::string_view folder) {
           {"recompute", options.recompute},
           {"freeze", options.freeze},
           {"reproducible", options.reproducible},
+          {"checkpoint_every", options.checkpoint_every},
+          {"resume", options.resume},
+          {"export", options.export_model},
           {"timeout", absl::FormatDuration(options.timeout)},
           {"check_collectives", options.check_collectives},
           {"trace", options.trace}};

@@ -17,6 +17,12 @@
 
 namespace shard8::train {
 
+// What a rank alone may learn during a step, as 0 or 1. The step's end adds them over the ranks.
+struct StepFlags {
+  float stopping = 0;
+  float writing = 0;  // Its file of a checkpoint.
+};
+
 struct StepMetrics {
   int64_t step = 0;  // From 1.
   double loss = 0;
@@ -26,6 +32,7 @@ struct StepMetrics {
   bool skipped = false;
   std::optional<double> val_loss;
   std::vector<fp8::SlotReport> fp8;
+  StepFlags flags;
 };
 
 std::string RunRecord(const Job& job, std::string_view folder, std::string_view device);

@@ -5,21 +5,22 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cstdlib>
+#include <fstream>
 #include <system_error>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
+#include "fsdp/checkpoint/checkpointer.h"
+#include "fsdp/checkpoint/output_file.h"
 
 namespace shard8::train {
 namespace {
 
 namespace fs = std::filesystem;
-
-absl::Status Failed(int error, std::string_view action, const fs::path& path) {
-  return absl::ErrnoToStatus(error, absl::StrCat("cannot ", action, " ", path.string()));
-}
+using fsdp::FileError;
 
 // Makes the folder `stem`, or if that is taken `stem`-2, and so on.
 absl::StatusOr<fs::path> MakeNewFolder(const fs::path& stem) {
@@ -27,55 +28,107 @@ absl::StatusOr<fs::path> MakeNewFolder(const fs::path& stem) {
     fs::path path = attempt == 1 ? stem.string() : absl::StrCat(stem.string(), "-", attempt);
     std::error_code error;
     if (fs::create_directory(path, error)) return path;
-    if (error && error != std::errc::file_exists) return Failed(error.value(), "create", path);
+    if (error && error != std::errc::file_exists) return FileError(error.value(), "create", path);
   }
+}
+
+// Where the lines of steps up to `last` end. A line that a crash tore is not one of them.
+int64_t EndOfStep(std::istream& lines, int64_t last) {
+  int64_t end = 0;
+  int64_t position = 0;
+  for (std::string line; std::getline(lines, line) && !lines.eof();) {
+    position += std::ssize(line) + 1;
+    const size_t key = line.find("\"step\":");
+    if (key == std::string::npos) continue;
+    if (std::strtoll(line.c_str() + line.find(':', key) + 1, nullptr, 10) > last) break;
+    end = position;
+  }
+  return end;
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RunFolder>> RunFolder::Create(const std::string& path) {
+absl::StatusOr<std::unique_ptr<RunFolder>> RunFolder::Create(const std::string& path, bool resume) {
   std::unique_ptr<RunFolder> folder(new RunFolder());
   folder->path_ = path.empty() ? kRunsFolder : path;
   std::error_code error;
   fs::create_directories(folder->path_, error);
-  if (error) return Failed(error.value(), "create the folder", folder->path_);
+  if (error) return FileError(error.value(), "create the folder", folder->path_);
   if (path.empty()) {
     const std::string now = absl::FormatTime("%Y%m%d-%H%M%S", absl::Now(), absl::LocalTimeZone());
     ABSL_ASSIGN_OR_RETURN(folder->path_, MakeNewFolder(folder->path_ / now));
   }
   folder->descriptor_ = open(folder->path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (folder->descriptor_ < 0) return Failed(errno, "open the folder", folder->path_);
+  if (folder->descriptor_ < 0) return FileError(errno, "open the folder", folder->path_);
   // Some network file systems have no locks. A run goes ahead there.
   if (flock(folder->descriptor_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     return absl::FailedPreconditionError(
         absl::StrCat("another run is using ", folder->path_.string(), "; choose another --out"));
   }
-  ABSL_RETURN_IF_ERROR(folder->SetAsideEarlierRun());
-  return folder;
+  ABSL_ASSIGN_OR_RETURN(const auto saved,
+                        fsdp::ListCheckpoints(folder->path_ / kCheckpointsFolder));
+  if (resume || saved.empty()) return folder;
+  return absl::FailedPreconditionError(
+      absl::StrCat(folder->path_.string(), " holds checkpoints, up to step ", saved.back(),
+                   "; pass --resume to continue that run, or choose another --out"));
 }
 
 RunFolder::~RunFolder() {
   if (descriptor_ >= 0) close(descriptor_);
 }
 
-absl::Status RunFolder::SetAsideEarlierRun() {
+absl::Status RunFolder::MakeEarlier() {
+  if (!earlier_.empty()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(earlier_, MakeNewFolder(path_ / "earlier"));
+  return absl::OkStatus();
+}
+
+absl::Status RunFolder::SetAsideLinesAfter(std::string_view file, int64_t step) {
+  const fs::path path = path_ / file;
+  std::ifstream lines(path, std::ios::binary);
+  const int64_t end = EndOfStep(lines, step);
+  if (!lines.is_open() || lines.bad()) return FileError(errno, "read", path);
+  lines.clear();
+  if (lines.seekg(end).peek() == std::ifstream::traits_type::eof()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(MakeEarlier());
+  std::ofstream rest(earlier_ / file, std::ios::binary);
+  rest << lines.rdbuf();
+  rest.close();
+  if (!rest || lines.peek() != std::ifstream::traits_type::eof())
+    return FileError(errno, "write", earlier_ / file);
+  return truncate(path.c_str(), end) == 0 ? absl::OkStatus() : FileError(errno, "shorten", path);
+}
+
+absl::Status RunFolder::SetAsideEarlierRun(int64_t steps) {
   for (const std::string_view file :
        {kRunFile, kMetricsFile, kFp8File, kTraceFile, kCollectivesFolder}) {
     std::error_code error;
     if (!fs::exists(path_ / file, error)) continue;
-    if (earlier_.empty()) {
-      ABSL_ASSIGN_OR_RETURN(earlier_, MakeNewFolder(path_ / "earlier"));
+    if (steps > 0 && (file == kMetricsFile || file == kFp8File)) {
+      ABSL_RETURN_IF_ERROR(SetAsideLinesAfter(file, steps));
+      continue;
     }
+    ABSL_RETURN_IF_ERROR(MakeEarlier());
     fs::rename(path_ / file, earlier_ / file, error);
-    if (error) return Failed(error.value(), "move", path_ / file);
+    if (error) return FileError(error.value(), "move", path_ / file);
   }
   return absl::OkStatus();
+}
+
+absl::Status RunFolder::SyncSteps() const {
+  for (const std::string_view file : {kMetricsFile, kFp8File}) {
+    const int descriptor = open((path_ / file).c_str(), O_WRONLY | O_CLOEXEC);
+    const int error = descriptor >= 0 && fsync(descriptor) == 0 ? 0 : errno;
+    if (descriptor >= 0) close(descriptor);
+    if (error != 0 && error != ENOENT) return FileError(error, "write", path_ / file);
+  }
+  return fsdp::SyncFolder(path_);
 }
 
 absl::Status RunFolder::Append(std::string_view file, std::string_view text) const {
   const fs::path path = path_ / file;
   const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-  if (descriptor < 0) return Failed(errno, "write", path);
+  if (descriptor < 0) return FileError(errno, "write", path);
   int error = 0;
   while (!text.empty() && error == 0) {
     const ssize_t count = write(descriptor, text.data(), text.size());
@@ -86,7 +139,7 @@ absl::Status RunFolder::Append(std::string_view file, std::string_view text) con
     }
   }
   if (close(descriptor) != 0 && error == 0) error = errno;
-  return error == 0 ? absl::OkStatus() : Failed(error, "write", path);
+  return error == 0 ? absl::OkStatus() : FileError(error, "write", path);
 }
 
 }  // namespace shard8::train

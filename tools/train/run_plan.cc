@@ -70,6 +70,15 @@ absl::StatusOr<RunPlan> PlanModel(const Options& options, const models::LlamaCon
   return plan;
 }
 
+// The copy that a checkpoint is written from. It is in host memory, which only a CPU trains in.
+int64_t SnapshotBytes(const Options& options, const RunPlan& plan) {
+  if (options.device != "cpu" || options.checkpoint_every == 0) return 0;
+  const auto& bytes = plan.rank.memory_bytes;
+  return (bytes[static_cast<int>(Purpose::kMasterWeights)] +
+          bytes[static_cast<int>(Purpose::kOptimizerState)]) /
+         options.replicas;
+}
+
 }  // namespace
 
 int64_t RunPlan::memory_bytes() const {
@@ -84,14 +93,17 @@ absl::StatusOr<RunPlan> PlanRun(const Options& options) {
 
 absl::Status CheckMemory(const Job& job, int64_t bytes_available_per_rank) {
   ABSL_ASSIGN_OR_RETURN(const RunPlan plan, PlanModel(job.options, job.config, job.units));
-  if (plan.memory_bytes() <= bytes_available_per_rank) return absl::OkStatus();
+  const int64_t snapshot = SnapshotBytes(job.options, plan);
+  if (plan.memory_bytes() + snapshot <= bytes_available_per_rank) return absl::OkStatus();
+  Rows rows = MemoryRows(plan);
+  if (snapshot > 0) rows.emplace_back("and a checkpoint", snapshot);
   return absl::ResourceExhaustedError(absl::StrFormat(
       "this run would be out of memory: with %d parameters and --ranks=%d, a rank needs %.1f MiB "
       "and has %.1f MiB\n%s"
       "Ranks on more machines or GPUs, or --freeze, shrink the shards. --recompute, or a smaller "
       "--microbatch_size or --seq_len, shrinks the activations. //tools/plan takes the same flags.",
-      plan.parameters, job.options.ranks, Mebibytes(plan.memory_bytes()),
-      Mebibytes(bytes_available_per_rank), AsLines(MemoryRows(plan))));
+      plan.parameters, job.options.ranks, Mebibytes(plan.memory_bytes() + snapshot),
+      Mebibytes(bytes_available_per_rank), AsLines(rows)));
 }
 
 std::string AsTable(const RunPlan& plan) {
