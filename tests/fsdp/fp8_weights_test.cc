@@ -6,6 +6,7 @@
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
 #include "fp8/linear.h"
+#include "fsdp/adamw.h"
 #include "tests/fp8/lab.h"
 #include "tests/fp8/probes.h"
 #include "tests/fp8/quantized.h"
@@ -174,6 +175,19 @@ TEST_CASE("A non-finite amax skips the step on every rank, though all gradients 
     values.back() = NAN;
     Overwrite(rank, toy, values);
     Expect(!RunProduct(rank, toy, 1).finite);
+  });
+}
+
+TEST_CASE("After a skipped step the weights are cast with the new scale, as after loading") {
+  OnRanks(2, [&](Rank& rank) {
+    const Toy toy(rank, Holding(Floats(512, 1)));
+    const auto optimizer = Must(fsdp::AdamW::Create(toy.shards()));
+    RunProduct(rank, toy, 1);
+    Overwrite(rank, toy, Floats(512, 4));
+    Expect(!RunProduct(rank, toy, INFINITY).finite);
+    Must(optimizer->Step(rank.stream(), 1));
+    const fsdp::Pass pass = Must(toy.shards().Evaluate(UnitId(0), rank.stream()));
+    ExpectClose(Dequantized(rank, pass.fp8_weight(0).tensor), Floats(512, 4), 1e-6);
   });
 }
 

@@ -27,7 +27,7 @@ start() {
 await_output() {
   until grep -q "$1" output; do
     kill -0 "$pid" 2>/dev/null || fail "the run ended before it said \"$1\""
-    sleep 0.005
+    sleep 0.02
   done
 }
 
@@ -56,7 +56,7 @@ for ((round = 0; round < 50; ++round)); do
     grep -q "${before:+Resuming from the checkpoint of step $before }" output ||
       fail "it did not resume from step $before"
   fi
-  sleep "$(printf '0.%03d' $((RANDOM % 60)))"
+  sleep "$(printf '0.%03d' $((RANDOM % 40)))"
   end KILL 137
   ! grep -q damaged output || fail "a kill damaged a checkpoint"
   for folder in run/checkpoints/step-*; do

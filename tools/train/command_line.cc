@@ -48,8 +48,9 @@ absl::Status Run(int argc, char** argv,
   options.give_up = ExitAfterLingering;
   ABSL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, Launcher::Detect(options));
   absl::Status status = Train(options, std::cout, isatty(STDOUT_FILENO) != 0);
-  if (!status.ok() && !absl::IsCancelled(status) && launcher.has_value())
+  if (!status.ok() && !absl::IsCancelled(status) && launcher.has_value()) {
     ExitAfterLingering(status);
+  }
   return status;
 } catch (const std::exception& error) {
   return absl::InternalError(error.what());

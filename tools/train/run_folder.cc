@@ -94,8 +94,9 @@ absl::Status RunFolder::SetAsideLinesAfter(std::string_view file, int64_t step) 
   std::ofstream rest(earlier_ / file, std::ios::binary);
   rest << lines.rdbuf();
   rest.close();
-  if (!rest || lines.peek() != std::ifstream::traits_type::eof())
+  if (!rest || lines.peek() != std::ifstream::traits_type::eof()) {
     return FileError(errno, "write", earlier_ / file);
+  }
   return truncate(path.c_str(), end) == 0 ? absl::OkStatus() : FileError(errno, "shorten", path);
 }
 

@@ -22,8 +22,9 @@ absl::Status Train(const Options& options, std::ostream& out, bool is_terminal) 
   Options launched = options;
   if (launcher.has_value()) {
     launched.ranks = launcher->size;
-    if (!options.threads && !options.reproducible)
+    if (!options.threads && !options.reproducible) {
       launched.threads = UsableCores(launcher->local_size);
+    }
   }
   ABSL_ASSIGN_OR_RETURN(const Job job, Job::Load(launched));
   const std::vector<comm::Fact> facts = launcher ? FactsOf(job) : std::vector<comm::Fact>();
