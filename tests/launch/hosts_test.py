@@ -36,7 +36,7 @@ class TwoHosts(Case):
         path.chmod(0o755)
         return str(path)
 
-    def launch(self, *flags, **env):
+    def launch(self, *flags):
         # In place of ssh: its first argument is the second host, and the rest a command.
         login = self.script(
             "login",
@@ -53,7 +53,6 @@ class TwoHosts(Case):
             *["--host", f"{NETWORK}.1,{NETWORK}.2", "--bind-to", "none", "-np", "2"],
             *[rank, TRAIN, *flags, "--threads=1", "--out=out"],
             OMPI_MCA_btl="self,tcp",
-            **env,
         )
 
     def bytes_sent(self):
@@ -85,15 +84,13 @@ class TwoHosts(Case):
             errors = (self.folder / f"errors.{rank}").read_text()
             self.assertRegex(errors, f"rank {rank} waited {TIMEOUT}s in")
 
-    def test_with_keepalives_a_cut_link_also_ends_mpirun_and_its_daemon(self):
-        keepalives = {"time": "1", "intvl": "1", "probes": "2"}
-        job = self.launch(
-            *ENDLESS,
-            "--timeout=10s",
-            **{f"PRTE_MCA_oob_tcp_keepalive_{name}": value for name, value in keepalives.items()},
-        )
+    # mpirun waits for its daemon until TCP gives up, which by default takes a quarter of an hour.
+    def test_a_cut_link_leaves_no_process_once_tcp_gives_up(self):
+        for host in self.hosts:
+            ip("netns", "exec", host, "sh", "-c", "echo 3 >/proc/sys/net/ipv4/tcp_retries2")
+        job = self.launch(*ENDLESS)
         self.cut_link(job)
-        self.assert_fails(job, seconds=10 + GRACE)
+        self.assert_fails(job)
 
 
 if __name__ == "__main__":
