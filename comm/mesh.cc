@@ -5,16 +5,38 @@
 
 namespace shard8::comm {
 
-absl::StatusOr<MeshGroups> MeshGroups::Split(Communicator& all, int replicas) {
-  if (replicas < 1 || all.size() % replicas != 0) {
+absl::StatusOr<Communicator*> MeshGroups::Add(Communicator& parent, int color,
+                                              std::string_view name) {
+  ABSL_ASSIGN_OR_RETURN(groups_.emplace_back(), parent.Split(color, 0, name));
+  return groups_.back().get();
+}
+
+absl::StatusOr<MeshGroups> MeshGroups::Split(Communicator& world, int replicas,
+                                             std::optional<int> pipeline_ranks) {
+  const int parts = pipeline_ranks.value_or(1);
+  if (replicas < 1 || parts < 1 || world.size() % parts != 0 ||
+      world.size() / parts % replicas != 0) {
     return absl::InvalidArgumentError(
-        absl::StrCat(all.size(), " ranks cannot form ", replicas, " equal replicas"));
+        absl::StrCat(world.size(), " ranks cannot form ", replicas, " equal replicas",
+                     pipeline_ranks ? absl::StrCat(" on each of ", parts, " pipeline ranks") : ""));
   }
-  MeshGroups groups(all);
+  MeshGroups groups;
+  Mesh& mesh = groups.mesh_;
+  Communicator* all = &world;
+  if (pipeline_ranks.has_value()) {
+    const int width = world.size() / parts;
+    mesh.world = &world;
+    ABSL_ASSIGN_OR_RETURN(all, groups.Add(world, world.rank().value() / width, "stage"));
+    ABSL_ASSIGN_OR_RETURN(mesh.pipeline,
+                          groups.Add(world, world.rank().value() % width, "pipeline"));
+  }
+  mesh.shard = all;
   if (replicas == 1) return groups;
-  const int shards = all.size() / replicas;
-  ABSL_ASSIGN_OR_RETURN(groups.shard_, all.Split(all.rank().value() / shards, 0, "shard"));
-  ABSL_ASSIGN_OR_RETURN(groups.replicate_, all.Split(all.rank().value() % shards, 0, "replicate"));
+  const int shards = all->size() / replicas;
+  mesh.all = all;
+  ABSL_ASSIGN_OR_RETURN(mesh.shard, groups.Add(*all, all->rank().value() / shards, "shard"));
+  ABSL_ASSIGN_OR_RETURN(mesh.replicate,
+                        groups.Add(*all, all->rank().value() % shards, "replicate"));
   return groups;
 }
 

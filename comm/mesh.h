@@ -2,6 +2,9 @@
 #define SHARD8_COMM_MESH_H_
 
 #include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "comm/communicator.h"
@@ -16,6 +19,10 @@ struct Mesh {
   // ranks of all replicas together.
   Communicator* replicate = nullptr;
   Communicator* all = nullptr;
+  // For a pipeline, set both of these: the ranks that hold the other stages for this one's data,
+  // and every rank of every stage. The groups above then span one pipeline rank's stages.
+  Communicator* pipeline = nullptr;
+  Communicator* world = nullptr;
 
   // Where this rank stands among all that train on different data.
   int data_rank() const {
@@ -25,22 +32,23 @@ struct Mesh {
   int data_size() const { return (replicate == nullptr ? 1 : replicate->size()) * shard->size(); }
 };
 
-// The groups of a replicas x shards mesh, in which neighbouring ranks share a replica.
+// The groups of a pipeline x replicas x shards mesh, in which neighbouring ranks share a replica.
 class MeshGroups {
  public:
-  // Collective. `replicas` must divide the number of ranks, and `all` must outlive the result.
-  static absl::StatusOr<MeshGroups> Split(Communicator& all, int replicas);
+  // Collective. `replicas` times `pipeline_ranks` must divide the number of ranks, and `world` must
+  // outlive the result. With `pipeline_ranks`, even 1, the mesh is a pipeline's.
+  static absl::StatusOr<MeshGroups> Split(Communicator& world, int replicas,
+                                          std::optional<int> pipeline_ranks = {});
 
-  Mesh mesh() const {
-    return replicate_ == nullptr ? Mesh{all_} : Mesh{shard_.get(), replicate_.get(), all_};
-  }
+  const Mesh& mesh() const { return mesh_; }
 
  private:
-  explicit MeshGroups(Communicator& all) : all_(&all) {}
+  MeshGroups() = default;
 
-  Communicator* all_;
-  std::unique_ptr<Communicator> shard_;
-  std::unique_ptr<Communicator> replicate_;
+  absl::StatusOr<Communicator*> Add(Communicator& parent, int color, std::string_view name);
+
+  Mesh mesh_;
+  std::vector<std::unique_ptr<Communicator>> groups_;
 };
 
 }  // namespace shard8::comm

@@ -89,7 +89,7 @@ Trace::SpanId Trace::Begin(Stream& stream, Note note) {
 }
 
 void Trace::End(Stream& stream, SpanId span) {
-  if (const auto entry = entries_.find(span); entry != entries_.end()) {
+  if (const auto entry = entries_.find(span); entry != entries_.end() && !entry->second.end) {
     entry->second.end = Now(stream);
   }
 }

@@ -34,8 +34,8 @@ class Trace {
   // Names the stream's track, which is otherwise "compute".
   void NameTrack(const Stream& stream, std::string_view name);
 
-  // A span is on the track of the stream that begins it; any stream can end it. One that begins
-  // within another and outlasts it is shown from that one's end.
+  // A span is on the track of the stream that begins it; any stream can end it, once. One that
+  // begins within another and outlasts it is shown from that one's end.
   SpanId Begin(Stream& stream, Note note);
   void End(Stream& stream, SpanId span);
   void Mark(Stream& stream, Note note);

@@ -15,6 +15,7 @@ std::vector<comm::Communicator*> GroupsOf(const comm::Mesh& mesh) {
   std::vector<comm::Communicator*> groups = {mesh.shard};
   if (mesh.replicate != nullptr) groups.push_back(mesh.replicate);
   if (mesh.all != mesh.shard) groups.push_back(mesh.all);
+  if (mesh.pipeline != nullptr) groups.insert(groups.end(), {mesh.pipeline, mesh.world});
   return groups;
 }
 
@@ -62,8 +63,10 @@ absl::Status CheckSameModel(const comm::Mesh& mesh, const Layout& layout, const 
   for (int i = 0; i < std::ssize(layout.units); ++i) AddFacts(layout.units[i].spec, i, facts);
   add("prefetch_depth", options.prefetch_depth);
   add("max_open_passes", options.max_open_passes);
+  add("max_held_units", options.max_held_units);
+  add("the number of shared units", options.shared_units.size());
   add("allow_unused", options.allow_unused);
-  add("reducing once per step", options.reduce == Reduce::kOncePerStep);
+  add("reduce", static_cast<int>(options.reduce));
   add("accumulate_dtype", Name(options.accumulate_dtype));
   add("reduce_dtype", Name(options.reduce_dtype));
   add("having a reduce_hook", options.reduce_hook != nullptr);
@@ -74,7 +77,7 @@ absl::Status CheckSameModel(const comm::Mesh& mesh, const Layout& layout, const 
 }
 
 // A group's rank 0 subtracts what each other rank adds. With four bits of a hash in a term, FP32
-// sums are exact for 300,000 ranks.
+// sums are exact for 200,000 ranks.
 void WriteHashTerms(const comm::Mesh& mesh, absl::Span<float> terms) {
   std::ranges::fill(terms, 0);
   for (const comm::Communicator* group : GroupsOf(mesh)) {

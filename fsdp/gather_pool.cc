@@ -72,8 +72,7 @@ absl::Status GatherPool::AwaitGathers(Slot& slot, Stream& stream) {
     ABSL_RETURN_IF_ERROR(gather.Wait(stream));
     tracer_.Follow(slot.span, gather);
   }
-  tracer_.End(slot.span);
-  return absl::OkStatus();
+  return tracer_.End(slot.span, stream);
 }
 
 absl::Status GatherPool::Gather(int unit, std::optional<int> microbatch, Slot& slot) {
@@ -108,7 +107,7 @@ absl::Status GatherPool::Require(int unit, std::optional<int> microbatch) {
   });
   return absl::ResourceExhaustedError(absl::StrCat(
       "no buffer to gather unit \"", layout_.units[unit].spec.name, "\" into: they are held by ",
-      holders, "; reshard one or raise max_open_passes"));
+      holders, "; reshard one or raise max_open_passes or max_held_units"));
 }
 
 absl::Status GatherPool::Prefetch(int unit, Direction direction, std::optional<int> microbatch) {

@@ -150,7 +150,8 @@ Pool Layout::SharedWeights(const Options& options) const {
   for (const UnitLayout& unit : units) {
     if (unit.has_own_buffer()) continue;
     pool.buffers =
-        std::min<int64_t>(pool.buffers + 1, options.max_open_passes + options.prefetch_depth);
+        std::min<int64_t>(pool.buffers + 1, options.max_open_passes + options.prefetch_depth +
+                                                options.max_held_units);
     pool.bytes = std::max(pool.bytes, unit.gathered_bytes);
   }
   return pool;

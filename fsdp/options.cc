@@ -9,11 +9,21 @@ namespace shard8::fsdp {
 
 absl::Status CheckOptions(const Options& options, int replicas) {
   constexpr int kMaxDepth = 4096;
+  constexpr int kMaxHeld = 1 << 20;
   if (options.prefetch_depth < 0 || options.prefetch_depth > kMaxDepth ||
       options.max_open_passes < 1 || options.max_open_passes > kMaxDepth) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "prefetch_depth must be from 0, and max_open_passes from 1, to %d; they are %d and %d",
         kMaxDepth, options.prefetch_depth, options.max_open_passes));
+  }
+  if (options.max_held_units < 0 || options.max_held_units > kMaxHeld) {
+    return absl::InvalidArgumentError(absl::StrFormat("max_held_units must be from 0 to %d, not %d",
+                                                      kMaxHeld, options.max_held_units));
+  }
+  if (options.shared_units.size() > kMaxSharedUnits) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a rank shares at most %d units with other stages, not %d", kMaxSharedUnits,
+                        options.shared_units.size()));
   }
   if (options.accumulate_dtype != DType::kF32 && options.accumulate_dtype != DType::kBF16) {
     return absl::InvalidArgumentError(
@@ -24,7 +34,7 @@ absl::Status CheckOptions(const Options& options, int replicas) {
   }
   for (const auto& [regroups, name] :
        {std::pair<bool, std::string_view>(replicas > 1, "replicas"),
-        {options.reduce == Reduce::kOncePerStep, "reduction once per step"},
+        {options.reduce != Reduce::kEveryMicrobatch, "reduction once per step"},
         {options.reduce_dtype != DType::kF32, "a compressed reduce_dtype"},
         {options.reduce_hook != nullptr, "a reduce_hook"}}) {
     if (!options.reproducible || !regroups) continue;

@@ -3,18 +3,33 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "device/stream.h"
 #include "device/trace.h"
 #include "fp8/scaler.h"
 #include "fsdp/reduce_hook.h"
+#include "fsdp/spec.h"
 
 namespace shard8::fsdp {
 
 enum class Reduce : uint8_t {
   kEveryMicrobatch,  // The least memory.
   kOncePerStep,      // The least traffic. Every rank keeps a whole gradient of the model.
+  // The same, but only `Step::ReduceGradients` or `Finish` reduces a unit. A pass on a unit that
+  // `Unshard` holds then issues nothing, so ranks may differ in which of those they run.
+  kOnRequest,
+};
+
+inline constexpr int kMaxSharedUnits = 15;
+
+// A unit that other pipeline ranks hold too, such as tied embeddings.
+struct SharedUnit {
+  UnitId unit;
+  // Borrowed: the ranks that hold the same shard of it. Their gradients are summed in `Finish`,
+  // count once in the norm, and always count as used.
+  comm::Communicator* holders = nullptr;
 };
 
 // For a `ShardManager`. They must be the same on all ranks, but for the pointers.
@@ -24,10 +39,12 @@ struct Options {
   // How many passes may be open at once. The shared pool holds this many gathered units, plus the
   // prefetch depth, and one more full gradient than this.
   int max_open_passes = 1;
+  // How many more units the shared pool holds, for `Unshard` and for paused passes.
+  int max_held_units = 0;
   // Whether gradients that are missing when a backward pass closes count as zeros, or are an error.
   bool allow_unused = false;
   Reduce reduce = Reduce::kEveryMicrobatch;
-  // What gradients are kept as between microbatches under `kOncePerStep`: FP32 or BF16.
+  // What gradients are kept as between microbatches where they are reduced once: FP32 or BF16.
   DType accumulate_dtype = DType::kF32;
   // What gradients travel as within a shard group: FP32, or compressed to BF16 or FP16.
   DType reduce_dtype = DType::kF32;
@@ -35,10 +52,12 @@ struct Options {
   ReduceHook reduce_hook;
   // Gives gradients and their norm the same bits at any rank count, if each microbatch's own
   // gradient has them. A unit's backward passes must close in the order of their microbatches.
-  // Replicas, `kOncePerStep`, compression and hooks regroup the sum, and are refused.
+  // Replicas, reducing once, compression and hooks regroup the sum, and are refused.
   bool reproducible = false;
   // For the parameters of type E4M3, each of which has its own recipe.
   fp8::ScalerOptions fp8;
+  // For a mesh with a pipeline. All holders list the units that they share in one order.
+  std::vector<SharedUnit> shared_units;
   // Optional borrowed streams for gathers and reductions.
   Stream* gather_stream = nullptr;
   Stream* reduce_stream = nullptr;
@@ -54,7 +73,8 @@ struct StepOptions {
   // Microbatch k goes to rank k modulo the number of ranks, which need not divide this.
   int global_microbatches = 1;
   // What the sum of the gradients is divided by. By default it is the number of microbatches that
-  // really ran a backward pass, on all ranks. Pass `global_microbatches` for the nominal number.
+  // really ran a backward pass, on all ranks. Pass `global_microbatches` for the nominal number,
+  // which is the default in a pipeline.
   std::optional<float> divisor;
 };
 
@@ -64,6 +84,9 @@ struct BackwardOptions {
   std::optional<int> inputs;
   // How often the forward pass used each of the unit's parameters, from 0.
   absl::Span<const int> uses;
+  // For input gradients now and weight gradients later. Until `Pass::Resume`, the pass holds the
+  // weights but has no gradient buffer, and does not count towards `max_open_passes`.
+  bool paused = false;
 };
 
 }  // namespace shard8::fsdp

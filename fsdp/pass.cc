@@ -39,7 +39,7 @@ Fp8Weight Pass::fp8_weight(int index) const {
 }
 
 Gradient Pass::grad(int index) const {
-  if (!CanRead(index) || !state_->trigger.has_value() ||
+  if (!CanRead(index) || state_->gradients == nullptr ||
       !state_->layout->spec.params[index].trainable) {
     return {};
   }
@@ -52,8 +52,17 @@ absl::Status Pass::CheckBackward() const {
   return state_->Locate(absl::FailedPreconditionError("a gradient arrived in a forward pass"));
 }
 
+absl::Status Pass::Resume() {
+  if (IsOpen() && state_->paused) return state_->runtime->Resume(*state_);
+  return absl::FailedPreconditionError("only a paused pass can be resumed");
+}
+
 absl::Status Pass::GradReady(int index) {
   ABSL_RETURN_IF_ERROR(CheckBackward());
+  if (state_->paused) {
+    return state_->Locate(absl::FailedPreconditionError(
+        "a parameter's gradient arrived in a paused pass; resume it first"));
+  }
   ABSL_RETURN_IF_ERROR(state_->Locate(state_->trigger->ParamArrived(index)));
   return state_->runtime->NoteArrival(*state_);
 }

@@ -51,6 +51,10 @@ class Pass {
   Fp8Weight fp8_weight(int index) const;
   Gradient grad(int index) const;
 
+  // Gives a pass that was opened paused its gradient buffer. It is then an open pass like any
+  // other.
+  absl::Status Resume();
+
   // Report that the work which produces a gradient is queued. The last one that is expected fires
   // the trigger, which drops the hold. An unknown or surplus report is an error and is not counted.
   absl::Status GradReady(int index);

@@ -42,7 +42,7 @@ absl::StatusOr<Plan> PlanShards(absl::Span<const UnitSpec> units, const PlanShap
   add_pool(Purpose::kFullGradients, layout.SharedGradients(options));
   add(Purpose::kFullGradients, layout.WireCount(options) * SizeOf(options.reduce_dtype));
 
-  const bool once = options.reduce == Reduce::kOncePerStep;
+  const bool once = options.reduce != Reduce::kEveryMicrobatch;
   const int64_t rounds = CeilDiv(shape.global_microbatches, int64_t{shape.shards} * shape.replicas);
   for (const UnitLayout& unit : layout.units) {
     for (const ParamSpec& param : unit.spec.params) {

@@ -39,7 +39,7 @@ absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(const Layout& layout, S
     }
     ABSL_ASSIGN_OR_RETURN(
         unit.accumulator,
-        allocate(options.accumulate_dtype, options.reduce == Reduce::kOncePerStep ? count : 0));
+        allocate(options.accumulate_dtype, options.reduce == Reduce::kEveryMicrobatch ? 0 : count));
   }
   ABSL_ASSIGN_OR_RETURN(reducer->wire_, allocate(options.reduce_dtype, layout.WireCount(options)));
   return reducer;
@@ -75,12 +75,15 @@ absl::StatusOr<GradientBuffer*> Reducer::Take(int unit, Stream& stream) {
 
 absl::Status Reducer::Submit(int unit, std::optional<int> microbatch, GradientBuffer& buffer) {
   Unit& state = units_[unit];
-  if (++state.passes > rounds_) {
+  if (on_request() && state.reduced) {
+    return absl::FailedPreconditionError("its gradients have already been reduced in this step");
+  }
+  if (!on_request() && ++state.passes > rounds_) {
     return absl::FailedPreconditionError(
         "it has had more backward passes than the step has rounds");
   }
   // First, so that the last reduction's end does not wait for this pass's compute.
-  ABSL_RETURN_IF_ERROR(Complete());
+  ABSL_RETURN_IF_ERROR(on_request() ? absl::OkStatus() : Complete());
   ABSL_RETURN_IF_ERROR(buffer.users.Guard(stream_));
   const View kept = state.accumulator.view();
   const View gradients = buffer.memory.view().First(kept.count);
@@ -97,14 +100,21 @@ absl::Status Reducer::Submit(int unit, std::optional<int> microbatch, GradientBu
 }
 
 absl::Status Reducer::Flush(int unit) {
-  if (!units_[unit].accumulated) return absl::OkStatus();
+  Unit& state = units_[unit];
+  const View kept = state.accumulator.view();
+  // On request, what this rank has run must not decide.
+  if (on_request() ? state.reduced || kept.empty() : !state.accumulated) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(Complete());
   // Open passes can hold all of a tied unit's buffers, on every rank alike. It is then reduced
   // later.
-  if (FreeBuffer(unit) == nullptr) return absl::OkStatus();
-  units_[unit].accumulated = false;
+  if (FreeBuffer(unit) == nullptr) {
+    return on_request() ? absl::FailedPreconditionError(
+                              "close a tied unit's backward passes before reducing it")
+                        : absl::OkStatus();
+  }
+  ABSL_RETURN_IF_ERROR(std::exchange(state.accumulated, false) ? absl::OkStatus()
+                                                               : stream_.Zero(kept));
   ABSL_ASSIGN_OR_RETURN(GradientBuffer * buffer, Take(unit, stream_));
-  const View kept = units_[unit].accumulator.view();
   ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(stream_, kept, /*add=*/false,
                                                    buffer->memory.view().First(kept.count)));
   return Start(unit, std::nullopt, *buffer);
@@ -139,7 +149,7 @@ absl::StatusOr<comm::Future> Reducer::Issue(const FlatLayout& flat, comm::Label 
 absl::Status Reducer::Start(int unit, std::optional<int> microbatch, GradientBuffer& buffer) {
   ABSL_RETURN_IF_ERROR(store_.Guard(stream_));
   in_flight_ = {unit, &buffer, std::exchange(units_[unit].reduced, true),
-                units_[unit].passes == rounds_};
+                on_request() || units_[unit].passes == rounds_};
   in_flight_.span = tracer_.Begin("reduce", layout_.units[unit].spec.name, microbatch);
   const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
   for (int i = 0; i < std::ssize(flats); ++i) {
@@ -166,7 +176,7 @@ absl::Status Reducer::Complete() {
             ? kernels.AddInOrder(stream_, future.result(), divisor_, done.add, shard)
             : kernels.Accumulate(stream_, future.result(), done.add, shard));
   }
-  tracer_.End(done.span);
+  ABSL_RETURN_IF_ERROR(tracer_.End(done.span, stream_));
   done.buffer->taken = false;
   ABSL_RETURN_IF_ERROR(done.buffer->users.Mark(stream_));
   return done.last ? SumReplicas(done.unit) : absl::OkStatus();
@@ -176,19 +186,33 @@ absl::Status Reducer::SumReplicas(int unit) {
   if (mesh_.replicate == nullptr || std::exchange(units_[unit].replicated, true)) {
     return absl::OkStatus();
   }
+  return SumShards(unit, *mesh_.replicate, "sum replicas");
+}
+
+absl::Status Reducer::SumShards(int unit, comm::Communicator& group, std::string_view category) {
   const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
   for (int i = 0; i < std::ssize(flats); ++i) {
     if (!flats[i].trainable) continue;
-    auto& [sum, span] = replica_sums_.emplace_back();
-    span = tracer_.Begin("sum replicas", flats[i].label, std::nullopt);
-    ABSL_ASSIGN_OR_RETURN(sum,
-                          mesh_.replicate->AllReduceInPlace(stream_, store_.flat(unit, i).gradients,
-                                                            comm::ReduceOp::kSum, flats[i].label));
+    auto& [sum, span] = sums_.emplace_back();
+    span = tracer_.Begin(category, flats[i].label, std::nullopt);
+    ABSL_ASSIGN_OR_RETURN(sum, group.AllReduceInPlace(stream_, store_.flat(unit, i).gradients,
+                                                      comm::ReduceOp::kSum, flats[i].label));
   }
   return absl::OkStatus();
 }
 
+absl::Status Reducer::AwaitSums() {
+  for (auto& [sum, span] : sums_) {
+    ABSL_RETURN_IF_ERROR(sum.Wait(stream_));
+    tracer_.Follow(span, sum);
+    ABSL_RETURN_IF_ERROR(tracer_.End(span, stream_));
+  }
+  sums_.clear();
+  return absl::OkStatus();
+}
+
 absl::Status Reducer::Finish(Stream& stream) {
+  ABSL_RETURN_IF_ERROR(store_.Guard(stream_));
   const auto units = static_cast<int>(units_.size());
   for (int unit = units - 1; unit >= 0; --unit) ABSL_RETURN_IF_ERROR(Flush(unit));
   ABSL_RETURN_IF_ERROR(Complete());
@@ -196,17 +220,16 @@ absl::Status Reducer::Finish(Stream& stream) {
     Unit& state = units_[unit];
     ABSL_RETURN_IF_ERROR(state.reduced ? SumReplicas(unit) : absl::OkStatus());
     for (int flat = 0; !state.reduced && flat < std::ssize(layout_.units[unit].flats); ++flat) {
-      ABSL_RETURN_IF_ERROR(stream.Zero(store_.flat(unit, flat).gradients));
+      ABSL_RETURN_IF_ERROR(stream_.Zero(store_.flat(unit, flat).gradients));
     }
     state.passes = 0;
     state.reduced = state.replicated = false;
   }
-  for (auto& [sum, span] : replica_sums_) {
-    ABSL_RETURN_IF_ERROR(sum.Wait(stream_));
-    tracer_.Follow(span, sum);
-    tracer_.End(span);
+  ABSL_RETURN_IF_ERROR(AwaitSums());
+  for (const auto& [unit, holders] : options_.shared_units) {
+    ABSL_RETURN_IF_ERROR(SumShards(unit.value(), *holders, "sum stages"));
   }
-  replica_sums_.clear();
+  ABSL_RETURN_IF_ERROR(AwaitSums());
   ABSL_RETURN_IF_ERROR(finished_.Mark(stream_));
   return finished_.Guard(stream);
 }

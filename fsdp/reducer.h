@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -52,7 +53,7 @@ class Reducer {
 
  private:
   struct Unit {
-    Buffer accumulator;                       // Under `kOncePerStep`.
+    Buffer accumulator;                       // Unless every microbatch is reduced.
     std::vector<GradientBuffer> own_buffers;  // For a tied unit.
     int passes = 0;
     bool accumulated = false;
@@ -77,6 +78,10 @@ class Reducer {
   absl::Status Start(int unit, std::optional<int> microbatch, GradientBuffer& buffer);
   absl::Status Complete();
   absl::Status SumReplicas(int unit);
+  // Adds the unit's gradient shards over `group`, by the end of the step.
+  absl::Status SumShards(int unit, comm::Communicator& group, std::string_view category);
+  absl::Status AwaitSums();
+  bool on_request() const { return options_.reduce == Reduce::kOnRequest; }
 
   const Layout& layout_;
   ShardStore& store_;
@@ -91,7 +96,7 @@ class Reducer {
   CollectiveTracer tracer_;
   Fence finished_;
   InFlight in_flight_;
-  std::vector<std::pair<comm::Future, CollectiveTracer::Span>> replica_sums_;
+  std::vector<std::pair<comm::Future, CollectiveTracer::Span>> sums_;
 };
 
 }  // namespace shard8::fsdp

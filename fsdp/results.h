@@ -21,13 +21,14 @@ struct ParamShard {
   View gradients;      // FP32, reduced, from the last finished step. Empty if frozen.
 };
 
-// What a finished step found. It is the same on all ranks.
+// What a finished step found. It is the same on all ranks. In a pipeline, `contributions`, `used`
+// and `fp8` are those of the ranks that hold the same stages.
 struct StepResult {
   int64_t number = 0;   // Counts finished steps, from 1.
   float grad_norm = 0;  // Over all ranks and parameters.
   // False if a gradient or an amax was infinite or NaN. The weights should then stay as they are.
   bool finite = true;
-  int contributions = 0;    // Microbatches that ran a backward pass.
+  int contributions = 0;    // Microbatches that ran a backward pass on these units.
   std::vector<bool> used;   // Whether any rank produced a gradient, for each `ParamShard`.
   std::vector<float> sums;  // The values given to `Finish`, added over the ranks.
   std::vector<fp8::SlotReport> fp8;

@@ -15,25 +15,48 @@ namespace {
 
 constexpr int kMaxMicrobatches = 1 << 20;
 
-absl::Status Check(const comm::Mesh& mesh, const Options& options) {
+absl::Status Check(const comm::Mesh& mesh, int64_t units, const Options& options) {
   if (mesh.shard == nullptr) return absl::InvalidArgumentError("the mesh has no shard group");
   if (mesh.all == nullptr ? mesh.replicate != nullptr : mesh.all->size() != mesh.data_size()) {
     return absl::InvalidArgumentError("the mesh's `all` must hold every shard of every replica");
   }
+  if (mesh.world == nullptr ? mesh.pipeline != nullptr
+                            : mesh.pipeline == nullptr ||
+                                  mesh.world->size() != mesh.pipeline->size() * mesh.data_size()) {
+    return absl::InvalidArgumentError(
+        "the mesh's `world` must hold every rank of its `pipeline`'s stages");
+  }
+  if (options.reproducible && mesh.pipeline != nullptr) {
+    return absl::InvalidArgumentError("reproducible mode refuses a pipeline");
+  }
   const auto elsewhere = [&](const auto* part) {
     return part != nullptr && &part->device() != &mesh.shard->device();
   };
-  if (elsewhere(mesh.replicate) || elsewhere(mesh.all) || elsewhere(options.gather_stream) ||
+  if (elsewhere(mesh.replicate) || elsewhere(mesh.all) || elsewhere(mesh.pipeline) ||
+      elsewhere(mesh.world) || elsewhere(options.gather_stream) ||
       elsewhere(options.reduce_stream)) {
     return absl::InvalidArgumentError("a group or a borrowed stream belongs to another device");
   }
+  for (const auto& [unit, holders] : options.shared_units) {
+    if (mesh.pipeline == nullptr || holders == nullptr || unit.value() < 0 ||
+        unit.value() >= units) {
+      return absl::InvalidArgumentError(
+          "a shared unit needs a pipeline, its holders, and to exist");
+    }
+  }
   return CheckOptions(options, mesh.data_size() / mesh.shard->size());
+}
+
+comm::Mesh Completed(comm::Mesh mesh) {
+  if (mesh.all == nullptr) mesh.all = mesh.shard;
+  if (mesh.world == nullptr) mesh.world = mesh.all;
+  return mesh;
 }
 
 }  // namespace
 
 Runtime::Runtime(const comm::Mesh& mesh, Layout layout, Options options)
-    : mesh_{mesh.shard, mesh.replicate, mesh.all == nullptr ? mesh.shard : mesh.all},
+    : mesh_(Completed(mesh)),
       device_(mesh.shard->device()),
       layout_(std::move(layout)),
       options_(std::move(options)) {}
@@ -45,7 +68,7 @@ Runtime::~Runtime() {
 absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(const comm::Mesh& mesh,
                                                          absl::Span<const UnitSpec> units,
                                                          const Options& options) {
-  ABSL_RETURN_IF_ERROR(Check(mesh, options));
+  ABSL_RETURN_IF_ERROR(Check(mesh, std::ssize(units), options));
   ABSL_ASSIGN_OR_RETURN(Layout layout, Layout::Create(units, mesh.shard->size()));
   std::unique_ptr<Runtime> runtime(new Runtime(mesh, std::move(layout), options));
   ABSL_RETURN_IF_ERROR(runtime->AbortIfError(runtime->Allocate()));
@@ -65,13 +88,13 @@ absl::Status Runtime::Allocate() {
   ABSL_ASSIGN_OR_RETURN(
       pool_, GatherPool::Create(gather_stream, layout_, *store_, *mesh_.shard, options_));
   ABSL_ASSIGN_OR_RETURN(reducer_, Reducer::Create(layout_, *store_, mesh_, options_));
-  ABSL_ASSIGN_OR_RETURN(summary_,
-                        StepSummary::Create(device_, layout_.param_count, options_.reproducible));
+  ABSL_ASSIGN_OR_RETURN(summary_, StepSummary::Create(mesh_, layout_, *store_, options_));
   return absl::OkStatus();
 }
 
 absl::Status Runtime::AbortIfError(absl::Status status) {
-  for (comm::Communicator* group : {mesh_.all, mesh_.shard, mesh_.replicate}) {
+  for (comm::Communicator* group :
+       {mesh_.world, mesh_.all, mesh_.shard, mesh_.replicate, mesh_.pipeline}) {
     if (!status.ok() && group != nullptr) group->Abort(status);
   }
   return status;
@@ -136,6 +159,13 @@ absl::Status Runtime::BeginStep(const StepOptions& options) {
                     .rounds = std::vector<Round>(rounds, {no_unit, no_unit}),
                     .last_closed = std::vector<MicrobatchId>(layout_.units.size()),
                     .findings = {.used = std::vector<bool>(layout_.param_count)}};
+  if (mesh_.pipeline != nullptr) step_->options.divisor = step_->divisor();
+  for (const SharedUnit& shared : options_.shared_units) {
+    const UnitLayout& unit = layout_.units[shared.unit.value()];
+    for (int i = 0; i < std::ssize(unit.params); ++i) {
+      step_->findings.used[unit.first_param + i] = unit.spec.params[i].trainable;
+    }
+  }
   reducer_->Begin(static_cast<int>(rounds), step_->divisor());
   return absl::OkStatus();
 }

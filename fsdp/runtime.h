@@ -37,6 +37,7 @@ struct PassState {
   Stream* stream = nullptr;
   std::optional<ReshardTrigger> trigger;  // For a backward pass.
   GradientBuffer* gradients = nullptr;
+  bool paused = false;
   bool released = false;
   uint64_t profiler_range = 0;
   Trace::SpanId span = 0;
@@ -73,6 +74,7 @@ class Runtime {
   OpenPass OpenForward(UnitId unit, std::optional<MicrobatchId> microbatch, Stream& stream);
   OpenPass OpenBackward(UnitId unit, MicrobatchId microbatch, Stream& stream,
                         const BackwardOptions& options);
+  absl::Status Resume(PassState& pass);
   absl::Status NoteArrival(PassState& pass);
   absl::Status Close(PassState& pass);
 
@@ -103,9 +105,15 @@ class Runtime {
   absl::Status CheckOpening(UnitId unit, std::optional<MicrobatchId> microbatch,
                             const Stream& stream) const;
   OpenPass Open(UnitId unit, std::optional<MicrobatchId> microbatch, Stream& stream,
-                std::optional<ReshardTrigger> trigger);
+                std::optional<ReshardTrigger> trigger, bool paused = false);
+  absl::Status CheckRoom(int unit) const;
+  absl::Status TakeGradients(PassState& pass);
+  void BeginSpan(PassState& pass, std::string_view category) const;
+  void EndSpan(const PassState& pass) const;
   absl::Status Replay(Direction direction, Stream& stream);
   absl::Status Release(PassState& pass);
+  // Zeroes the gradients that did not arrive, and marks the buffer as ready to reduce.
+  absl::Status SettleGradients(PassState& pass);
   absl::Status CompleteBackward(PassState& pass);
   void TraceGatheredBytes(Stream& stream) const;
   Round& RoundOf(MicrobatchId microbatch);
@@ -114,7 +122,7 @@ class Runtime {
   // For an error after which this rank's collectives no longer match the others'.
   absl::Status AbortIfError(absl::Status status);
 
-  const comm::Mesh mesh_;  // Its `all` is set.
+  const comm::Mesh mesh_;  // Its `all` and `world` are set.
   Device& device_;
   const Layout layout_;
   Options options_;

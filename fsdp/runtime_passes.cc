@@ -39,6 +39,15 @@ Trace::Note PassState::NoteOf(std::string_view category) const {
           microbatch_number()};
 }
 
+void Runtime::BeginSpan(PassState& pass, std::string_view category) const {
+  if (options_.trace == nullptr) return;
+  pass.span = options_.trace->Begin(*pass.stream, pass.NoteOf(category));
+}
+
+void Runtime::EndSpan(const PassState& pass) const {
+  if (options_.trace != nullptr) options_.trace->End(*pass.stream, pass.span);
+}
+
 void Runtime::TraceGatheredBytes(Stream& stream) const {
   if (options_.trace == nullptr) return;
   options_.trace->Count(stream, "gathered bytes", pool_->gathered_bytes());
@@ -63,10 +72,14 @@ absl::Status Runtime::CheckOpening(UnitId unit, std::optional<MicrobatchId> micr
                                                      "'s; use Step::local_microbatches"));
     }
   }
-  // Each tied unit has room of its own, and all others share theirs.
-  const bool tied = layout_.units[unit.value()].spec.tied;
+  return absl::OkStatus();
+}
+
+// Each tied unit has room of its own, and all others share theirs.
+absl::Status Runtime::CheckRoom(int unit) const {
+  const bool tied = layout_.units[unit].spec.tied;
   const auto competes = [&](const auto& pass) {
-    return tied ? pass->unit == unit.value() : !pass->layout->spec.tied;
+    return !pass->paused && (tied ? pass->unit == unit : !pass->layout->spec.tied);
   };
   if (std::ranges::count_if(open_, competes) < options_.max_open_passes) {
     return absl::OkStatus();
@@ -74,12 +87,13 @@ absl::Status Runtime::CheckOpening(UnitId unit, std::optional<MicrobatchId> micr
   const std::string holders = absl::StrJoin(
       open_, "; ", [](std::string* out, const auto& pass) { out->append(pass->Where()); });
   return absl::ResourceExhaustedError(
-      absl::StrCat("cannot open a pass on unit \"", layout_.units[unit.value()].spec.name,
-                   "\" beside ", holders, "; close one or raise max_open_passes"));
+      absl::StrCat("cannot open a pass on unit \"", layout_.units[unit].spec.name, "\" beside ",
+                   holders, "; close one or raise max_open_passes"));
 }
 
 Runtime::OpenPass Runtime::Open(UnitId unit, std::optional<MicrobatchId> microbatch, Stream& stream,
-                                std::optional<ReshardTrigger> trigger) {
+                                std::optional<ReshardTrigger> trigger, bool paused) {
+  ABSL_RETURN_IF_ERROR(paused ? absl::OkStatus() : CheckRoom(unit.value()));
   auto pass = std::make_shared<PassState>(this, &layout_.units[unit.value()], unit.value(),
                                           microbatch, &stream, std::move(trigger));
   const bool backward = pass->trigger.has_value();
@@ -89,15 +103,26 @@ Runtime::OpenPass Runtime::Open(UnitId unit, std::optional<MicrobatchId> microba
   open_.push_back(pass);
   pass->profiler_range = device_.BeginRange(pass->layout->spec.name.c_str());
   TraceGatheredBytes(stream);
-  if (options_.trace != nullptr) {
-    pass->span = options_.trace->Begin(stream, pass->NoteOf(backward ? "backward" : "forward"));
-  }
-  if (backward) {
-    const absl::StatusOr<GradientBuffer*> gradients = reducer_->Take(pass->unit, stream);
-    ABSL_RETURN_IF_ERROR(AbortIfError(gradients.status()));
-    pass->gradients = *gradients;
-  }
+  BeginSpan(*pass, !backward ? "forward" : paused ? "input gradients" : "backward");
+  pass->paused = paused;
+  ABSL_RETURN_IF_ERROR(backward && !paused ? TakeGradients(*pass) : absl::OkStatus());
   return pass;
+}
+
+absl::Status Runtime::TakeGradients(PassState& pass) {
+  const absl::StatusOr<GradientBuffer*> gradients = reducer_->Take(pass.unit, *pass.stream);
+  pass.gradients = gradients.value_or(nullptr);
+  pass.paused = false;
+  return AbortIfError(gradients.status());
+}
+
+absl::Status Runtime::Resume(PassState& pass) {
+  ABSL_RETURN_IF_ERROR(CheckRoom(pass.unit));
+  EndSpan(pass);
+  BeginSpan(pass, "weight gradients");
+  ABSL_RETURN_IF_ERROR(TakeGradients(pass));
+  // If its input gradients were all that it expected, the trigger has fired.
+  return pass.released ? SettleGradients(pass) : absl::OkStatus();
 }
 
 Runtime::OpenPass Runtime::OpenForward(UnitId unit, std::optional<MicrobatchId> microbatch,
@@ -124,12 +149,15 @@ Runtime::OpenPass Runtime::OpenBackward(UnitId unit, MicrobatchId microbatch, St
   }
   Round& round = RoundOf(microbatch);
   auto ran = round.backward_ran[unit.value()];
-  if (ran) return refuse("its backward pass has already run; declare repeated use with `uses`");
+  if (ran && !(spec.tied && options_.reduce == Reduce::kOnRequest)) {
+    return refuse("its backward pass has already run; declare repeated use with `uses`");
+  }
 
   const bool idle = microbatch.value() >= step_->options.global_microbatches;
   ABSL_ASSIGN_OR_RETURN(
       auto pass, Open(unit, microbatch, stream,
-                      idle ? ExpectingNothing(spec) : ReshardTrigger(spec, options.uses, inputs)));
+                      idle ? ExpectingNothing(spec) : ReshardTrigger(spec, options.uses, inputs),
+                      options.paused));
   ran = true;
   if (!idle && !std::exchange(round.contributed, true)) ++step_->findings.contributions;
   return pass;
@@ -164,6 +192,10 @@ absl::Status Runtime::Idle(Stream& stream) {
 absl::Status Runtime::Release(PassState& pass) {
   if (std::exchange(pass.released, true)) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(pool_->Release(pass.unit, *pass.stream));
+  return SettleGradients(pass);
+}
+
+absl::Status Runtime::SettleGradients(PassState& pass) {
   if (pass.gradients == nullptr) return absl::OkStatus();
   for (int param = 0; param < std::ssize(pass.layout->params); ++param) {
     if (pass.trigger->arrivals(param) > 0) {
@@ -177,6 +209,7 @@ absl::Status Runtime::Release(PassState& pass) {
 
 absl::Status Runtime::NoteArrival(PassState& pass) {
   RoundOf(*pass.microbatch).has_gradients = true;
+  if (pass.paused) EndSpan(pass);
   if (!pass.trigger->fired()) return absl::OkStatus();
   if (options_.trace != nullptr) options_.trace->Mark(*pass.stream, pass.NoteOf("trigger"));
   return Release(pass);
@@ -228,14 +261,16 @@ absl::Status Runtime::CheckBackwardsComplete() const {
 }
 
 absl::Status Runtime::Close(PassState& pass) {
+  // The other ranks may have resumed theirs, and will reduce it.
+  absl::Status status = AbortIfError(pass.paused ? Resume(pass) : absl::OkStatus());
   const auto entry = std::ranges::find(open_, &pass, &std::shared_ptr<PassState>::get);
   const std::shared_ptr<PassState> keep_alive = std::move(*entry);
   open_.erase(entry);
   pass.runtime = nullptr;
   device_.EndRange(pass.profiler_range);
-  if (options_.trace != nullptr) options_.trace->End(*pass.stream, pass.span);
+  EndSpan(pass);
 
-  absl::Status status = AbortIfError(Release(pass));
+  status.Update(AbortIfError(Release(pass)));
   pool_->Close(pass.unit);
   TraceGatheredBytes(*pass.stream);
   status.Update(AbortIfError(closed_passes_.Mark(*pass.stream)));

@@ -43,8 +43,9 @@ class Step {
   // ran.
   absl::StatusOr<Pass> Forward(UnitId unit, MicrobatchId microbatch, Stream& stream);
 
-  // The same in reverse, with a gradient buffer and a trigger. Once for each unit and microbatch.
-  // Keep the pass open to compute weight gradients later than input gradients.
+  // The same in reverse, with a gradient buffer and a trigger. Once for each unit and microbatch,
+  // except that under `Reduce::kOnRequest` each user of a tied unit may have a pass of its own. To
+  // compute weight gradients later than input gradients, open it paused and keep it.
   absl::StatusOr<Pass> Backward(UnitId unit, MicrobatchId microbatch, Stream& stream,
                                 const BackwardOptions& options = {});
 
@@ -52,7 +53,8 @@ class Step {
   absl::Status Idle(Stream& stream);
 
   // Under `Reduce::kOncePerStep`, starts reducing what the unit's closed passes have added up. That
-  // otherwise happens when its last round closes, or in `Finish`.
+  // otherwise happens when its last round closes, or in `Finish`. Under `kOnRequest` it is the
+  // unit's one reduction, so none of its backward passes may follow.
   absl::Status ReduceGradients(UnitId unit);
 
   // Closes open passes, completes the reductions, updates the FP8 scales and waits for the device.

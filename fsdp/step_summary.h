@@ -22,21 +22,24 @@ struct GlobalFindings {
   StepResult result;
 };
 
-// The end of a step: the amax update, one all-reduce of everything that all ranks must agree on,
-// and the step's one host synchronisation.
+// The end of a step: the amax update, one all-reduce of everything that all ranks must agree on
+// (and in a pipeline one more, within the stage), and the step's one host synchronisation.
 class StepSummary {
  public:
   static constexpr int kMaxSums = 256;
 
-  static absl::StatusOr<StepSummary> Create(Device& device, int params, bool exact_norm);
+  static absl::StatusOr<StepSummary> Create(const comm::Mesh& mesh, const Layout& layout,
+                                            const ShardStore& store, const Options& options);
 
   absl::StatusOr<GlobalFindings> Share(Stream& stream, const comm::Mesh& mesh, ShardStore& store,
                                        const LocalFindings& local, View sums);
 
  private:
   absl::Status SumSquares(Stream& stream, const comm::Mesh& mesh, const ShardStore& store,
-                          float* sum);
+                          float* sums);
 
+  // The gradients that count in the norm here. Each has a sum of its own.
+  std::vector<View> counted_;
   Buffer bins_, host_bins_;  // For an exact norm.
   Buffer on_device_;
   Buffer on_host_;

@@ -29,8 +29,11 @@ void CollectiveTracer::Follow(const Span& span, comm::Future& future) {
   if (span.has_value()) future.Wait(*witness_).IgnoreError();
 }
 
-void CollectiveTracer::End(Span& span) {
-  if (span.has_value()) trace_->End(*witness_, *std::exchange(span, std::nullopt));
+absl::Status CollectiveTracer::End(Span& span, Stream& waiter) {
+  if (!span.has_value()) return absl::OkStatus();
+  trace_->End(*witness_, *std::exchange(span, std::nullopt));
+  ABSL_RETURN_IF_ERROR(witnessed_.Mark(*witness_));
+  return witnessed_.Guard(waiter);
 }
 
 }  // namespace shard8::fsdp

@@ -8,6 +8,7 @@
 #include "absl/status/status.h"
 #include "comm/future.h"
 #include "device/trace.h"
+#include "fsdp/fence.h"
 
 namespace shard8::fsdp {
 
@@ -24,12 +25,15 @@ class CollectiveTracer {
   Span Begin(std::string_view category, std::string_view unit, std::optional<int> microbatch);
   // Call this for each of a span's futures, where the runtime waits for it anyway, and then `End`.
   void Follow(const Span& span, comm::Future& future);
-  void End(Span& span);
+  // `waiter` is the stream that needs the result. It then also waits for the witness, so that the
+  // trace never shows it going on too early.
+  absl::Status End(Span& span, Stream& waiter);
 
  private:
   Trace* trace_ = nullptr;
   Stream* stream_ = nullptr;
   std::unique_ptr<Stream> witness_;
+  Fence witnessed_;
 };
 
 }  // namespace shard8::fsdp

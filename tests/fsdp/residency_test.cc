@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <latch>
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
@@ -180,9 +181,11 @@ TEST_CASE("A bad model is refused by name") {
 }
 
 TEST_CASE("A rank that drops its step does not leave the others waiting") {
-  OnRanks(2, [](Rank& rank) {
+  std::latch begun(2);
+  OnRanks(2, [&](Rank& rank) {
     const Toy toy(rank, Stack(1));
     fsdp::Step step = toy.Begin();
+    begun.arrive_and_wait();
     if (rank.index() == 0) return;
     ExpectError(step.Finish(rank.stream()).status(), {"rank 0 failed", "before Finish"});
   });

@@ -56,7 +56,7 @@ TEST_CASE("An error in one rank ends all of them, and each writes its ring") {
       CHECK(entry["bytes"] == 4 * entry["count"].get<int>());
       ++reductions;
     }
-    CHECK(reductions == 2);
+    CHECK(reductions == 4);  // Its BF16 and its FP8 parameters, in two steps.
   }
 }
 

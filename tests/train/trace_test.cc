@@ -72,7 +72,7 @@ TEST_CASE("A trace shows each rank's streams, in the order of cause and effect")
       CHECK(forward["tid"] == tracks.at("compute"));
       CHECK(reduce["tid"] == tracks.at("reductions"));
       CHECK(backward["args"]["microbatch"] == rank);
-      CHECK(gathers[2 * step]["ts"] <= forward["ts"].get<double>() + kSlack);
+      CHECK(EndOf(gathers[2 * step]) <= forward["ts"].get<double>() + kSlack);
       CHECK(EndOf(forward) <= backward["ts"].get<double>() + kSlack);
       CHECK(backward["ts"] < trigger["ts"]);
       CHECK(trigger["ts"] <= EndOf(backward) + kSlack);
