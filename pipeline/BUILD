@@ -1,0 +1,34 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+cc_library(
+    name = "schedule",
+    srcs = [
+        "csv.cc",
+        "generators.cc",
+        "lower.cc",
+        "validate.cc",
+    ],
+    hdrs = [
+        "csv.h",
+        "generators.h",
+        "schedule.h",
+    ],
+    implementation_deps = [":timeline"],
+    visibility = ["//visibility:public"],
+    deps = ["//third_party:absl"],
+)
+
+cc_library(
+    name = "timeline",
+    srcs = [
+        "notation.cc",
+        "timeline.cc",
+    ],
+    hdrs = [
+        "notation.h",
+        "schedule.h",
+        "timeline.h",
+    ],
+    visibility = ["//tools/schedule:__pkg__"],
+    deps = ["//third_party:absl"],
+)
