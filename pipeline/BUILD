@@ -32,3 +32,24 @@ cc_library(
     visibility = ["//tools/schedule:__pkg__"],
     deps = ["//third_party:absl"],
 )
+
+cc_library(
+    name = "pipeline",
+    srcs = [
+        "placement.cc",
+        "runner.cc",
+    ],
+    hdrs = [
+        "placement.h",
+        "runner.h",
+        "stage.h",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":schedule",
+        "//comm",
+        "//device",
+        "//fsdp",
+        "//third_party:absl",
+    ],
+)

@@ -26,7 +26,8 @@ def suite(name, srcs, deps, hdrs = [], data = [], back_ends = ["cpu", "sim"], ta
 
     Args:
       name: The stem of the targets' names.
-      srcs: Catch2 tests that reach a device only through //tests/support.
+      srcs: Catch2 tests that reach a device only through //tests/support. Only the CPU runs those
+        tagged [cpu], which need more ranks or time than GPUs have.
       deps: What they test.
       hdrs: Headers that they share.
       data: Files that they read.
@@ -70,6 +71,7 @@ def suite(name, srcs, deps, hdrs = [], data = [], back_ends = ["cpu", "sim"], ta
         cc_test(
             name = name + suffix,
             size = "small",
+            args = [] if back_end == "cpu" else ["~[cpu]"],
             env = env,
             tags = tags if back_end == "cpu" else sim_tags,
             deps = [name + "_suite", library],

@@ -1,5 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tests:suite.bzl", "TEST_COPTS")
+load("//tests:suite.bzl", "TEST_COPTS", "suite")
 
 cc_library(
     name = "random_schedule",
@@ -14,5 +14,25 @@ cc_library(
 filegroup(
     name = "deferred_receives",
     srcs = ["deferred_receives.csv"],
-    visibility = ["//tests:__subpackages__"],
+    visibility = [
+        "//tests:__subpackages__",
+        "//tools/gpu_check:__pkg__",
+    ],
+)
+
+suite(
+    name = "runner",
+    srcs = ["runner_test.cc"],
+    back_ends = [
+        "cpu",
+        "mpi",
+        "sim",
+        "shared_sim",
+    ],
+    data = [":deferred_receives"],
+    tags = ["concurrency"],
+    deps = [
+        ":random_schedule",
+        "//pipeline",
+    ],
 )

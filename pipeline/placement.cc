@@ -1,0 +1,233 @@
+#include "pipeline/placement.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <set>
+#include <string_view>
+#include <tuple>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace shard8::pipeline {
+namespace {
+
+using Kind = Action::Kind;
+
+bool CanBeOne(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
+  return a.tied && b.tied &&
+         std::ranges::equal(a.params, b.params, [](const auto& p, const auto& q) {
+           return !IsFp8(p.dtype) && std::tie(p.name, p.shape, p.dtype, p.trainable, p.group) ==
+                                         std::tie(q.name, q.shape, q.dtype, q.trainable, q.group);
+         });
+}
+
+absl::Status Check(absl::Span<const StageSpec> stages, const Shape& shape) {
+  if (stages.size() != shape.rank_of_stage.size()) {
+    return absl::InvalidArgumentError(absl::StrCat("the schedule has ", shape.rank_of_stage.size(),
+                                                   " stages, but the model has ", stages.size()));
+  }
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    const bool is_last = stage + 1 == stages.size();
+    if (!stages[stage].units.empty() && (is_last || stages[stage].output_count > 0)) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("stage ", stage, " needs a unit, and an output unless it is the last"));
+  }
+  return absl::OkStatus();
+}
+
+int FirstTrained(absl::Span<const StageSpec> stages) {
+  const auto trains = [](const StageSpec& stage) {
+    return std::ranges::any_of(stage.units, &fsdp::UnitSpec::needs_backward);
+  };
+  return static_cast<int>(std::ranges::find_if(stages, trains) - stages.begin());
+}
+
+bool IsNeeded(const Action& action, int first_trained) {
+  switch (action.kind) {
+    case Kind::kSendBackward:
+      return action.stage > first_trained;
+    case Kind::kBackward:
+    case Kind::kInputGradients:
+    case Kind::kWeightGradients:
+    case Kind::kReceiveBackward:
+      return action.stage >= first_trained;
+    default:
+      return true;
+  }
+}
+
+// What a microbatch occupies for a while. Outputs and their gradients go by the producing stage.
+enum class Room : uint8_t { kActivations, kOutput, kOutputGradient };
+
+struct Use {
+  Room room = Room::kActivations;
+  int stage = 0;
+  int* index = nullptr;
+};
+
+}  // namespace
+
+absl::Status Placement::CollectUnits(absl::Span<const StageSpec> stages, int rank) {
+  struct Known {
+    const fsdp::UnitSpec* spec = nullptr;
+    std::set<int> ranks;
+    std::optional<fsdp::UnitId> id;
+  };
+  std::map<std::string_view, Known> by_name;
+  for (int stage = 0; stage < std::ssize(stages); ++stage) {
+    const bool is_local = shape_.rank_of_stage[stage] == rank;
+    if (is_local) stages_.push_back({.stage = stage});
+    for (const fsdp::UnitSpec& unit : stages[stage].units) {
+      const auto [entry, is_new] = by_name.try_emplace(unit.name, &unit);
+      Known& known = entry->second;
+      if (!is_new && !CanBeOne(*known.spec, unit)) {
+        return absl::InvalidArgumentError(absl::StrCat(
+            "stage ", stage, " has unit \"", unit.name,
+            "\" again, so both need `tied` and the same parameters, none of them in FP8"));
+      }
+      known.ranks.insert(shape_.rank_of_stage[stage]);
+      if (!is_local) continue;
+      if (!known.id.has_value()) {
+        known.id = fsdp::UnitId(static_cast<int>(units_.size()));
+        units_.push_back(unit);
+      }
+      stages_.back().units.push_back(*known.id);
+    }
+  }
+  for (const auto& [name, known] : by_name) {
+    if (known.ranks.size() > 1) shared_.push_back(known.id);
+  }
+  return absl::OkStatus();
+}
+
+// Units that are all gathered at once get buffers of their own sizes. Otherwise they share a pool.
+void Placement::ChooseResidency() {
+  const auto untied = [&](fsdp::UnitId unit) { return !units_[unit.value()].tied; };
+  std::vector<bool> gathered(stages_.size());
+  int64_t held = 0;
+  int64_t peak = 0;
+  for (const Task& task : tasks_) {
+    const bool gathers = task.action.kind == Kind::kUnshard;
+    if ((!gathers && task.action.kind != Kind::kReshard) || gathered[task.local_stage] == gathers) {
+      continue;
+    }
+    gathered[task.local_stage] = gathers;
+    held += (gathers ? 1 : -1) * std::ranges::count_if(stages_[task.local_stage].units, untied);
+    peak = std::max(peak, held);
+  }
+  const bool pooled = peak < std::ranges::count(units_, false, &fsdp::UnitSpec::tied);
+  for (fsdp::UnitSpec& unit : units_) {
+    unit.reshard_after_forward = unit.reshard_after_backward = pooled;
+  }
+  options_.reduce = fsdp::Reduce::kOnRequest;
+  options_.prefetch_depth = 0;
+  options_.max_held_units = static_cast<int>(std::max<int64_t>(peak - options_.max_open_passes, 0));
+}
+
+void Placement::AssignRooms(absl::Span<const StageSpec> stages, int first_trained) {
+  const auto uses_of = [&](Task& task) {
+    const auto [kind, stage, microbatch] = task.action;
+    const bool forward = kind == Kind::kForward;
+    const bool to_input = kind == Kind::kBackward || kind == Kind::kInputGradients;
+    const bool backward = to_input || kind == Kind::kWeightGradients;
+    const bool has_output = stage + 1 < std::ssize(stages);
+    std::vector<Use> uses;
+    if (forward || backward) uses.push_back({Room::kActivations, stage, &task.slot});
+    if (stage > 0 && (forward || backward || kind == Kind::kReceiveForward)) {
+      uses.push_back({Room::kOutput, stage - 1, &task.input});
+    }
+    if (has_output && (forward || kind == Kind::kSendForward)) {
+      uses.push_back({Room::kOutput, stage, &task.output});
+    }
+    if (has_output && (backward || kind == Kind::kReceiveBackward)) {
+      uses.push_back({Room::kOutputGradient, stage, &task.output_gradient});
+    }
+    if (stage > first_trained && (to_input || kind == Kind::kSendBackward)) {
+      uses.push_back({Room::kOutputGradient, stage - 1, &task.input_gradient});
+    }
+    return uses;
+  };
+  using Key = std::tuple<Room, int, int>;
+  std::map<Key, const Task*> last_use;
+  for (Task& task : tasks_) {
+    for (const Use& use : uses_of(task)) {
+      last_use[{use.room, use.stage, task.action.microbatch}] = &task;
+    }
+  }
+  std::map<Key, int> taken;
+  std::map<std::pair<Room, int>, std::deque<int>> free;
+  std::set<std::pair<Room, int>> sent;
+  for (Task& task : tasks_) {
+    for (const auto& [room, stage, index] : uses_of(task)) {
+      const Key key = {room, stage, task.action.microbatch};
+      std::deque<int>& unused = free[{room, stage}];
+      // The latest buffer to be sent rests, so that its transfer overlaps the next computation.
+      if (!taken.contains(key) && unused.size() > sent.count({room, stage})) {
+        taken[key] = unused.front();
+        unused.pop_front();
+      } else if (!taken.contains(key) && room == Room::kActivations) {
+        taken[key] = stages_[task.local_stage].slots++;
+      } else if (!taken.contains(key)) {
+        taken[key] = static_cast<int>(buffers_.size());
+        buffers_.push_back({stages[stage].output_dtype, stages[stage].output_count,
+                            absl::StrCat(room == Room::kOutput ? "" : "the gradient of ", "stage ",
+                                         stage, "'s output")});
+      }
+      *index = taken[key];
+      if (last_use[key] != &task) continue;
+      unused.push_back(*index);
+      const Kind kind = task.action.kind;
+      if (kind == Kind::kSendForward || kind == Kind::kSendBackward) sent.emplace(room, stage);
+    }
+  }
+}
+
+absl::StatusOr<Placement> Placement::Create(const Schedule& schedule,
+                                            absl::Span<const StageSpec> stages, int rank,
+                                            fsdp::Options options) {
+  Placement placement;
+  placement.options_ = std::move(options);
+  ABSL_ASSIGN_OR_RETURN(placement.shape_, Validate(schedule));
+  ABSL_RETURN_IF_ERROR(Check(stages, placement.shape_));
+  if (rank < 0 || rank >= std::ssize(schedule.ranks)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the schedule has ", schedule.ranks.size(), " ranks, and no rank ", rank));
+  }
+  ABSL_RETURN_IF_ERROR(placement.CollectUnits(stages, rank));
+  ABSL_ASSIGN_OR_RETURN(const Schedule lowered, Lower(schedule));
+  const int first_trained = FirstTrained(stages);
+  std::vector<LocalStage>& local = placement.stages_;
+  for (const Action& action : lowered.ranks[rank]) {
+    if (!IsNeeded(action, first_trained)) continue;
+    const auto stage = std::ranges::lower_bound(local, action.stage, {}, &LocalStage::stage);
+    stage->splits_backward = stage->splits_backward || action.kind == Kind::kInputGradients;
+    placement.tasks_.push_back({action, static_cast<int>(stage - local.begin())});
+  }
+  placement.ChooseResidency();
+  placement.AssignRooms(stages, first_trained);
+  return placement;
+}
+
+int64_t Placement::sent_bytes() const {
+  int64_t bytes = 0;
+  for (const Task& task : tasks_) {
+    const bool forward = task.action.kind == Kind::kSendForward;
+    if (!forward && task.action.kind != Kind::kSendBackward) continue;
+    const BufferSpec& buffer = buffers_[forward ? task.output : task.input_gradient];
+    bytes += buffer.count * SizeOf(buffer.dtype);
+  }
+  return bytes;
+}
+
+int64_t Placement::buffer_bytes() const {
+  int64_t bytes = 0;
+  for (const BufferSpec& buffer : buffers_) {
+    bytes += RoundUp(buffer.count * SizeOf(buffer.dtype), kAlignment);
+  }
+  return bytes;
+}
+
+}  // namespace shard8::pipeline

@@ -1,0 +1,81 @@
+#ifndef SHARD8_PIPELINE_PLACEMENT_H_
+#define SHARD8_PIPELINE_PLACEMENT_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "fsdp/options.h"
+#include "pipeline/schedule.h"
+#include "pipeline/stage.h"
+
+namespace shard8::pipeline {
+
+struct LocalStage {
+  int stage = 0;
+  std::vector<fsdp::UnitId> units;  // In the rank's shard manager, in the order of the spec.
+  int slots = 0;                    // The most microbatches whose activations it holds at once.
+  bool splits_backward = false;     // Whether the schedule runs any of its backwards in halves.
+};
+
+// Thread-safe.
+//
+// What one pipeline rank holds and does. It needs no device, so it also serves to plan memory.
+class Placement {
+ public:
+  // `stages` is the whole model. Stages before the first that trains get no backward calls.
+  static absl::StatusOr<Placement> Create(const Schedule& schedule,
+                                          absl::Span<const StageSpec> stages, int rank,
+                                          fsdp::Options options = {});
+
+  const Shape& shape() const { return shape_; }
+  absl::Span<const LocalStage> stages() const { return stages_; }
+
+  // For the rank's shard manager. These are the given options, but that the schedule decides when
+  // to gather and reduce.
+  absl::Span<const fsdp::UnitSpec> units() const { return units_; }
+  const fsdp::Options& options() const { return options_; }
+
+  // The memory for what passes between stages, and how much of that a step sends.
+  int64_t buffer_bytes() const;
+  int64_t sent_bytes() const;
+
+ private:
+  friend class Runner;
+
+  static constexpr int kNone = -1;
+
+  // An action, with the indices of its stage, slot and buffers.
+  struct Task {
+    Action action;
+    int local_stage = 0;
+    int slot = 0;
+    int input = kNone, output = kNone, output_gradient = kNone, input_gradient = kNone;
+  };
+
+  struct BufferSpec {
+    DType dtype = DType::kF32;
+    int64_t count = 0;
+    std::string label;
+  };
+
+  absl::Status CollectUnits(absl::Span<const StageSpec> stages, int rank);
+  void ChooseResidency();
+  void AssignRooms(absl::Span<const StageSpec> stages, int first_trained);
+
+  Shape shape_;
+  std::vector<LocalStage> stages_;
+  std::vector<fsdp::UnitSpec> units_;
+  // Each unit that is on several ranks, in one order for all, and its id if this is one of them.
+  std::vector<std::optional<fsdp::UnitId>> shared_;
+  fsdp::Options options_;
+  std::vector<Task> tasks_;
+  std::vector<BufferSpec> buffers_;
+};
+
+}  // namespace shard8::pipeline
+
+#endif  // SHARD8_PIPELINE_PLACEMENT_H_

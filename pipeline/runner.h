@@ -1,0 +1,77 @@
+#ifndef SHARD8_PIPELINE_RUNNER_H_
+#define SHARD8_PIPELINE_RUNNER_H_
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "comm/mesh.h"
+#include "fsdp/shard_manager.h"
+#include "pipeline/placement.h"
+#include "pipeline/schedule.h"
+#include "pipeline/stage.h"
+
+namespace shard8::pipeline {
+
+// Not thread-safe. The mesh's communicators must outlive it. Calls are collective over the world.
+//
+// Runs one rank's part of a schedule: it calls the stages, moves what passes between them, and
+// gathers and reduces their units. All its memory is allocated by `Create`.
+class Runner {
+ public:
+  // `mesh` has a pipeline with a rank for each of the schedule's. See `Placement::Create`.
+  static absl::StatusOr<std::unique_ptr<Runner>> Create(const comm::Mesh& mesh,
+                                                        const Schedule& schedule,
+                                                        absl::Span<const StageSpec> stages,
+                                                        const fsdp::Options& options = {});
+
+  const Placement& placement() const { return placement_; }
+
+  // Holds the units of this rank's stages. Begin steps, optimize and save with it as usual.
+  fsdp::ShardManager& shards() const { return *shards_; }
+
+  // Runs all microbatches of a step, which is then ready for `Finish`. The step has a round for
+  // each of the schedule's microbatches; ranks with no microbatch in the last one skip it. `stages`
+  // has one for each of the placement's. An error aborts the communicators.
+  absl::Status Run(fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages);
+
+  // Passes one batch through all stages, outside a step. `forward` is called for this rank's, by
+  // their index in the placement, and opens its passes with `ShardManager::Evaluate`.
+  absl::Status Evaluate(
+      Stream& stream, absl::FunctionRef<absl::Status(int index, View input, View output)> forward);
+
+ private:
+  using Task = Placement::Task;
+
+  struct Parcel {
+    Buffer buffer;
+    comm::Future transfer;
+  };
+
+  Runner(const comm::Mesh& mesh, Placement placement);
+
+  absl::Status Allocate();
+  absl::Status Execute(const Task& task, fsdp::Step& step, Stream& stream, Stage& stage);
+  absl::Status ForUnits(const Task& task, fsdp::Step& step);
+  absl::Status Transfer(int parcel, comm::Message::Direction direction, int other_stage,
+                        std::optional<int> microbatch, Stream& stream);
+  // Orders `stream` after the parcel's transfer.
+  absl::StatusOr<View> Claim(int parcel, Stream& stream);
+  // Waits for the sends, or on an error gives them up.
+  absl::Status Conclude(absl::Status status, Stream& stream);
+
+  const comm::Mesh mesh_;
+  const Placement placement_;
+  std::vector<std::unique_ptr<comm::Communicator>> holders_;
+  std::unique_ptr<fsdp::ShardManager> shards_;
+  std::unique_ptr<Stream> transfers_;
+  std::unique_ptr<Event> ready_;
+  std::vector<Parcel> parcels_;
+};
+
+}  // namespace shard8::pipeline
+
+#endif  // SHARD8_PIPELINE_RUNNER_H_

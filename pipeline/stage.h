@@ -1,0 +1,61 @@
+// How a model describes and computes its pipeline stages.
+
+#ifndef SHARD8_PIPELINE_STAGE_H_
+#define SHARD8_PIPELINE_STAGE_H_
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "device/stream.h"
+#include "fsdp/spec.h"
+#include "fsdp/step.h"
+
+namespace shard8::pipeline {
+
+struct StageSpec {
+  // A unit that several stages use, such as tied embeddings, is in each of them with one name and
+  // `tied` set. It cannot be in FP8.
+  std::vector<fsdp::UnitSpec> units;
+  // What it hands to the next stage for each microbatch. The gradient has the same type and size.
+  DType output_dtype = DType::kF32;
+  int64_t output_count = 0;
+};
+
+// One stage's turn with one microbatch. The views are ready on the stream. One that does not apply,
+// as the first stage's `input`, is empty.
+struct Work {
+  fsdp::MicrobatchId microbatch;  // For passes.
+  int round = 0;                  // Its number in the schedule, and in `Step::local_microbatches`.
+  // Where to keep its activations: below `LocalStage::slots`, and its own until its last call.
+  int slot = 0;
+  View input;            // In all calls. Do not write to it.
+  View output;           // For `Forward` to write.
+  View output_gradient;  // In the other calls.
+  // For `Backward` or `InputGradients` to write. Empty if no earlier stage trains.
+  View input_gradient;
+};
+
+// Its calls open and close passes on the stage's units, which are gathered. Those passes issue no
+// collective, so their order is the stage's own affair.
+class Stage {
+ public:
+  virtual ~Stage() = default;
+
+  virtual absl::Status Forward(fsdp::Step& step, Stream& stream, const Work& work) = 0;
+  virtual absl::Status Backward(fsdp::Step& step, Stream& stream, const Work& work) = 0;
+
+  // The two halves of `Backward`, which zero-bubble schedules run apart. The first opens its passes
+  // paused and keeps them; the second resumes and closes them. A stage need not split its work.
+  virtual absl::Status InputGradients(fsdp::Step& step, Stream& stream, const Work& work) {
+    return Backward(step, stream, work);
+  }
+  virtual absl::Status WeightGradients(fsdp::Step& /*step*/, Stream& /*stream*/,
+                                       const Work& /*work*/) {
+    return absl::OkStatus();
+  }
+};
+
+}  // namespace shard8::pipeline
+
+#endif  // SHARD8_PIPELINE_STAGE_H_
