@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <memory>
 #include <string_view>
 #include <system_error>
@@ -117,8 +118,35 @@ class Draft {
   std::unique_ptr<fsdp::OutputFile> weights_;
 };
 
-int64_t CountOf(const fsdp::ParamShard& param) {
-  return fsdp::BytesOf("F32", param.spec->shape).value_or(0) / kFloat;
+struct Weight {
+  std::vector<int64_t> shape;
+  fsdp::ParamShard slice;  // Empty unless this rank is the one to provide it.
+
+  int64_t count() const { return fsdp::BytesOf("F32", shape).value_or(0) / kFloat; }
+};
+using Weights = std::map<std::string, Weight>;
+
+// Collective. Those of all pipeline stages, each provided by the first replica that has it.
+absl::StatusOr<Weights> ListWeights(const fsdp::ShardManager& shards) {
+  const comm::Mesh& mesh = shards.mesh();
+  json own = json::object();
+  for (const fsdp::ParamShard& param : shards.params()) own[param.spec->name] = param.spec->shape;
+  Weights weights;
+  for (int rank = 0; rank < (mesh.pipeline ? mesh.pipeline->size() : 1); ++rank) {
+    const bool is_own = mesh.pipeline == nullptr || mesh.pipeline->rank() == comm::Rank(rank);
+    for (const fsdp::ParamShard& param : shards.params()) {
+      if (!is_own || mesh.data_rank() >= mesh.shard->size()) break;
+      weights.try_emplace(param.spec->name, param.spec->shape, param);
+    }
+    std::string text = own.dump(-1, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace);
+    if (mesh.pipeline != nullptr) {
+      ABSL_ASSIGN_OR_RETURN(text, mesh.pipeline->BroadcastText(text, comm::Rank(rank)));
+    }
+    ABSL_ASSIGN_OR_RETURN(const json listed, fsdp::ParseJsonObject(text, "a stage's parameters"));
+    for (const auto& [name, shape] : listed.items())
+      weights.try_emplace(name, shape.get<std::vector<int64_t>>());
+  }
+  return weights;
 }
 
 // Brings elements of a parameter from `offset` on into `piece` on all ranks. Each is on one rank
@@ -138,27 +166,26 @@ absl::Status Assemble(Stream& stream, comm::Communicator& ranks, const fsdp::Par
 }
 
 // Collective. `file` is null on all ranks but the first.
-absl::Status WriteWeights(Stream& stream, const fsdp::ShardManager& shards,
+absl::Status WriteWeights(Stream& stream, comm::Communicator& ranks, const Weights& weights,
                           fsdp::Consensus& consensus, const fsdp::SafetensorsHeader& header,
                           fsdp::OutputFile* file) {
   int64_t capacity = 0;
-  for (const fsdp::ParamShard& param : shards.params()) {
-    capacity = std::max(capacity, std::min(CountOf(param), kMaxPiece));
+  for (const auto& [name, weight] : weights) {
+    capacity = std::max(capacity, std::min(weight.count(), kMaxPiece));
   }
-  Device& device = shards.device();
+  Device& device = ranks.device();
   const auto pieces = device.Allocate(DType::kU32, capacity, Purpose::kWorkspace);
   const auto host = device.AllocateHost(DType::kU32, file == nullptr ? 0 : capacity);
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, pieces.ok() ? host.status() : pieces.status()));
-  comm::Communicator& ranks = *shards.mesh().shard;
-  for (const fsdp::ParamShard& param : shards.params()) {
+  for (const auto& [name, weight] : weights) {
     absl::Status written;
-    for (int64_t done = 0; done < CountOf(param); done += capacity) {
-      const View piece = pieces->view().First(std::min(capacity, CountOf(param) - done));
-      ABSL_RETURN_IF_ERROR(Assemble(stream, ranks, param, done, piece));
+    for (int64_t done = 0; done < weight.count(); done += capacity) {
+      const View piece = pieces->view().First(std::min(capacity, weight.count() - done));
+      ABSL_RETURN_IF_ERROR(Assemble(stream, ranks, weight.slice, done, piece));
       if (file == nullptr || !written.ok()) continue;
       ABSL_RETURN_IF_ERROR(stream.Copy(piece, host->view().First(piece.count)));
       ABSL_RETURN_IF_ERROR(ranks.Await(stream));
-      written = file->Write(header.tensors.at(param.spec->name).begin + done * kFloat,
+      written = file->Write(header.tensors.at(name).begin + done * kFloat,
                             std::string_view(host->view().as<char>(), piece.bytes()));
     }
     ABSL_RETURN_IF_ERROR(consensus.Agree(stream, written));
@@ -186,20 +213,20 @@ absl::StatusOr<ModelFiles> ReadModelFiles(const LlamaConfig& config, const fs::p
 absl::StatusOr<fs::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
                                      const ModelFiles& files, const fs::path& folder) {
   if (folder.empty()) return absl::InvalidArgumentError("an export needs a folder");
-  ABSL_ASSIGN_OR_RETURN(fsdp::Consensus consensus, fsdp::Consensus::Create(*shards.mesh().all));
+  comm::Communicator& ranks = *shards.mesh().world;
+  ABSL_ASSIGN_OR_RETURN(fsdp::Consensus consensus, fsdp::Consensus::Create(ranks));
   // It orders the stream after the optimizer, and refuses to open within a step.
   const absl::StatusOr<fsdp::ShardWriter> hold = shards.Write(stream);
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, hold.status()));
 
   fsdp::SafetensorsHeader header = {.metadata = {{"format", "pt"}}};
-  for (const fsdp::ParamShard& param : shards.params()) {
-    header.tensors[param.spec->name] = {"F32", param.spec->shape};
-  }
+  ABSL_ASSIGN_OR_RETURN(const Weights weights, ListWeights(shards));
+  for (const auto& [name, weight] : weights) header.tensors[name] = {"F32", weight.shape};
   const auto draft = consensus.is_first() ? std::make_unique<Draft>(folder) : nullptr;
   ABSL_RETURN_IF_ERROR(
       consensus.Agree(stream, draft ? draft->Begin(files, header) : absl::OkStatus()));
   ABSL_RETURN_IF_ERROR(
-      WriteWeights(stream, shards, consensus, header, draft ? &draft->weights() : nullptr));
+      WriteWeights(stream, ranks, weights, consensus, header, draft ? &draft->weights() : nullptr));
   absl::StatusOr<fs::path> earlier = draft ? draft->Publish() : fs::path();
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, earlier.status()));
   return earlier;

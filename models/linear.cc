@@ -42,7 +42,7 @@ fp8::Tensor Shaped(fp8::Tensor room, const fsdp::Fp8Weight& weight, Role role, i
 
 struct BackwardViews {
   View dy;
-  View dx;
+  View dx;  // Empty if it has been computed.
   View dx_addend;
   fsdp::Gradient dw;  // Empty for a frozen weight.
 };
@@ -51,8 +51,10 @@ absl::Status WideBackward(Stream& stream, const Matrix& x, View weight,
                           const BackwardViews& views) {
   const int64_t out = weight.count / x.cols;
   const Matrix dy = {views.dy, x.rows, out};
-  ABSL_RETURN_IF_ERROR(stream.Matmul(
-      {.a = dy, .b = {weight, out, x.cols}, .out = views.dx, .addend = views.dx_addend}));
+  if (!views.dx.empty()) {
+    ABSL_RETURN_IF_ERROR(stream.Matmul(
+        {.a = dy, .b = {weight, out, x.cols}, .out = views.dx, .addend = views.dx_addend}));
+  }
   if (views.dw.view.empty()) return absl::OkStatus();
   return stream.Matmul({.a = dy.T(), .b = x, .out = views.dw.view, .addend = views.dw.addend()});
 }
@@ -65,10 +67,12 @@ absl::Status Fp8Backward(Stream& stream, const fp8::Tensor& x, const fsdp::Fp8We
   if (views.dw.view.empty()) dy.transposed = {};
   ABSL_RETURN_IF_ERROR(
       scaler.Cast(stream, slot, views.dy.First(dy.rows * dy.cols), dy, weight.microbatch));
-  ABSL_RETURN_IF_ERROR(scaler.Record(stream, slot, dy));
-  ABSL_RETURN_IF_ERROR(scaler.Record(stream, {weight.product, Role::kInput}, x));
-  ABSL_RETURN_IF_ERROR(fp8::LinearInputGradient(stream, dy, weight.tensor, views.dx,
-                                                views.dx_addend, weight.recipe()));
+  if (!views.dx.empty()) {
+    ABSL_RETURN_IF_ERROR(scaler.Record(stream, slot, dy));
+    ABSL_RETURN_IF_ERROR(scaler.Record(stream, {weight.product, Role::kInput}, x));
+    ABSL_RETURN_IF_ERROR(fp8::LinearInputGradient(stream, dy, weight.tensor, views.dx,
+                                                  views.dx_addend, weight.recipe()));
+  }
   if (views.dw.view.empty()) return absl::OkStatus();
   return fp8::LinearWeightGradient(stream, dy, x, views.dw.view, views.dw.addend(),
                                    weight.recipe());
@@ -150,6 +154,7 @@ absl::Status LinearBackward(Stream& stream, fsdp::Pass& pass, const LinearInput&
   for (size_t i = 0; i < outputs.size(); ++i) {
     const LinearOutput& output = outputs[i];
     const BackwardViews views = {output.y, dx, i == 0 ? View{} : dx, pass.grad(output.weight)};
+    if (dx.empty() && views.dw.view.empty()) continue;
     const fsdp::Fp8Weight weight = pass.fp8_weight(output.weight);
     ABSL_RETURN_IF_ERROR(
         weight.scaler == nullptr

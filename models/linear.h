@@ -47,8 +47,9 @@ absl::Status LinearForward(Stream& stream, const fsdp::Pass& pass, const LinearI
                            int64_t tokens, absl::Span<const LinearOutput> outputs,
                            bool record = false);
 
-// Writes the sum of the input gradients to `dx`, and reports each weight's gradient to the pass.
-// `dy_cast` is from `NewPassingCast`.
+// Writes the sum of the input gradients to `dx`, and reports each weight's gradient to the pass. A
+// paused pass leaves the latter out. For those, call this again after resuming it, with an empty
+// `dx`. `dy_cast` is from `NewPassingCast`.
 absl::Status LinearBackward(Stream& stream, fsdp::Pass& pass, const LinearInput& x, int64_t tokens,
                             absl::Span<const LinearOutput> outputs, const fp8::Tensor& dy_cast,
                             View dx);

@@ -1,55 +1,19 @@
 #include "models/llama.h"
 
-#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_format.h"
+#include "models/llama_checks.h"
 #include "models/llama_layers.h"
 #include "models/workspace.h"
 
 namespace shard8::models {
 namespace {
 
-constexpr int64_t kMaxTokens = 1 << 24;
-
 using Units = absl::Span<const fsdp::UnitSpec>;
-
-bool AreOf(const LlamaConfig& config, Units units) {
-  if (units.empty() || units.front().params.empty()) return false;
-  const bool wide = ActivationTypeOf(units) == DType::kF32;
-  const auto fits = [](const fsdp::ParamSpec& given, const fsdp::ParamSpec& own) {
-    return given.shape == own.shape &&
-           (given.dtype == own.dtype || (IsFp8(own.dtype) && given.dtype == DType::kBF16));
-  };
-  return std::ranges::equal(units, LlamaUnits(config, wide ? Precision::kFp32 : Precision::kFp8, 0),
-                            [&](const fsdp::UnitSpec& given, const fsdp::UnitSpec& own) {
-                              return std::ranges::equal(given.params, own.params, fits);
-                            });
-}
-
-// Whether two blocks keep the same activations.
-bool AreAlike(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
-  return std::ranges::equal(a.params, b.params, [](const auto& first, const auto& second) {
-    return first.dtype == second.dtype && first.recipe == second.recipe;
-  });
-}
-
-absl::Status Check(const LlamaConfig& config, Units units, const LlamaOptions& options) {
-  if (options.max_length < 1 || options.max_sequences < 1 ||
-      options.max_sequences > kMaxTokens / options.max_length) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("a microbatch holds from 1 to %d tokens, not %d sequences of %d",
-                        kMaxTokens, options.max_sequences, options.max_length));
-  }
-  ABSL_RETURN_IF_ERROR(CheckConfig(config));
-  if (AreOf(config, units)) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      "the units are not those that LlamaUnits gives for this config");
-}
 
 using OpenPass = absl::FunctionRef<absl::StatusOr<fsdp::Pass>(fsdp::UnitId)>;
 
@@ -65,16 +29,10 @@ class Llama::State {
         tied_(config.tie_word_embeddings),
         arena_(device),
         layers_(kernels, config, units, options.max_sequences, options.max_length, arena_),
-        gradient_(layers_.NewResidual()) {
-    residuals_.push_back(layers_.NewResidual());
-    const Units blocks = units.subspan(1, config.num_hidden_layers);
-    for (const fsdp::UnitSpec& block : blocks) {
-      const auto is_alike = [&](const fsdp::UnitSpec& other) { return AreAlike(block, other); };
-      const auto* first = options.recompute ? std::ranges::find_if(blocks, is_alike) : &block;
-      saved_.push_back(first < &block ? saved_[first - blocks.begin()]
-                                      : layers_.NewBlockActivations(block));
-      residuals_.push_back(layers_.NewResidual());
-    }
+        gradient_(layers_.NewResidual()),
+        head_(layers_.NewHeadActivations()) {
+    saved_ = layers_.NewActivations(units.subspan(1, config.num_hidden_layers), options.recompute);
+    for (size_t i = 0; i <= saved_.size(); ++i) residuals_.push_back(layers_.NewResidual());
   }
 
   int64_t bytes() const { return arena_.bytes(); }
@@ -87,7 +45,7 @@ class Llama::State {
   // `step` is null outside training.
   absl::StatusOr<View> Forward(OpenPass open, const fsdp::Step* step, Stream& stream,
                                const Batch& batch) {
-    ABSL_RETURN_IF_ERROR(CheckBatch(batch));
+    ABSL_RETURN_IF_ERROR(CheckBatch(batch, options_));
     View logits;
     std::optional<fsdp::Pass> tied;
     for (int unit = 0; unit <= head(); ++unit) {
@@ -100,8 +58,8 @@ class Llama::State {
         ABSL_RETURN_IF_ERROR(
             layers_.Block(call, residuals_[unit - 1], saved_[unit - 1], residuals_[unit]));
       } else {
-        ABSL_ASSIGN_OR_RETURN(logits,
-                              layers_.Head(call, tied ? &*tied : nullptr, residuals_.back()));
+        ABSL_ASSIGN_OR_RETURN(
+            logits, layers_.Head(call, tied ? &*tied : nullptr, residuals_.back(), head_));
       }
       if (unit == 0 && tied_) {
         tied = std::move(pass);
@@ -115,10 +73,7 @@ class Llama::State {
 
   absl::Status ForwardWithLoss(OpenPass open, const fsdp::Step* step, Stream& stream,
                                const Batch& batch, View loss) {
-    if (batch.targets.dtype != DType::kU32 || batch.targets.count != batch.tokens.count ||
-        loss.dtype != DType::kF32 || loss.count != 1) {
-      return absl::InvalidArgumentError("a loss needs a U32 target for each token, and one float");
-    }
+    ABSL_RETURN_IF_ERROR(CheckLoss(batch, loss));
     ABSL_ASSIGN_OR_RETURN(const View logits, Forward(open, step, stream, batch));
     return kernels_->CrossEntropy(stream, {logits, batch.targets, loss.as<float>()});
   }
@@ -150,8 +105,8 @@ class Llama::State {
         ABSL_RETURN_IF_ERROR(
             layers_.BlockBackward(call, residuals_[unit - 1], saved_[unit - 1], gradient_));
       } else {
-        ABSL_RETURN_IF_ERROR(
-            layers_.HeadBackward(call, tied ? &*tied : nullptr, residuals_.back(), gradient_));
+        ABSL_RETURN_IF_ERROR(layers_.HeadBackward(call, tied ? &*tied : nullptr, residuals_.back(),
+                                                  head_, gradient_));
       }
       ABSL_RETURN_IF_ERROR(pass.Close());
     }
@@ -161,25 +116,13 @@ class Llama::State {
  private:
   int head() const { return static_cast<int>(saved_.size()) + 1; }
 
-  absl::Status CheckBatch(const Batch& batch) const {
-    const int64_t count = batch.tokens.count;
-    if (batch.tokens.dtype == DType::kU32 && count > 0 && batch.length > 0 &&
-        batch.length <= options_.max_length && count % batch.length == 0 &&
-        count / batch.length <= options_.max_sequences) {
-      return absl::OkStatus();
-    }
-    return absl::InvalidArgumentError(absl::StrFormat(
-        "a batch is up to %d sequences of up to %d u32 tokens, not %d %s in sequences of %d",
-        options_.max_sequences, options_.max_length, count, Name(batch.tokens.dtype),
-        batch.length));
-  }
-
   const Kernels* kernels_;
   const LlamaOptions options_;
   const bool tied_;
   Arena arena_;
   LlamaLayers layers_;
   View gradient_;
+  HeadActivations head_;
   std::vector<View> residuals_;  // The input of each block, then that of the head.
   std::vector<BlockActivations> saved_;
 };
@@ -190,7 +133,7 @@ Llama::~Llama() = default;
 
 absl::StatusOr<std::unique_ptr<Llama>> Llama::Create(Stream& stream, const LlamaConfig& config,
                                                      Units units, const LlamaOptions& options) {
-  ABSL_RETURN_IF_ERROR(Check(config, units, options));
+  ABSL_RETURN_IF_ERROR(CheckModel(config, units, options));
   ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
   auto state = std::make_unique<State>(kernels, &stream.device(), config, units, options);
   ABSL_RETURN_IF_ERROR(state->Initialize(stream));
@@ -199,7 +142,7 @@ absl::StatusOr<std::unique_ptr<Llama>> Llama::Create(Stream& stream, const Llama
 
 absl::StatusOr<LlamaMemory> Llama::Plan(const LlamaConfig& config, Units units,
                                         const LlamaOptions& options, DeviceKind kind, int threads) {
-  ABSL_RETURN_IF_ERROR(Check(config, units, options));
+  ABSL_RETURN_IF_ERROR(CheckModel(config, units, options));
   return LlamaMemory{State(nullptr, nullptr, config, units, options).bytes(),
                      kind == DeviceKind::kCpu ? CpuWorkspaceBytes(config, units, options, threads)
                                               : GpuWorkspaceBytes(config, units, options)};

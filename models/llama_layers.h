@@ -2,6 +2,7 @@
 #define SHARD8_MODELS_LLAMA_LAYERS_H_
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "fsdp/pass.h"
@@ -35,6 +36,14 @@ struct BlockActivations {
   LinearInput attention_in, attention_out, mlp_in, mlp_hidden;
   Qkv qkv;
   View middle, gate, up;
+  // Only for a backward pass that pauses. It keeps its other gradients in place of activations.
+  View output_gradient, middle_gradient, attention_norm_gradient, mlp_norm_gradient;
+};
+
+struct HeadActivations {
+  LinearInput in;
+  View logits;         // Then their gradient.
+  View norm_gradient;  // Only for a backward pass that pauses.
 };
 
 // The forward and backward computation of each kind of unit, and the temporaries that they share.
@@ -48,6 +57,7 @@ class LlamaLayers {
     int64_t sequences = 0;
     int64_t length = 0;
     bool trains_without_backward = false;
+    bool paused = false;
 
     int64_t tokens() const { return sequences * length; }
   };
@@ -59,7 +69,10 @@ class LlamaLayers {
   absl::Status UploadRopeTable(Stream& stream) const;
 
   View NewResidual() { return New(config_.hidden_size); }
-  BlockActivations NewBlockActivations(const fsdp::UnitSpec& block);
+  // One for each block. If `shared`, as for recomputation, blocks that are alike get the same.
+  std::vector<BlockActivations> NewActivations(absl::Span<const fsdp::UnitSpec> blocks, bool shared,
+                                               bool pauses = false);
+  HeadActivations NewHeadActivations(bool pauses = false);
 
   absl::Status Embed(const Call& call, View tokens, View y) const;
   absl::Status EmbedBackward(const Call& call, View tokens, View dy) const;
@@ -68,18 +81,28 @@ class LlamaLayers {
   // Replaces the gradient of the block's output by that of its input.
   absl::Status BlockBackward(const Call& call, View x, const BlockActivations& saved,
                              View gradient) const;
+  // What that left out if it was paused. The pass has been resumed.
+  absl::Status BlockWeightGradients(const Call& call, const BlockActivations& saved) const;
 
   // Returns the logits. The backward expects their gradient in their place.
   // `tied` is the embedding's pass if that holds the head's weight, and else null.
-  absl::StatusOr<View> Head(const Call& call, const fsdp::Pass* tied, View x) const;
-  absl::Status HeadBackward(const Call& call, fsdp::Pass* tied, View x, View dx) const;
+  absl::StatusOr<View> Head(const Call& call, const fsdp::Pass* tied, View x,
+                            const HeadActivations& saved) const;
+  absl::Status HeadBackward(const Call& call, fsdp::Pass* tied, View x,
+                            const HeadActivations& saved, View dx) const;
+  absl::Status HeadWeightGradients(const Call& call, fsdp::Pass* tied,
+                                   const HeadActivations& saved) const;
 
  private:
   View New(int64_t width) { return arena_.New(dtype_, max_tokens_ * width); }
 
+  BlockActivations NewBlockActivations(const fsdp::UnitSpec& block, bool pauses);
   AttentionShape ShapeOf(const Call& call) const;
   absl::Status Norm(const Call& call, int param, View x, const LinearInput& y) const;
-  absl::Status NormBackward(const Call& call, int param, View x, View dx, bool add) const;
+  absl::Status NormBackward(const Call& call, int param, View x, View dx, bool add,
+                            View kept) const;
+  absl::Status WeightGradients(const Call& call, const LinearInput& x,
+                               absl::Span<const LinearOutput> outputs) const;
   absl::Status Backward(const Call& call, const LinearInput& x,
                         absl::Span<const LinearOutput> outputs) const;
 
@@ -95,8 +118,6 @@ class LlamaLayers {
   View passing_;
   fp8::Tensor passing_cast_;
   Qkv qkv_gradients_;
-  LinearInput head_in_;
-  View logits_;
 };
 
 }  // namespace shard8::models
