@@ -49,7 +49,7 @@ class ShardManager {
   ~ShardManager();
 
   Device& device() const;
-  // Its `all` is always set.
+  // Its `all` and `world` are always set.
   const comm::Mesh& mesh() const;
 
   // Collective. One step runs at a time.

@@ -68,6 +68,16 @@ suite(
 )
 
 suite(
+    name = "pipeline",
+    srcs = ["pipeline_test.cc"],
+    sim_tags = ["long_runs"],
+    deps = [
+        ":run",
+        "//pipeline:schedule",
+    ],
+)
+
+suite(
     name = "recipes",
     srcs = ["recipes_test.cc"],
     sim_tags = ["long_runs"],

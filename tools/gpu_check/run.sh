@@ -19,8 +19,8 @@ stage() {
 out=$(mktemp -d)
 trap 'rm -rf "$out"' EXIT
 tests=(bin/gpu_tests --filenames-as-tags --order=decl)
-stage "suites, with all ranks on one GPU" env SHARD8_TEST_SHARE_GPU=1 "${tests[@]}" '~[contracts]'
-stage "suites, on NCCL where each rank has a GPU" "${tests[@]}" '~[contracts]~[#threads_test]'
+stage "suites, with all ranks on one GPU" env SHARD8_TEST_SHARE_GPU=1 "${tests[@]}" '~[contracts]~[cpu]'
+stage "suites, on NCCL where each rank has a GPU" "${tests[@]}" '~[contracts]~[cpu]~[#threads_test]'
 stage "what cuBLASLt accepts and refuses" "${tests[@]}" '[contracts]'
 stage "the default training run" bin/train --device=cuda --out="$out"
 stage "benchmarks" bin/gpu_benchmarks

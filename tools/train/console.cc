@@ -71,7 +71,12 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
                       options.data.empty() ? "shard8's own docs and sources" : options.data,
                       job.data.tokens()));
   Say(absl::StrFormat("Ranks: %d, %s %s", options.ranks, placement, device.description()));
-  Say("Memory per rank:");
+  if (job.pipeline.has_value()) {
+    Say(absl::StrFormat("Pipeline: %s, with %d stages on %d ranks and %d microbatches",
+                        ScheduleOf(options), job.pipeline->stages.size(), options.pipeline_ranks,
+                        RoundsOf(options)));
+  }
+  Say(job.pipeline ? "Memory of rank 0:" : "Memory per rank:");
   const MemoryStats memory = device.memory_stats();
   for (int purpose = 0; purpose < kPurposeCount; ++purpose) {
     Say(absl::StrFormat("  %-17s%s", Name(static_cast<Purpose>(purpose)),

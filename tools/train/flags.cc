@@ -72,6 +72,10 @@ ABSL_FLAG(bool, resume, Options().resume,
           "Continue from the newest complete checkpoint in --out, at any rank count");
 ABSL_FLAG(bool, export, Options().export_model,
           "Write the trained model to model/ in --out, as a Hugging Face folder");
+ABSL_FLAG(int, pipeline_ranks, Options().pipeline_ranks,
+          "Ranks along the pipeline; --ranks is the total");
+ABSL_FLAG(std::string, schedule, Options().schedule,
+          "gpipe, 1f1b (the default of a pipeline), interleaved, zero_bubble, or a CSV file");
 ABSL_FLAG(absl::Duration, timeout, Options().timeout,
           "How long a collective may wait for other ranks, as in 30s");
 ABSL_FLAG(bool, check_collectives, Options().check_collectives,
@@ -142,6 +146,8 @@ absl::StatusOr<Options> ParseFlags(int argc, char** argv, std::string_view purpo
       .recompute = absl::GetFlag(FLAGS_recompute),
       .freeze = absl::GetFlag(FLAGS_freeze),
       .reproducible = absl::GetFlag(FLAGS_reproducible),
+      .pipeline_ranks = absl::GetFlag(FLAGS_pipeline_ranks),
+      .schedule = absl::GetFlag(FLAGS_schedule),
       .checkpoint_every = absl::GetFlag(FLAGS_checkpoint_every),
       .resume = absl::GetFlag(FLAGS_resume),
       .export_model = absl::GetFlag(FLAGS_export),

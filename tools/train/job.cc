@@ -8,8 +8,10 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
+#include "models/llama_pipeline.h"
 #include "models/llama_spec.h"
 #include "models/safetensors.h"
+#include "pipeline/csv.h"
 #include "tools/train/pattern.h"
 
 namespace shard8::train {
@@ -58,6 +60,28 @@ absl::Status Freeze(const std::string& pattern, std::vector<fsdp::UnitSpec>& uni
   return units.back().needs_backward() ? absl::OkStatus() : invalid("leaves nothing to train");
 }
 
+absl::StatusOr<Pipeline> LoadPipeline(const Options& options, const Model& model) {
+  const auto rounds = static_cast<int>(RoundsOf(options));
+  ABSL_ASSIGN_OR_RETURN(pipeline::Schedule schedule,
+                        pipeline::Load(ScheduleOf(options), options.pipeline_ranks, rounds));
+  ABSL_ASSIGN_OR_RETURN(const pipeline::Shape shape, pipeline::Validate(schedule));
+  if (std::ssize(schedule.ranks) != options.pipeline_ranks) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(options.schedule, " has ", schedule.ranks.size(),
+                     " rows, so it needs --pipeline_ranks=", schedule.ranks.size()));
+  }
+  if (shape.microbatches != rounds) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        options.schedule, " has ", shape.microbatches,
+        " microbatches for each pipeline, but a step has ", rounds, "; pass --global_batch=",
+        shape.microbatches * options.microbatch_size * DataRanksOf(options)));
+  }
+  ABSL_ASSIGN_OR_RETURN(auto stages,
+                        models::LlamaStages(model.config, model.units, LlamaOptionsOf(options),
+                                            static_cast<int>(shape.rank_of_stage.size())));
+  return Pipeline{std::move(schedule), std::move(stages)};
+}
+
 bool HasTokenizer(const std::string& model) {
   if (models::NamedConfig(model)) return false;
   const auto has = [&](const char* name) {
@@ -98,6 +122,9 @@ absl::StatusOr<Model> Model::Load(const Options& options, bool read_weights) {
   for (fsdp::UnitSpec& unit : model.units) {
     if (!options.reshard_after_forward) unit.reshard_after_forward = false;
   }
+  if (IsPipelined(options)) {
+    ABSL_ASSIGN_OR_RETURN(model.pipeline, ForFlag("schedule", LoadPipeline(options, model)));
+  }
   return model;
 }
 
@@ -108,7 +135,8 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
     return ForFlag(flag, LoadData(flag, path, options, model.config.vocab_size));
   };
   ABSL_ASSIGN_OR_RETURN(Dataset data, load("data", options.data));
-  Job job = {options, model.config, std::move(model.units), std::move(data), {}, model.fp8};
+  Job job = {options, model.config, std::move(model.units),   std::move(data),
+             {},      model.fp8,    std::move(model.pipeline)};
   if (!options.val_data.empty()) {
     ABSL_ASSIGN_OR_RETURN(job.val_data, load("val_data", options.val_data));
   }

@@ -7,11 +7,18 @@
 #include "absl/status/statusor.h"
 #include "fsdp/spec.h"
 #include "models/llama_config.h"
+#include "pipeline/schedule.h"
+#include "pipeline/stage.h"
 #include "tools/train/dataset.h"
 #include "tools/train/fp8_config.h"
 #include "tools/train/options.h"
 
 namespace shard8::train {
+
+struct Pipeline {
+  pipeline::Schedule schedule;
+  std::vector<pipeline::StageSpec> stages;
+};
 
 struct Model {
   // With `read_weights`, those of a model folder replace the random ones.
@@ -20,6 +27,7 @@ struct Model {
   models::LlamaConfig config;
   std::vector<fsdp::UnitSpec> units;
   Fp8Config fp8;
+  std::optional<Pipeline> pipeline;
 };
 
 // The checked inputs of a run, which all ranks of the process share and none changes.
@@ -32,6 +40,7 @@ struct Job {
   Dataset data;
   std::optional<Dataset> val_data;
   Fp8Config fp8;
+  std::optional<Pipeline> pipeline;
 };
 
 }  // namespace shard8::train

@@ -42,6 +42,7 @@ absl::Status CheckOptions(const Options& options) {
            OneOf("device", options.device, {"cpu", "cuda"}),
            InRange("ranks", options.ranks, 1, kMaxRanks),
            InRange("replicas", options.replicas, 1, options.ranks),
+           InRange("pipeline_ranks", options.pipeline_ranks, 1, options.ranks),
            InRange("threads", options.threads.value_or(1), 1, cpu::kMaxThreads),
            InRange("timeout", options.timeout, absl::Milliseconds(1), kMaxTimeout),
            InRange("steps", options.steps, 1, kMaxSteps),
@@ -69,9 +70,17 @@ absl::Status CheckOptions(const Options& options) {
   if (options.resume && options.out.empty()) {
     return absl::InvalidArgumentError("--resume needs --out, the folder of the run to continue");
   }
-  if (options.ranks % options.replicas != 0) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "--ranks (", options.ranks, ") must be a multiple of --replicas (", options.replicas, ")"));
+  if (options.ranks % (int64_t{options.pipeline_ranks} * options.replicas) != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--ranks (", options.ranks, ") must be a multiple of ",
+                     options.pipeline_ranks > 1
+                         ? absl::StrCat("--pipeline_ranks (", options.pipeline_ranks, ") times ")
+                         : "",
+                     "--replicas (", options.replicas, ")"));
+  }
+  if (options.reproducible && IsPipelined(options)) {
+    return absl::InvalidArgumentError(
+        "--reproducible refuses a pipeline, which regroups the sum of the gradients");
   }
   for (const auto& [given, what] : {std::pair(options.fp8_stats, "--fp8_stats"),
                                     {!options.fp8_config.empty(), "--fp8_config"},
@@ -84,6 +93,16 @@ absl::Status CheckOptions(const Options& options) {
 
 comm::Options CommOptionsOf(const Options& options) {
   return {.timeout = options.timeout, .check_collectives = options.check_collectives};
+}
+
+int DataRanksOf(const Options& options) { return options.ranks / options.pipeline_ranks; }
+
+int64_t MicrobatchesOf(const Options& options) {
+  return options.global_batch / options.microbatch_size;
+}
+
+int64_t RoundsOf(const Options& options) {
+  return CeilDiv(MicrobatchesOf(options), DataRanksOf(options));
 }
 
 int ThreadsOf(const Options& options) {

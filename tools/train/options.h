@@ -50,6 +50,8 @@ struct Options {
   bool recompute = false;
   std::string freeze;
   bool reproducible = false;
+  int pipeline_ranks = 1;
+  std::string schedule;
   int64_t checkpoint_every = 0;
   bool resume = false;
   bool export_model = false;  // --export
@@ -74,8 +76,21 @@ struct Options {
 // Names the first flag whose value is not allowed, if any.
 absl::Status CheckOptions(const Options& options);
 
+inline bool IsPipelined(const Options& options) {
+  return options.pipeline_ranks > 1 || !options.schedule.empty();
+}
+
+inline std::string ScheduleOf(const Options& options) {
+  return options.schedule.empty() ? "1f1b" : options.schedule;
+}
+
 // These need options that have passed the check.
 comm::Options CommOptionsOf(const Options& options);
+// How many ranks, or pipelines of them, train on different data.
+int DataRanksOf(const Options& options);
+// The microbatches of a step, and the most that one of those gets.
+int64_t MicrobatchesOf(const Options& options);
+int64_t RoundsOf(const Options& options);
 int ThreadsOf(const Options& options);
 fsdp::Options ShardOptionsOf(const Options& options);
 models::LlamaOptions LlamaOptionsOf(const Options& options);

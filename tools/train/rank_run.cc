@@ -103,12 +103,11 @@ void RankRun::Say(std::string_view text) {
 
 absl::Status RankRun::WriteStep(const StepMetrics& metrics) {
   ABSL_RETURN_IF_ERROR(trace_ ? trace_->Flush(folder_.get()) : absl::OkStatus());
+  ABSL_ASSIGN_OR_RETURN(const std::string fp8,
+                        options_.fp8_stats ? trainer_->ShareFp8Lines(metrics) : "");
   if (folder_ == nullptr) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(folder_->Append(kMetricsFile, MetricsLine(metrics)));
-  const fp8::Scaler* scaler = trainer_->shards().fp8_scaler();
-  if (options_.fp8_stats && scaler != nullptr) {
-    ABSL_RETURN_IF_ERROR(folder_->Append(kFp8File, Fp8Lines(metrics, scaler->products())));
-  }
+  ABSL_RETURN_IF_ERROR(fp8.empty() ? absl::OkStatus() : folder_->Append(kFp8File, fp8));
   console_.ShowProgress(metrics, options_.steps);
   return absl::OkStatus();
 }

@@ -14,10 +14,6 @@ namespace {
 constexpr int64_t kValidationSteps = 8;
 constexpr int64_t kFlags = sizeof(StepFlags) / sizeof(float);
 
-int64_t Microbatches(const Options& options) {
-  return options.global_batch / options.microbatch_size;
-}
-
 // Tokens, then targets.
 int64_t RoundSize(const Options& options) { return 2 * options.microbatch_size * options.seq_len; }
 
@@ -35,10 +31,8 @@ absl::Status RankTrainer::Allocate() {
   const Options& options = job_.options;
   Device& device = ranks_.device();
   ABSL_ASSIGN_OR_RETURN(stream_, device.CreateStream());
-  ABSL_ASSIGN_OR_RETURN(
-      model_, models::Llama::Create(*stream_, job_.config, job_.units, LlamaOptionsOf(options)));
-  const int64_t tokens = CeilDiv(Microbatches(options), ranks_.size()) * RoundSize(options);
-  const int64_t losses = kValidationSteps * Microbatches(options) + 1;
+  const int64_t tokens = RoundsOf(options) * RoundSize(options);
+  const int64_t losses = kValidationSteps * MicrobatchesOf(options) + 1;
   ABSL_ASSIGN_OR_RETURN(tokens_, device.Allocate(DType::kU32, tokens, Purpose::kActivations));
   ABSL_ASSIGN_OR_RETURN(host_tokens_, device.AllocateHost(DType::kU32, tokens));
   ABSL_ASSIGN_OR_RETURN(loss_, device.Allocate(DType::kF32, losses, Purpose::kWorkspace));
@@ -47,13 +41,14 @@ absl::Status RankTrainer::Allocate() {
   ABSL_ASSIGN_OR_RETURN(flags_, device.Allocate(DType::kF32, kFlags, Purpose::kWorkspace));
   ABSL_ASSIGN_OR_RETURN(host_flags_, device.AllocateHost(DType::kF32, kFlags));
 
-  ABSL_ASSIGN_OR_RETURN(groups_, comm::MeshGroups::Split(ranks_, options.replicas));
-  fsdp::Options sharding = ShardOptionsOf(options);
-  sharding.trace = trace_;
-  ABSL_ASSIGN_OR_RETURN(shards_, fsdp::ShardManager::Create(groups_->mesh(), job_.units, sharding));
+  ABSL_ASSIGN_OR_RETURN(groups_,
+                        comm::MeshGroups::Split(
+                            ranks_, options.replicas,
+                            job_.pipeline ? std::optional(options.pipeline_ranks) : std::nullopt));
+  ABSL_ASSIGN_OR_RETURN(model_, RankModel::Create(job_, groups_->mesh(), *stream_, trace_));
   fsdp::AdamWOptions adamw = {.clip_norm = options.clip_norm, .groups = {{}, {}}};
   adamw.groups[models::kMatrixGroup].weight_decay = options.weight_decay;
-  ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::AdamW::Create(*shards_, adamw));
+  ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::AdamW::Create(model_->shards(), adamw));
   return absl::OkStatus();
 }
 
@@ -83,21 +78,20 @@ absl::Status RankTrainer::ShareLosses(View losses) {
 absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index, absl::FunctionRef<StepFlags()> flags) {
   const Options& options = job_.options;
   const auto start = std::chrono::steady_clock::now();
-  const View losses = loss_.view().First(Microbatches(options));
+  const View losses = loss_.view().First(MicrobatchesOf(options));
   ABSL_RETURN_IF_ERROR(stream_->Zero(losses));
-  ABSL_ASSIGN_OR_RETURN(
-      fsdp::Step step,
-      shards_->BeginStep({.global_microbatches = static_cast<int>(Microbatches(options))}));
-  int round = 0;
+  ABSL_ASSIGN_OR_RETURN(fsdp::Step step,
+                        model_->shards().BeginStep(
+                            {.global_microbatches = static_cast<int>(MicrobatchesOf(options))}));
+  std::vector<models::Batch> batches;
   for (const fsdp::MicrobatchId microbatch : step.local_microbatches()) {
     const int64_t first = FirstSequence(index) + microbatch.value() * options.microbatch_size;
     ABSL_ASSIGN_OR_RETURN(
         const models::Batch batch,
-        Stage(round++, job_.data, first, options.microbatch_size, options.shuffle));
-    ABSL_RETURN_IF_ERROR(
-        model_->Train(step, microbatch, *stream_, batch, losses.Slice(microbatch.value(), 1)));
+        Stage(std::ssize(batches), job_.data, first, options.microbatch_size, options.shuffle));
+    batches.push_back(batch);
   }
-  for (; round < step.rounds(); ++round) ABSL_RETURN_IF_ERROR(step.Idle(*stream_));
+  ABSL_RETURN_IF_ERROR(model_->Train(step, batches, losses));
   ABSL_RETURN_IF_ERROR(ShareLosses(losses));
   *host_flags_.view().as<StepFlags>() = flags();
   ABSL_RETURN_IF_ERROR(stream_->Copy(host_flags_.view(), flags_.view()));
@@ -111,13 +105,28 @@ absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index, absl::FunctionRef<S
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   return StepMetrics{
       .step = index + 1,
-      .loss = std::accumulate(host, host + losses.count, 0.0) / result.contributions,
+      .loss = std::accumulate(host, host + losses.count, 0.0) / static_cast<double>(losses.count),
       .grad_norm = result.grad_norm,
       .lr = lr,
       .tokens_per_s = static_cast<double>(options.global_batch * options.seq_len) / elapsed.count(),
       .skipped = !result.finite,
       .fp8 = std::move(result.fp8),
       .flags = {result.sums[0], result.sums[1]}};
+}
+
+absl::StatusOr<std::string> RankTrainer::ShareFp8Lines(const StepMetrics& metrics) const {
+  const comm::Mesh& mesh = groups_->mesh();
+  if (mesh.data_rank() != 0) return "";
+  const fp8::Scaler* scaler = model_->shards().fp8_scaler();
+  const std::string own = scaler == nullptr ? "" : Fp8Lines(metrics, scaler->products());
+  if (mesh.pipeline == nullptr) return own;
+  std::string lines;
+  for (int rank = 0; rank < mesh.pipeline->size(); ++rank) {
+    ABSL_ASSIGN_OR_RETURN(const std::string part,
+                          mesh.pipeline->BroadcastText(own, comm::Rank(rank)));
+    lines += part;
+  }
+  return lines;
 }
 
 absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {
@@ -131,11 +140,11 @@ absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {
   // A loss for each batch, and one more for ranks that only join the last round's gathers.
   const View losses = loss_.view().First(batches + 1);
   ABSL_RETURN_IF_ERROR(stream_->Zero(losses));
-  for (int64_t first = 0; first < batches; first += ranks_.size()) {
-    const int64_t index = std::min(batches, first + ranks_.rank().value());
+  for (int64_t first = 0; first < batches; first += DataRanksOf(job_.options)) {
+    const int64_t index = std::min(batches, first + groups_->mesh().data_rank());
     ABSL_ASSIGN_OR_RETURN(const models::Batch batch,
                           Stage(0, data, index * size, size_of(index), /*shuffle=*/false));
-    ABSL_RETURN_IF_ERROR(model_->Evaluate(*shards_, *stream_, batch, losses.Slice(index, 1)));
+    ABSL_RETURN_IF_ERROR(model_->Evaluate(batch, losses.Slice(index, 1)));
     ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
   }
   ABSL_RETURN_IF_ERROR(ShareLosses(losses));
@@ -152,11 +161,10 @@ absl::StatusOr<std::vector<float>> RankTrainer::NextLogits(absl::Span<const uint
   std::ranges::copy(tokens, host_tokens_.view().as<uint32_t>());
   const View staged = tokens_.view().First(length);
   ABSL_RETURN_IF_ERROR(stream_->Copy(host_tokens_.view().First(length), staged));
-  ABSL_ASSIGN_OR_RETURN(const View all,
-                        model_->Logits(*shards_, *stream_, {.tokens = staged, .length = length}));
+  ABSL_ASSIGN_OR_RETURN(const View last, model_->LastLogits({.tokens = staged, .length = length}));
   const int64_t vocab_size = job_.config.vocab_size;
-  const View host = host_results_.view().Reinterpret(all.dtype).First(vocab_size);
-  ABSL_RETURN_IF_ERROR(stream_->Copy(all.Slice(all.count - vocab_size, vocab_size), host));
+  const View host = host_results_.view().Reinterpret(last.dtype).First(vocab_size);
+  ABSL_RETURN_IF_ERROR(stream_->Copy(last, host));
   ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
   std::vector<float> logits(vocab_size);
   for (int64_t i = 0; i < vocab_size; ++i) {

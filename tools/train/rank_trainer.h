@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -14,6 +15,7 @@
 #include "fsdp/shard_manager.h"
 #include "models/llama.h"
 #include "tools/train/job.h"
+#include "tools/train/rank_model.h"
 #include "tools/train/records.h"
 
 namespace shard8::train {
@@ -27,11 +29,11 @@ class RankTrainer {
                                                              comm::Communicator& ranks,
                                                              Trace* trace = nullptr);
 
-  const fsdp::ShardManager& shards() const { return *shards_; }
+  const fsdp::ShardManager& shards() const { return model_->shards(); }
 
   // For checkpoints and exports. These four are not collective.
   Stream& stream() const { return *stream_; }
-  fsdp::ModelPart Part() const { return {shards_.get(), optimizer_->State()}; }
+  fsdp::ModelPart Part() const { return {&model_->shards(), optimizer_->State()}; }
   // Where in the endless stream of sequences the step with this index starts.
   int64_t FirstSequence(int64_t index) const { return index * job_.options.global_batch + shift_; }
   void Seek(int64_t index, int64_t sequence) { shift_ += sequence - FirstSequence(index); }
@@ -39,6 +41,9 @@ class RankTrainer {
   // `index` counts from 0. `flags` is asked as late in the step as possible.
   absl::StatusOr<StepMetrics> Step(
       int64_t index, absl::FunctionRef<StepFlags()> flags = [] { return StepFlags(); });
+
+  // Rank 0 gets the step's lines of fp8.jsonl, for all stages.
+  absl::StatusOr<std::string> ShareFp8Lines(const StepMetrics& metrics) const;
 
   // The mean loss on the start of `data`: as many sequences as eight steps take.
   absl::StatusOr<double> Validate(const Dataset& data);
@@ -66,8 +71,7 @@ class RankTrainer {
   std::optional<comm::MeshGroups> groups_;
   std::unique_ptr<Stream> stream_;
   Buffer host_tokens_, tokens_, loss_, host_results_, host_flags_, flags_;
-  std::unique_ptr<models::Llama> model_;
-  std::unique_ptr<fsdp::ShardManager> shards_;
+  std::unique_ptr<RankModel> model_;
   std::unique_ptr<fsdp::AdamW> optimizer_;
   int64_t shift_ = 0;
 };

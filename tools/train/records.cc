@@ -51,6 +51,8 @@ Json OptionsOf(const Job& job, std::string_view folder) {
           {"recompute", options.recompute},
           {"freeze", options.freeze},
           {"reproducible", options.reproducible},
+          {"pipeline_ranks", options.pipeline_ranks},
+          {"schedule", job.pipeline ? ScheduleOf(options) : ""},
           {"checkpoint_every", options.checkpoint_every},
           {"resume", options.resume},
           {"export", options.export_model},
@@ -98,7 +100,8 @@ std::vector<comm::Fact> FactsOf(const Job& job) {
   const Json model = Json::parse(models::ConfigText(job.config));
   for (const auto& [key, value] : model.items()) add("the model's " + key, value);
   Json options = OptionsOf(job, "");
-  for (const char* path : {"model", "data", "val_data", "out", "fp8_config"}) options.erase(path);
+  for (const char* path : {"model", "data", "val_data", "out", "fp8_config", "schedule"})
+    options.erase(path);
   if (!job.options.reproducible) options.erase("threads");  // Hosts may differ in their cores.
   for (const auto& [key, value] : options.items()) add("--" + key, value);
   for (const auto& [flag, data] :

@@ -1,6 +1,7 @@
 #include "tools/train/run_plan.h"
 
 #include <numeric>
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "models/llama_pipeline.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::train {
@@ -31,6 +33,7 @@ Rows WireRows(const RunPlan& plan) {
   return {{"gathers", plan.rank.gather_bytes},
           {"reductions", plan.rank.reduce_bytes},
           {"across replicas", plan.rank.replica_bytes},
+          {"between stages", plan.stage_bytes},
           {"total", plan.wire_bytes()}};
 }
 
@@ -44,29 +47,58 @@ std::string AsLines(const Rows& rows) {
   return lines;
 }
 
+void Add(Purpose purpose, int64_t bytes, RunPlan& plan) {
+  plan.rank.memory_bytes[static_cast<int>(purpose)] += bytes;
+}
+
+// Of the pipeline rank that needs the most memory.
+absl::StatusOr<RunPlan> PlanStages(const Options& options, const models::LlamaConfig& config,
+                                   absl::Span<const fsdp::UnitSpec> units, const Pipeline& pipeline,
+                                   const fsdp::PlanShape& shape) {
+  RunPlan largest;
+  for (int rank = 0; rank < options.pipeline_ranks; ++rank) {
+    ABSL_ASSIGN_OR_RETURN(const auto placement,
+                          pipeline::Placement::Create(pipeline.schedule, pipeline.stages, rank,
+                                                      ShardOptionsOf(options)));
+    RunPlan plan = {.stage_bytes = placement.sent_bytes()};
+    ABSL_ASSIGN_OR_RETURN(plan.rank,
+                          fsdp::PlanShards(placement.units(), shape, placement.options()));
+    ABSL_ASSIGN_OR_RETURN(
+        const int64_t activations,
+        models::LlamaPipeline::PlanActivations(config, units, LlamaOptionsOf(options), placement));
+    Add(Purpose::kActivations, activations + placement.buffer_bytes(), plan);
+    if (plan.memory_bytes() > largest.memory_bytes()) largest = plan;
+  }
+  return largest;
+}
+
 absl::StatusOr<RunPlan> PlanModel(const Options& options, const models::LlamaConfig& config,
-                                  absl::Span<const fsdp::UnitSpec> units) {
-  const int64_t microbatches = options.global_batch / options.microbatch_size;
-  const int64_t rounds = CeilDiv(microbatches, options.ranks);
-  RunPlan plan = {.parameters = config.parameter_count()};
-  if (static_cast<double>(plan.parameters) * static_cast<double>(rounds) > kMaxParameterPasses) {
+                                  absl::Span<const fsdp::UnitSpec> units,
+                                  const std::optional<Pipeline>& pipeline) {
+  const int64_t rounds = RoundsOf(options);
+  if (static_cast<double>(config.parameter_count()) * static_cast<double>(rounds) >
+      kMaxParameterPasses) {
     return absl::InvalidArgumentError("parameters times microbatches per rank exceed 10^17");
   }
-  ABSL_ASSIGN_OR_RETURN(plan.rank,
-                        fsdp::PlanShards(units,
-                                         {.shards = options.ranks / options.replicas,
-                                          .replicas = options.replicas,
-                                          .global_microbatches = static_cast<int>(microbatches)},
-                                         ShardOptionsOf(options)));
+  const fsdp::PlanShape shape = {.shards = DataRanksOf(options) / options.replicas,
+                                 .replicas = options.replicas,
+                                 .global_microbatches = static_cast<int>(MicrobatchesOf(options))};
   ABSL_ASSIGN_OR_RETURN(
       const models::LlamaMemory llama,
       models::Llama::Plan(config, units, LlamaOptionsOf(options),
                           options.device == "cpu" ? DeviceKind::kCpu : DeviceKind::kCuda,
                           ThreadsOf(options)));
+  RunPlan plan;
+  if (pipeline.has_value()) {
+    ABSL_ASSIGN_OR_RETURN(plan, PlanStages(options, config, units, *pipeline, shape));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(plan.rank, fsdp::PlanShards(units, shape, ShardOptionsOf(options)));
+    Add(Purpose::kActivations, llama.activation_bytes, plan);
+  }
+  plan.parameters = config.parameter_count();
   const int64_t tokens_and_targets = 2 * rounds * options.microbatch_size * options.seq_len;
-  plan.rank.memory_bytes[static_cast<int>(Purpose::kActivations)] +=
-      llama.activation_bytes + tokens_and_targets * SizeOf(DType::kU32);
-  plan.rank.memory_bytes[static_cast<int>(Purpose::kWorkspace)] += llama.workspace_bytes;
+  Add(Purpose::kActivations, tokens_and_targets * SizeOf(DType::kU32), plan);
+  Add(Purpose::kWorkspace, llama.workspace_bytes, plan);
   return plan;
 }
 
@@ -88,11 +120,12 @@ int64_t RunPlan::memory_bytes() const {
 absl::StatusOr<RunPlan> PlanRun(const Options& options) {
   ABSL_RETURN_IF_ERROR(CheckOptions(options));
   ABSL_ASSIGN_OR_RETURN(const auto model, Model::Load(options, /*read_weights=*/false));
-  return PlanModel(options, model.config, model.units);
+  return PlanModel(options, model.config, model.units, model.pipeline);
 }
 
 absl::Status CheckMemory(const Job& job, int64_t bytes_available_per_rank) {
-  ABSL_ASSIGN_OR_RETURN(const RunPlan plan, PlanModel(job.options, job.config, job.units));
+  ABSL_ASSIGN_OR_RETURN(const RunPlan plan,
+                        PlanModel(job.options, job.config, job.units, job.pipeline));
   const int64_t snapshot = SnapshotBytes(job.options, plan);
   if (plan.memory_bytes() + snapshot <= bytes_available_per_rank) return absl::OkStatus();
   Rows rows = MemoryRows(plan);

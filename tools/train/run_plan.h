@@ -13,13 +13,17 @@ namespace shard8::train {
 
 struct RunPlan {
   int64_t parameters = 0;
-  fsdp::Plan rank;  // With the model's activations and workspace.
+  fsdp::Plan rank;          // With the model's activations and workspace.
+  int64_t stage_bytes = 0;  // What it sends to other pipeline ranks.
 
   int64_t memory_bytes() const;
-  int64_t wire_bytes() const { return rank.gather_bytes + rank.reduce_bytes + rank.replica_bytes; }
+  int64_t wire_bytes() const {
+    return rank.gather_bytes + rank.reduce_bytes + rank.replica_bytes + stage_bytes;
+  }
 };
 
-// What one rank of the training binary would take with these options. It reads only a config.
+// What one rank of the training binary would take with these options. In a pipeline it is the rank
+// that needs the most memory. It reads no weights and no data.
 absl::StatusOr<RunPlan> PlanRun(const Options& options);
 
 // Refuses, with the plan's figures, a job whose plan is above what a rank has. It allocates no
