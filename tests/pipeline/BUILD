@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 load("//tests:suite.bzl", "TEST_COPTS", "suite")
 
 cc_library(
@@ -35,4 +35,32 @@ suite(
         ":random_schedule",
         "//pipeline",
     ],
+)
+
+cc_test(
+    name = "schedule_test",
+    size = "small",
+    srcs = [
+        "csv_test.cc",
+        "generators_test.cc",
+        "schedule_test.cc",
+    ],
+    copts = TEST_COPTS,
+    data = [":deferred_receives"],
+    deps = [
+        ":random_schedule",
+        "//pipeline:schedule",
+        "//tests/support",
+        "//third_party:absl",
+        "//third_party:catch2",
+        "//tools/schedule:report",
+    ],
+)
+
+sh_test(
+    name = "tool_test",
+    size = "small",
+    srcs = ["tool_test.sh"],
+    args = ["$(rootpath //tools/schedule)"],
+    data = ["//tools/schedule"],
 )
