@@ -36,8 +36,8 @@ TEST_CASE("Every kind of cell is read and written") {
 }
 
 TEST_CASE("Random schedules survive a round trip, lowered or not") {
-  std::mt19937 random(1);
   for (int i = 0; i < 30; ++i) {
+    std::mt19937 random(i);
     const Schedule schedule = testing::RandomSchedule(random, 1 + i % 4, 4 + i % 9, 1 + i % 12);
     CHECK(Must(ParseCsv(ToCsv(schedule))) == schedule);
     const Schedule lowered = Must(Lower(schedule));
@@ -122,10 +122,10 @@ TEST_CASE("Mutated text is refused in plain words, or is a schedule that can be 
   const std::string original =
       "0UNSHARD,0F0,\"0F1\",,0I0,0W0,0B1,0REDUCE_GRAD\r\n1F0;(1F1;1B0)OVERLAP_F_B;1B1\n";
   const std::string letters = "0129FBIW_,;()\" \r\n";
-  std::mt19937 random(2);
   int refused = 0;
   int valid = 0;
   for (int i = 0; i < 5000; ++i) {
+    std::mt19937 random(i);
     std::string text = original;
     for (int edit = 0; edit <= i % 3; ++edit) {
       const size_t at = random() % text.size();
