@@ -22,9 +22,8 @@ class TwoHosts(Case):
         for host in self.hosts:
             ip("netns", "add", host)
             self.addCleanup(ip, "netns", "delete", host)
-        ip(
-            *f"link add wire netns {self.hosts[0]} type veth peer wire netns {self.hosts[1]}".split()
-        )
+        first, second = self.hosts
+        ip(*f"link add wire netns {first} type veth peer wire netns {second}".split())
         for number, host in enumerate(self.hosts, 1):
             ip("-n", host, "address", "add", f"{NETWORK}.{number}/24", "dev", "wire")
             for link in ("lo", "wire"):
@@ -46,7 +45,8 @@ class TwoHosts(Case):
         # mpirun hears nothing from a host that is cut off, so each rank leaves its own account.
         rank = self.script(
             "rank",
-            'trap : TERM; "$@" 2>errors.$PMIX_RANK; code=$?; echo $code >code.$PMIX_RANK; exit $code',
+            'trap : TERM; "$@" 2>errors.$PMIX_RANK; '
+            "code=$?; echo $code >code.$PMIX_RANK; exit $code",
         )
         return self.start(
             *[IP, "netns", "exec", self.hosts[0], MPIRUN, "--prtemca", "plm_ssh_agent", login],

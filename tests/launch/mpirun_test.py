@@ -34,6 +34,17 @@ class Results(Case):
         summed = {event["pid"] for event in trace if event["name"] == "sum replicas layers.0"}
         self.assertEqual(len(summed), 4)
 
+    def test_a_pipeline_of_processes_matches_one_rank(self):
+        flags = [*SMALL, "--steps=3", "--precision=fp32", f"--model={FIXTURES / 'tied'}"]
+        self.succeed(TRAIN, *flags, "--ranks=1", "--out=plain")
+        piped = ["--pipeline_ranks=2", "--schedule=zero_bubble", "--check_collectives", "--trace"]
+        self.succeed(MPIRUN, "-np", "4", TRAIN, *flags, *piped, "--out=piped")
+        for ours, theirs in zip(self.curve("piped"), self.curve("plain"), strict=True):
+            for value, expected in zip(ours, theirs, strict=True):
+                self.assertAlmostEqual(value / expected, 1, delta=1e-5)
+        trace = json.loads((self.folder / "piped/trace.json").read_text())
+        self.assertIn("weight gradients layers.0", {event["name"] for event in trace})
+
     def test_counts_above_2_to_the_31(self):
         self.succeed(MPIRUN, "-np", "2", JOB, "huge")
 

@@ -40,6 +40,7 @@ cc_binary(
         "//tests/fp8:fp8_suite",
         "//tests/fp8:vendor_suite",
         "//tests/fsdp:fsdp_suite",
+        "//tests/fsdp/checkpoint:checkpoint_suite",
         "//tests/models:kernels_suite",
         "//tests/pipeline:runner_suite",
         "//tests/support:cuda_back_end",
@@ -48,6 +49,7 @@ cc_binary(
         "//tests/train:plan_suite",
         "//tests/train:recipes_suite",
         "//tests/train:reproducible_suite",
+        "//tests/train:resume_suite",
         "//tests/train:trace_suite",
     ],
 )
@@ -72,6 +74,7 @@ genrule(
         "run.sh",
         "//tests/fp8:fixtures",
         "//tests/pipeline:deferred_receives",
+        "//tests/fsdp/checkpoint:fixtures",
         "//tests/train:fixtures",
     ],
     outs = ["gpu_check.tar.gz"],

@@ -7,7 +7,8 @@ trap 'rm -rf "$stage"' EXIT
 root=$stage/gpu_check
 mkdir -p "$root/bin" "$root/lib"
 install "$2" "$root/run"
-cp -rL --parents tests/train/parity tests/fp8/torchao.json tests/pipeline/deferred_receives.csv "$root"
+cp -rL --parents tests/train/parity tests/fp8/torchao.json tests/pipeline/deferred_receives.csv \
+  tests/fsdp/checkpoint/format_1 "$root"
 install "${@:3}" "$root/bin"
 
 # All that comes from the pinned environment, which is where oneDNN is; nothing of NVIDIA's or the
