@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "device/split_mix.h"
@@ -41,7 +42,9 @@ ScaleRule RuleOf(const Recipe& recipe, Role role) {
   return {limit, recipe.power_of_two(role) ? ScaleRule::kPowerOfTwo : ScaleRule::kExact};
 }
 
-Dither DitherFor(uint64_t seed, int64_t step, int microbatch, int slot) {
+Dither DitherFor(uint64_t seed, int64_t step, int microbatch, std::string_view product) {
+  // By name, since a product's index depends on which others share its pipeline rank.
+  const auto slot = static_cast<uint32_t>(absl::ComputeCrc32c(product));
   const uint64_t key = SplitMix(SplitMix(SplitMix(seed, step), microbatch), slot);
   return {
       .on = true, .offset = static_cast<uint32_t>(key), .mask = static_cast<uint32_t>(key >> 32)};
@@ -171,7 +174,8 @@ absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& 
       return absl::InvalidArgumentError(absl::StrFormat(
           "%s is rounded stochastically, so its cast needs the microbatch", NameOf(index)));
     }
-    args.dither = DitherFor(options_.seed, steps_, *microbatch, index);
+    args.dither =
+        DitherFor(options_.seed, steps_, *microbatch, products_[slot.product.value()].name);
   }
   if (to.scale_mode != ScaleMode::kTensor) return CastByBlocks(kernels_, stream, args);
   ABSL_RETURN_IF_ERROR(NeedsAmax(index) ? kernels_.Amax(stream, source, &to.state->amax)

@@ -75,7 +75,7 @@ class Scaler {
 
   // Casts `source`, FP32 or BF16, to a tensor with the slot's format and scale mode. It records
   // nothing, so it also serves evaluation and recomputation. Stochastic rounding depends only on
-  // the seed, the step, `microbatch`, the slot and the element, and is an error without a
+  // the seed, the step, `microbatch`, the product's name and the element, and is an error without a
   // `microbatch`.
   absl::Status Cast(Stream& stream, Slot slot, View source, const Tensor& to,
                     std::optional<int> microbatch = {});

@@ -97,8 +97,9 @@ TEST_CASE("Splitting a backward changes no bit, under any recipe", "[cpu]") {
     CAPTURE(config.dump());
     train::Options options = Fp8Options("even", folder, config);
     options.steps = 2;
-    ExpectSameCurve(Run(Piped(options, "zero_bubble", 2)).Lines(),
-                    Run(Piped(options, "1f1b", 2)).Lines(), 0, 0);
+    const std::vector<json> split = Run(Piped(options, "zero_bubble", 2)).Lines();
+    ExpectSameCurve(split, Run(Piped(options, "1f1b", 2)).Lines(), 0, 0);
+    ExpectFp8Like(split, Run(options).Lines());
   }
 }
 
