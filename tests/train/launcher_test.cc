@@ -64,7 +64,10 @@ TEST_CASE("The innermost launcher gives a process its place") {
 TEST_CASE("A job's key is the same on its ranks, and new after a restart") {
   const auto key = [](const Environment& environment) { return Must(Detect(environment))->job; };
   CHECK(key(kTorchrun) == key(With(kTorchrun, {{"RANK", "0"}, {"LOCAL_RANK", "0"}})));
-  CHECK(key(kTorchrun) != key(With(kTorchrun, {{"TORCHELASTIC_RESTART_COUNT", "1"}})));
+  const Environment restarted = {{"TORCHELASTIC_RESTART_COUNT", "1"}};
+  const Environment one_host = With(kTorchrun, {{"LOCAL_WORLD_SIZE", "16"}});
+  CHECK(key(one_host) != key(With(one_host, restarted)));
+  CHECK(key(kTorchrun) == key(With(kTorchrun, restarted)));  // Hosts differ in their counts.
   CHECK(key(kTorchrun) != key(With(kTorchrun, {{"TORCHELASTIC_RUN_ID", "other"}})));
   CHECK(key(kSrun) == key(With(kSrun, {{"SLURM_PROCID", "0"}})));
   for (const char* name : {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"}) {

@@ -66,12 +66,12 @@ absl::StatusOr<Launcher> Torchrun(const Variables& env) {
   ABSL_ASSIGN_OR_RETURN(launcher.local_size, env.Number("LOCAL_WORLD_SIZE", 1, launcher.size, 1));
   // The address is left out, since hosts may know it by different names. So is the Slurm step,
   // since each host's torchrun may have its own.
-  launcher.job = env.Join(
-      {"TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT", "SLURM_JOB_ID"});
+  launcher.job = env.Join({"TORCHELASTIC_RUN_ID", "MASTER_PORT", "SLURM_JOB_ID"});
+  // Each host counts only the restarts that it caused, so several hosts would disagree on that.
   if (launcher.local_size == launcher.size) {
     std::array<char, HOST_NAME_MAX + 1> host = {};
     gethostname(host.data(), HOST_NAME_MAX);
-    launcher.job += host.data();
+    launcher.job += env.Join({"TORCHELASTIC_RESTART_COUNT"}) + host.data();
   }
   return launcher;
 }

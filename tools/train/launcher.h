@@ -20,7 +20,7 @@ struct Launcher {
   int local_rank = 0;  // Among the processes on this host.
   int local_size = 1;
   bool has_mpi = false;
-  std::string job;  // Without MPI: the same on all ranks, and new after a restart.
+  std::string job;  // Without MPI: the same on all ranks, and unlike that of other live jobs.
 };
 
 }  // namespace shard8::train
