@@ -111,11 +111,16 @@ std::string Communicator::NameOf(int64_t sequence) const {
   return absl::StrCat("operation ", sequence, " of group \"", group_, "\"");
 }
 
-absl::StatusOr<std::shared_ptr<Record>> Communicator::Announce(Operation operation) {
+std::shared_ptr<Record> Communicator::Note(Operation operation) {
   operation.group = group_;
   operation.sequence = collectives_++;
   std::shared_ptr<Record> record = history_->Add(std::move(operation));
   hash_ = HashText(hash_, record->signature);
+  return record;
+}
+
+absl::StatusOr<std::shared_ptr<Record>> Communicator::Announce(Operation operation) {
+  std::shared_ptr<Record> record = Note(std::move(operation));
   if (!options_.check_collectives) return record;
 
   ABSL_ASSIGN_OR_RETURN(
@@ -229,13 +234,23 @@ absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Split(std::optional<
   return absl::WrapUnique(new Communicator(std::move(child), options_, history_, std::move(group)));
 }
 
-absl::StatusOr<std::string> Communicator::BroadcastText(std::string_view text, Rank root) {
-  if (root.value() >= 0 && root.value() < size()) return comparer_->Broadcast(text, root, "a text");
-  return absl::InvalidArgumentError(absl::StrCat("there is no rank ", root, " among ", size()));
+absl::StatusOr<std::string> Communicator::BroadcastText(std::string_view text, Rank root,
+                                                        Label label) {
+  if (root.value() < 0 || root.value() >= size()) {
+    return absl::InvalidArgumentError(absl::StrCat("there is no rank ", root, " among ", size()));
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto record, Announce({.name = absl::StrCat("text from rank ", root),
+                                                     .label = std::string(label.text)}));
+  absl::StatusOr<std::string> result = comparer_->Broadcast(text, root, label.text);
+  record->complete = result.ok();
+  return result;
 }
 
+// It is not announced, since whether to check may be among the facts.
 absl::Status Communicator::CheckAgreement(absl::Span<const Fact> facts) {
+  const auto record = Note({.name = "comparison"});
   ABSL_ASSIGN_OR_RETURN(const auto difference, comparer_->Compare(facts, "comparing the ranks"));
+  record->complete = true;
   return difference.has_value() ? difference->AsError("has") : absl::OkStatus();
 }
 

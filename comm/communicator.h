@@ -87,7 +87,7 @@ class Communicator {
                                                       std::string_view name = "group");
 
   // Returns the root's text, of at most 1 GiB. It blocks the host, so it is for set-up and reports.
-  absl::StatusOr<std::string> BroadcastText(std::string_view text, Rank root);
+  absl::StatusOr<std::string> BroadcastText(std::string_view text, Rank root, Label label = {});
 
   // Blocks until all ranks have called it. If their facts differ, all get an error that names the
   // first difference and both values. The communicator stays usable.
@@ -119,7 +119,8 @@ class Communicator {
   Communicator(std::unique_ptr<Transport> transport, const Options& options,
                std::shared_ptr<History> history, std::string group);
 
-  // Records and hashes a collective or a split, and compares it if the options ask for that.
+  // Records and hashes a collective. `Announce` also compares it, if the options ask for that.
+  std::shared_ptr<Record> Note(Operation operation);
   absl::StatusOr<std::shared_ptr<Record>> Announce(Operation operation);
   absl::StatusOr<Future> Start(Stream& stream, const Collective& collective, const Label& label);
   std::string NameOf(int64_t sequence) const;

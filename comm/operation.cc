@@ -5,7 +5,8 @@
 namespace shard8::comm {
 
 std::string Operation::Signature() const {
-  std::string text = name == "split" ? name : absl::StrCat(name, " of ", count, " ", Name(dtype));
+  std::string text = name;
+  if (dtype.has_value()) absl::StrAppend(&text, " of ", count, " ", Name(*dtype));
   if (!label.empty()) absl::StrAppend(&text, " for \"", label, "\"");
   return text;
 }

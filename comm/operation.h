@@ -9,7 +9,7 @@
 
 namespace shard8::comm {
 
-// A collective, a transfer or a split that one rank has issued.
+// A collective or a transfer that one rank has issued.
 struct Operation {
   // As in `operation 57 of group "all", all-gather of 512 bf16 for "layers.3", microbatch 2`.
   std::string Describe() const;
@@ -17,15 +17,15 @@ struct Operation {
   std::string Signature() const;
 
   std::string group;
-  // From 0. Collectives and splits have one count in a group, so a number means the same on all of
+  // From 0. Collectives have one count in a group, so a number means the same on all of
   // its ranks. Transfers have a count of their own.
   int64_t sequence = 0;
   bool is_transfer = false;
   std::string name;  // As in "all-reduce (sum)" or "send to rank 1".
   std::string label;
   std::optional<int> microbatch;
-  DType dtype = DType::kU8;
-  int64_t count = 0;  // Of what this rank puts in, or of a transfer.
+  std::optional<DType> dtype;  // None for a split, a text or a comparison.
+  int64_t count = 0;           // Of what this rank puts in, or of a transfer.
   // Among threads, an operation counts as complete once all its ranks have issued it.
   bool complete = false;
 };

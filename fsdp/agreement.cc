@@ -11,11 +11,12 @@
 namespace shard8::fsdp {
 namespace {
 
-std::vector<comm::Communicator*> GroupsOf(const comm::Mesh& mesh) {
+std::vector<comm::Communicator*> GroupsOf(const comm::Mesh& mesh, const Options& options) {
   std::vector<comm::Communicator*> groups = {mesh.shard};
   if (mesh.replicate != nullptr) groups.push_back(mesh.replicate);
   if (mesh.all != mesh.shard) groups.push_back(mesh.all);
   if (mesh.pipeline != nullptr) groups.insert(groups.end(), {mesh.pipeline, mesh.world});
+  for (const SharedUnit& shared : options.shared_units) groups.push_back(shared.holders);
   return groups;
 }
 
@@ -77,10 +78,10 @@ absl::Status CheckSameModel(const comm::Mesh& mesh, const Layout& layout, const 
 }
 
 // A group's rank 0 subtracts what each other rank adds. With four bits of a hash in a term, FP32
-// sums are exact for 200,000 ranks.
-void WriteHashTerms(const comm::Mesh& mesh, absl::Span<float> terms) {
+// sums are exact for 100,000 ranks.
+void WriteHashTerms(const comm::Mesh& mesh, const Options& options, absl::Span<float> terms) {
   std::ranges::fill(terms, 0);
-  for (const comm::Communicator* group : GroupsOf(mesh)) {
+  for (const comm::Communicator* group : GroupsOf(mesh, options)) {
     const int weight = group->rank() == comm::Rank(0) ? 1 - group->size() : 1;
     for (int i = 0; i < kHashTerms; ++i) {
       terms[i] += static_cast<float>(weight * static_cast<int>((group->hash() >> (4 * i)) & 15));
@@ -88,9 +89,9 @@ void WriteHashTerms(const comm::Mesh& mesh, absl::Span<float> terms) {
   }
 }
 
-absl::Status ExplainMismatch(const comm::Mesh& mesh) {
+absl::Status ExplainMismatch(const comm::Mesh& mesh, const Options& options) {
   absl::Status status;
-  for (comm::Communicator* group : GroupsOf(mesh)) status.Update(group->FindMismatch());
+  for (comm::Communicator* group : GroupsOf(mesh, options)) status.Update(group->FindMismatch());
   status.Update(absl::FailedPreconditionError(
       "some ranks issued different collectives in this step; set check_collectives to find which"));
   return status;

@@ -18,10 +18,10 @@ inline constexpr int kHashTerms = 16;
 
 // Writes this rank's terms of sums over the mesh, which are all zero if the ranks of each group
 // have issued the same collectives. So the comparison needs no collective of its own.
-void WriteHashTerms(const comm::Mesh& mesh, absl::Span<float> terms);
+void WriteHashTerms(const comm::Mesh& mesh, const Options& options, absl::Span<float> terms);
 
 // Collective. The error for sums that are not zero.
-absl::Status ExplainMismatch(const comm::Mesh& mesh);
+absl::Status ExplainMismatch(const comm::Mesh& mesh, const Options& options);
 
 }  // namespace shard8::fsdp
 

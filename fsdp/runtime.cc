@@ -193,7 +193,7 @@ absl::StatusOr<GlobalFindings> Runtime::EndStep(Stream& stream, View sums) {
   Trace* trace = options_.trace;
   const Trace::SpanId span = trace ? trace->Begin(stream, {"step", "the end of a step"}) : 0;
   absl::StatusOr<GlobalFindings> global =
-      summary_.Share(stream, mesh_, *store_, step_->findings, sums);
+      summary_.Share(stream, mesh_, options_, *store_, step_->findings, sums);
   if (trace != nullptr) trace->End(stream, span);
   return global;
 }

@@ -95,8 +95,8 @@ absl::Status StepSummary::SumSquares(Stream& stream, const comm::Mesh& mesh,
 }
 
 absl::StatusOr<GlobalFindings> StepSummary::Share(Stream& stream, const comm::Mesh& mesh,
-                                                  ShardStore& store, const LocalFindings& local,
-                                                  View sums) {
+                                                  const Options& options, ShardStore& store,
+                                                  const LocalFindings& local, View sums) {
   const View fields = on_device_.view();
   float* host = on_host_.view().as<float>();
   std::fill_n(host, kUsed, 0);
@@ -124,13 +124,13 @@ absl::StatusOr<GlobalFindings> StepSummary::Share(Stream& stream, const comm::Me
   }
   // Only now do the hashes cover all the step's collectives.
   const absl::Span<float> hashes(host + kHashes, kHashTerms);
-  WriteHashTerms(mesh, hashes);
+  WriteHashTerms(mesh, options, hashes);
   ABSL_RETURN_IF_ERROR(upload(kHashes, kSums));
   ABSL_RETURN_IF_ERROR(Sum(stream, *mesh.world, staged ? fields.First(kContributions) : fields,
                            "the end of a step"));
   ABSL_RETURN_IF_ERROR(stream.Copy(fields, on_host_.view()));
   ABSL_RETURN_IF_ERROR(mesh.world->Await(stream));
-  if (std::ranges::count(hashes, 0.0F) != kHashTerms) return ExplainMismatch(mesh);
+  if (std::ranges::count(hashes, 0.0F) != kHashTerms) return ExplainMismatch(mesh, options);
 
   GlobalFindings global = {.failed_ranks = static_cast<int>(host[kFailed])};
   StepResult& result = global.result;

@@ -31,7 +31,8 @@ class StepSummary {
   static absl::StatusOr<StepSummary> Create(const comm::Mesh& mesh, const Layout& layout,
                                             const ShardStore& store, const Options& options);
 
-  absl::StatusOr<GlobalFindings> Share(Stream& stream, const comm::Mesh& mesh, ShardStore& store,
+  absl::StatusOr<GlobalFindings> Share(Stream& stream, const comm::Mesh& mesh,
+                                       const Options& options, ShardStore& store,
                                        const LocalFindings& local, View sums);
 
  private:

@@ -71,6 +71,7 @@ absl::Status Runner::Allocate() {
   ABSL_ASSIGN_OR_RETURN(shards_, fsdp::ShardManager::Create(mesh_, placement_.units(), options));
   Device& device = shards_->device();
   ABSL_ASSIGN_OR_RETURN(transfers_, device.CreateStream());
+  if (options.trace != nullptr) options.trace->NameTrack(*transfers_, "transfers");
   ABSL_ASSIGN_OR_RETURN(ready_, device.CreateEvent());
   for (const auto& [dtype, count, label] : placement_.buffers_) {
     ABSL_ASSIGN_OR_RETURN(Buffer buffer, device.Allocate(dtype, count, Purpose::kActivations));
@@ -88,6 +89,10 @@ absl::Status Runner::Transfer(int parcel, Direction direction, int other_stage,
                                  parcels_[parcel].buffer.view(),
                                  comm::Rank(placement_.shape().rank_of_stage[other_stage]),
                                  {placement_.buffers_[parcel].label, microbatch}};
+  if (Trace* trace = placement_.options().trace; trace != nullptr) {
+    const std::string verb = direction == Direction::kSend ? "send" : "receive";
+    trace->Mark(*transfers_, {verb, absl::StrCat(verb, " ", message.label.text), microbatch});
+  }
   ABSL_ASSIGN_OR_RETURN(parcels_[parcel].transfer,
                         mesh_.pipeline->Exchange(*transfers_, {message}));
   return absl::OkStatus();

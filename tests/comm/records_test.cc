@@ -93,6 +93,7 @@ TEST_CASE("The ring holds the latest operations of all related groups, and shows
         const auto pair = Must(ranks.Split(4, 0, "pair"));
         const View data = rank.Put({1, 2});
         Must(Sum(rank, ranks, data, "fine"));
+        Must(ranks.BroadcastText("", comm::Rank(1), "a note"));
         if (rank.index() == 1) return rank.AwaitFailure();
         const comm::Future first =
             Must(pair->AllReduceInPlace(rank.stream(), data, ReduceOp::kMax, {"lonely", 7}));
@@ -105,6 +106,7 @@ TEST_CASE("The ring holds the latest operations of all related groups, and shows
         Expect(seen == std::vector<std::string>{
                            R"(+ operation 0 of group "all", split)",
                            R"(+ operation 1 of group "all", all-reduce (sum) of 2 fp32 for "fine")",
+                           R"(+ operation 2 of group "all", text from rank 1 for "a note")",
                            R"(- operation 0 of group "all.0/pair 4", all-reduce (max) of 2 fp32 )"
                            R"(for "lonely", microbatch 7)",
                            R"(- transfer 0 of group "all", send to rank 1 of 1 fp32)"});

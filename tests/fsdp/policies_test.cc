@@ -75,6 +75,46 @@ TEST_CASE("With a split backward, nothing is resharded or reduced before the wei
   });
 }
 
+TEST_CASE("Paused passes hold the weights, but no gradient buffer and no place among the open") {
+  OnRanks(2, [](Rank& rank) {
+    const Toy toy(rank, Stack(1), {.allow_unused = true});
+    fsdp::Step step = toy.Begin(6);
+    std::vector<fsdp::Pass> passes;
+    for (int round = 0; round < 3; ++round) {
+      fsdp::Pass& pass = passes.emplace_back(toy.Backward(step, 0, round, {.paused = true}));
+      Expect(pass.grad(0).view.empty());
+      ExpectError(pass.GradReady(0), {"paused", "resume it first"});
+      Must(pass.InputGradReady(0));
+    }
+    Must(passes[0].Resume());
+    ExpectError(passes[0].Resume(), {"only a paused pass"});
+    ExpectError(passes[1].Resume(), {"max_open_passes"});
+    for (const int round : {0, 1}) {
+      if (round == 1) Must(passes[round].Resume());
+      ExpectEqual(rank.Get(passes[round].param(0)), {1, 2, 3});
+      toy.Produce(passes[round], 0, 6);
+      Must(passes[round].Close());
+    }
+    Must(passes[2].Close());  // Never resumed, so it adds zeros.
+    toy.Finish(step);
+    ExpectEqual(toy.Gradient(0), {4, 4, 4});
+  });
+}
+
+TEST_CASE("On request, a unit is reduced once, whichever passes each rank ran") {
+  OnRanks(2, [](Rank& rank) {
+    const Toy toy(rank, Stack(1), {.prefetch_depth = 0, .reduce = Reduce::kOnRequest});
+    fsdp::Step step = toy.Begin(4, 1);
+    Must(toy.shards().Unshard(UnitId(0)));
+    for (int round = 0; round < 2 * rank.index(); ++round) toy.RunRound(step, round, 5);
+    Expect(rank.ranks().traffic().reduce_scatters == 0);
+    Must(step.ReduceGradients(UnitId(0)));
+    toy.Finish(step);
+    Expect(rank.ranks().traffic().reduce_scatters == 1);
+    ExpectEqual(toy.Gradient(0), {10, 10, 10});
+  });
+}
+
 TEST_CASE("Clipping gathers nothing, even when one rank owns every trainable element") {
   OnRanks(2, [](Rank& rank) {
     const Toy toy(rank, Stack(1, 4));

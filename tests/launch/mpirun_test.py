@@ -43,7 +43,8 @@ class Results(Case):
             for value, expected in zip(ours, theirs, strict=True):
                 self.assertAlmostEqual(value / expected, 1, delta=1e-5)
         trace = json.loads((self.folder / "piped/trace.json").read_text())
-        self.assertIn("weight gradients layers.0", {event["name"] for event in trace})
+        names = {event["name"] for event in trace}
+        self.assertLessEqual({"weight gradients layers.0", "send stage 0's output"}, names)
 
     def test_counts_above_2_to_the_31(self):
         self.succeed(MPIRUN, "-np", "2", JOB, "huge")

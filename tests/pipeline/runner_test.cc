@@ -321,6 +321,22 @@ TEST_CASE("A damaged schedule, or one that does not fit, is refused on every ran
   });
 }
 
+TEST_CASE("A gradient that overflows in one stage makes all of them skip the step") {
+  Chain chain = MakeChain(2);
+  // Rows are then of ordinary size, and only the first unit's gradient is huge.
+  chain[0].units[0].params[0].init = fsdp::Constant(1e-37F);
+  chain[1].units[0].params[0].init = fsdp::Constant(1e37F);
+  OnRanks(2, [&](Rank& rank) {
+    const Job job(rank, Must(pipeline::Generate("1f1b", 2, 2)), chain, 2);
+    Expect(!Must(job.Step()).finite);
+    if (rank.index() == 0) return;
+    for (const fsdp::ParamShard& param : job.runner->shards().params()) {
+      Expect(std::ranges::all_of(rank.Get(param.gradients),
+                                 [](float g) { return std::abs(g) < 1e10F; }));
+    }
+  });
+}
+
 TEST_CASE("An error in one stage ends the step on all ranks") {
   struct Failing final : pipeline::Stage {
     absl::Status Forward(fsdp::Step& /*step*/, Stream& /*stream*/, const Work& /*work*/) override {

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
 #include "tests/support/bench.h"
@@ -41,6 +43,25 @@ TEST_CASE("A plan is within 2% of the allocator's peak, and of the bytes that ar
     if (options.replicas > 1) return;  // Its traffic is on groups of the trainer's own.
     ExpectClose(as_floats(plan.wire_bytes()), as_floats(rank.ranks().traffic().bytes_sent), 0.02);
   });
+}
+
+TEST_CASE("The plan of a pipeline is that of its largest rank", "[cpu]") {
+  train::Options options = FixtureOptions("tied");
+  options.schedule = GENERATE("gpipe", "interleaved", "zero_bubble");
+  options.recompute = GENERATE(false, true);
+  options.ranks = 4;
+  options.pipeline_ranks = 2;
+  options.seq_len = 96;
+  options.microbatch_size = 4;
+  options.global_batch = 24;
+  const train::Job job = Must(train::Job::Load(options));
+  Floats peaks(options.ranks);
+  OnRanks(options.ranks, [&](Rank& rank) {
+    Must(Must(train::RankTrainer::Create(job, rank.ranks()))->Step(0));
+    peaks[rank.index()] = static_cast<float>(rank.device().memory_stats().peak_bytes);
+  });
+  ExpectClose({static_cast<float>(Must(train::PlanRun(options)).memory_bytes())},
+              {std::ranges::max(peaks)}, 0.02);
 }
 
 TEST_CASE("A job is refused with its plan's figures just when it would not fit") {

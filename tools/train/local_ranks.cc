@@ -85,7 +85,7 @@ absl::StatusOr<std::string> ShareAtLaunch(const Options& options, const Launcher
   }
   ABSL_ASSIGN_OR_RETURN(const auto device, cpu::CreateDevice());
   ABSL_ASSIGN_OR_RETURN(const auto ranks, JoinMpi(*device, options, launcher));
-  return ranks->BroadcastText(text, comm::Rank(0));
+  return ranks->BroadcastText(text, comm::Rank(0), "NCCL's id");
 }
 
 }  // namespace shard8::train

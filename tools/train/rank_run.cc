@@ -68,8 +68,8 @@ absl::Status RankRun::OpenFolder(std::string_view placement) {
   if (ranks_.rank() == comm::Rank(0)) {
     ABSL_ASSIGN_OR_RETURN(folder, RunFolder::Create(options_.out, options_.resume));
   }
-  ABSL_ASSIGN_OR_RETURN(path_,
-                        ranks_.BroadcastText(folder ? folder->path().string() : "", comm::Rank(0)));
+  ABSL_ASSIGN_OR_RETURN(path_, ranks_.BroadcastText(folder ? folder->path().string() : "",
+                                                    comm::Rank(0), "the run's folder"));
   ABSL_ASSIGN_OR_RETURN(checkpoints_, Checkpoints::Create(job_, ranks_, *trainer_, path_));
   ABSL_ASSIGN_OR_RETURN(const Resumption resumption,
                         options_.resume ? checkpoints_->Resume() : Resumption());

@@ -31,7 +31,12 @@ absl::Status RankTrainer::Allocate() {
   const Options& options = job_.options;
   Device& device = ranks_.device();
   ABSL_ASSIGN_OR_RETURN(stream_, device.CreateStream());
-  const int64_t tokens = RoundsOf(options) * RoundSize(options);
+  ABSL_ASSIGN_OR_RETURN(groups_,
+                        comm::MeshGroups::Split(
+                            ranks_, options.replicas,
+                            job_.pipeline ? std::optional(options.pipeline_ranks) : std::nullopt));
+  const int64_t rounds = CeilDiv(MicrobatchesOf(options), groups_->mesh().data_size());
+  const int64_t tokens = rounds * RoundSize(options);
   const int64_t losses = kValidationSteps * MicrobatchesOf(options) + 1;
   ABSL_ASSIGN_OR_RETURN(tokens_, device.Allocate(DType::kU32, tokens, Purpose::kActivations));
   ABSL_ASSIGN_OR_RETURN(host_tokens_, device.AllocateHost(DType::kU32, tokens));
@@ -41,10 +46,6 @@ absl::Status RankTrainer::Allocate() {
   ABSL_ASSIGN_OR_RETURN(flags_, device.Allocate(DType::kF32, kFlags, Purpose::kWorkspace));
   ABSL_ASSIGN_OR_RETURN(host_flags_, device.AllocateHost(DType::kF32, kFlags));
 
-  ABSL_ASSIGN_OR_RETURN(groups_,
-                        comm::MeshGroups::Split(
-                            ranks_, options.replicas,
-                            job_.pipeline ? std::optional(options.pipeline_ranks) : std::nullopt));
   ABSL_ASSIGN_OR_RETURN(model_, RankModel::Create(job_, groups_->mesh(), *stream_, trace_));
   fsdp::AdamWOptions adamw = {.clip_norm = options.clip_norm, .groups = {{}, {}}};
   adamw.groups[models::kMatrixGroup].weight_decay = options.weight_decay;
@@ -123,7 +124,7 @@ absl::StatusOr<std::string> RankTrainer::ShareFp8Lines(const StepMetrics& metric
   std::string lines;
   for (int rank = 0; rank < mesh.pipeline->size(); ++rank) {
     ABSL_ASSIGN_OR_RETURN(const std::string part,
-                          mesh.pipeline->BroadcastText(own, comm::Rank(rank)));
+                          mesh.pipeline->BroadcastText(own, comm::Rank(rank), "FP8 statistics"));
     lines += part;
   }
   return lines;
@@ -140,7 +141,7 @@ absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {
   // A loss for each batch, and one more for ranks that only join the last round's gathers.
   const View losses = loss_.view().First(batches + 1);
   ABSL_RETURN_IF_ERROR(stream_->Zero(losses));
-  for (int64_t first = 0; first < batches; first += DataRanksOf(job_.options)) {
+  for (int64_t first = 0; first < batches; first += groups_->mesh().data_size()) {
     const int64_t index = std::min(batches, first + groups_->mesh().data_rank());
     ABSL_ASSIGN_OR_RETURN(const models::Batch batch,
                           Stage(0, data, index * size, size_of(index), /*shuffle=*/false));

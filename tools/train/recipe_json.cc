@@ -29,7 +29,7 @@ std::string Show(const Json& value) {
   if (value.is_structured()) return absl::StrCat("an ", value.type_name());
   const std::string text =
       value.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
-  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+  return text.size() <= kLongest ? text : absl::StrCat(text.substr(0, kLongest), "...");
 }
 
 absl::Status Wrong(std::string_view key, std::string_view expected, const Json& value) {

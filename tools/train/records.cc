@@ -104,6 +104,7 @@ std::vector<comm::Fact> FactsOf(const Job& job) {
     options.erase(path);
   if (!job.options.reproducible) options.erase("threads");  // Hosts may differ in their cores.
   for (const auto& [key, value] : options.items()) add("--" + key, value);
+  add("the FP8 recipe", Json::parse(job.fp8.json));
   for (const auto& [flag, data] :
        {std::pair("--data", &job.data), {"--val_data", job.val_data ? &*job.val_data : nullptr}}) {
     add(absl::StrCat("the number of tokens in ", flag), data == nullptr ? 0 : data->tokens());
@@ -126,8 +127,8 @@ std::string CollectivesRecord(int rank, std::string_view error,
                       {"unit", operation.label},
                       {"microbatch", operation.microbatch ? Json(*operation.microbatch) : Json()},
                       {"count", operation.count},
-                      {"dtype", Name(operation.dtype)},
-                      {"bytes", operation.count * SizeOf(operation.dtype)},
+                      {"dtype", operation.dtype ? Json(Name(*operation.dtype)) : Json()},
+                      {"bytes", operation.count * SizeOf(operation.dtype.value_or(DType::kU8))},
                       {"state", state}}));
     out->pop_back();
   };
