@@ -128,7 +128,7 @@ absl::StatusOr<std::shared_ptr<Record>> Communicator::Announce(Operation operati
       comparer_->Compare({{NameOf(record->operation.sequence), record->signature}},
                          "checking a collective"));
   if (!difference.has_value()) return record;
-  const absl::Status error = difference->AsError("issued");
+  absl::Status error = difference->AsError("issued");
   Abort(error);
   return error;
 }

@@ -83,8 +83,9 @@ absl::Status StepSummary::SumSquares(Stream& stream, const comm::Mesh& mesh,
                                      const ShardStore& store, float* sums) {
   const View bins = bins_.view();
   if (bins.empty()) {
-    for (const View run : counted_)
+    for (const View run : counted_) {
       ABSL_RETURN_IF_ERROR(store.kernels().SumSquares(stream, run, sums++));
+    }
     return absl::OkStatus();
   }
   ABSL_RETURN_IF_ERROR(stream.Zero(bins));

@@ -143,8 +143,9 @@ absl::StatusOr<Weights> ListWeights(const fsdp::ShardManager& shards) {
       ABSL_ASSIGN_OR_RETURN(text, mesh.pipeline->BroadcastText(text, comm::Rank(rank)));
     }
     ABSL_ASSIGN_OR_RETURN(const json listed, fsdp::ParseJsonObject(text, "a stage's parameters"));
-    for (const auto& [name, shape] : listed.items())
+    for (const auto& [name, shape] : listed.items()) {
       weights.try_emplace(name, shape.get<std::vector<int64_t>>());
+    }
   }
   return weights;
 }

@@ -194,8 +194,9 @@ absl::Status LlamaLayers::BlockBackward(const Call& call, View x, const BlockAct
   ABSL_RETURN_IF_ERROR(
       NormBackward(call, kAttentionNorm, x, gradient, /*add=*/true, saved.attention_norm_gradient));
   const auto& [q, k, v] = saved.qkv;
-  for (const auto& [from, to] : {std::pair(dq, q), {dk, k}, {dv, v}})
+  for (const auto& [from, to] : {std::pair(dq, q), {dk, k}, {dv, v}}) {
     ABSL_RETURN_IF_ERROR(keep(from, to));
+  }
   return call.pass.InputGradReady(0);
 }
 

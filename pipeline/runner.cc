@@ -55,7 +55,7 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const comm::Mesh& mesh,
       Placement placement,
       Placement::Create(schedule, stages, mesh.pipeline->rank().value(), options));
   std::unique_ptr<Runner> runner(new Runner(mesh, std::move(placement)));
-  const absl::Status status = runner->Allocate();
+  absl::Status status = runner->Allocate();
   if (status.ok()) return runner;
   mesh.world->Abort(status);
   return status;

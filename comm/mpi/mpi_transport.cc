@@ -142,8 +142,9 @@ class MpiTransport final : public Transport {
     const auto& [kind, send, receive, op, root] = call;
     const Block piece(send.bytes() / (kind == Kind::kAllToAll ? size_ : 1), max_count_);
     MPI_Datatype type = piece.type();
-    if (kind == Kind::kBroadcast)
+    if (kind == Kind::kBroadcast) {
       return MPI_Ibcast(send.data, 1, type, root.value(), comm_, request);
+    }
     if (kind == Kind::kAllToAll) {
       return MPI_Ialltoall(send.data, 1, type, receive.data, 1, type, comm_, request);
     }

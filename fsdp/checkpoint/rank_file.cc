@@ -73,7 +73,7 @@ absl::Status WriteRankFile(const std::filesystem::path& path,
   SafetensorsHeader header;
   for (const auto& [key, slice] : slices) {
     const int64_t chunks = CeilDiv(slice.count * WidthOf(slice.dtype), kChunkBytes);
-    header.tensors[key] = {slice.dtype, {slice.count}};
+    header.tensors[key] = {slice.dtype, std::vector<int64_t>(1, slice.count)};
     header.metadata[kShape + key] = absl::StrJoin(slice.shape, ",");
     header.metadata[kOffset + key] = absl::StrCat(slice.offset);
     header.metadata[kChecksums + key] = std::string(chunks * kChecksumDigits, '0');

@@ -86,32 +86,30 @@ TEST_CASE("Hashes are equal while ranks are in step, whatever their microbatches
 }
 
 TEST_CASE("The ring holds the latest operations of all related groups, and shows the stuck one") {
-  OnRanks(
-      2,
-      [](Rank& rank) {
-        comm::Communicator& ranks = rank.ranks();
-        const auto pair = Must(ranks.Split(4, 0, "pair"));
-        const View data = rank.Put({1, 2});
-        Must(Sum(rank, ranks, data, "fine"));
-        Must(ranks.BroadcastText("", comm::Rank(1), "a note"));
-        if (rank.index() == 1) return rank.AwaitFailure();
-        const comm::Future first =
-            Must(pair->AllReduceInPlace(rank.stream(), data, ReduceOp::kMax, {"lonely", 7}));
-        Expect(!rank.Complete(ranks.Send(rank.stream(), rank.Put({1}), comm::Rank(1))).ok());
+  OnRanks(2,
+          [](Rank& rank) {
+            comm::Communicator& ranks = rank.ranks();
+            const auto pair = Must(ranks.Split(4, 0, "pair"));
+            const View data = rank.Put({1, 2});
+            Must(Sum(rank, ranks, data, "fine"));
+            Must(ranks.BroadcastText("", comm::Rank(1), "a note"));
+            if (rank.index() == 1) return rank.AwaitFailure();
+            const comm::Future first =
+                Must(pair->AllReduceInPlace(rank.stream(), data, ReduceOp::kMax, {"lonely", 7}));
+            Expect(!rank.Complete(ranks.Send(rank.stream(), rank.Put({1}), comm::Rank(1))).ok());
 
-        std::vector<std::string> seen;
-        for (const comm::Operation& operation : pair->RecentOperations()) {
-          seen.push_back(absl::StrCat(operation.complete ? "+ " : "- ", operation.Describe()));
-        }
-        Expect(seen == std::vector<std::string>{
-                           R"(+ operation 0 of group "all", split)",
-                           R"(+ operation 1 of group "all", all-reduce (sum) of 2 fp32 for "fine")",
-                           R"(+ operation 2 of group "all", text from rank 1 for "a note")",
-                           R"(- operation 0 of group "all.0/pair 4", all-reduce (max) of 2 fp32 )"
-                           R"(for "lonely", microbatch 7)",
-                           R"(- transfer 0 of group "all", send to rank 1 of 1 fp32)"});
-      },
-      {.timeout = back_end::ShortTimeout()});
+            std::string seen;
+            for (const comm::Operation& operation : pair->RecentOperations()) {
+              absl::StrAppend(&seen, operation.complete ? "\n+ " : "\n- ", operation.Describe());
+            }
+            Expect(seen == R"(
++ operation 0 of group "all", split
++ operation 1 of group "all", all-reduce (sum) of 2 fp32 for "fine"
++ operation 2 of group "all", text from rank 1 for "a note"
+- operation 0 of group "all.0/pair 4", all-reduce (max) of 2 fp32 for "lonely", microbatch 7
+- transfer 0 of group "all", send to rank 1 of 1 fp32)");
+          },
+          {.timeout = back_end::ShortTimeout()});
 }
 
 TEST_CASE("The ring does not grow") {

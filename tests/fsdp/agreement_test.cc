@@ -49,7 +49,7 @@ TEST_CASE("A mismatch that moves data without complaint ends the step on every r
       absl::StatusOr<fsdp::Step> step = toy.shards().BeginStep({.global_microbatches = 4});
       if (!step.ok()) return step.status();
       const UnitId unit(rank.index() == 3 ? 1 : 0);
-      const absl::Status gathered = toy.shards().Evaluate(unit, rank.stream()).status();
+      absl::Status gathered = toy.shards().Evaluate(unit, rank.stream()).status();
       if (back_end::ComparesCalls(4) && !gathered.ok()) return gathered;
       Must(gathered);
       return step->Finish(rank.stream()).status();

@@ -28,7 +28,7 @@ cc_binary(
     ],
     data = [
         name + ".py",
-        "harness.py",
+        "jobs.py",
         ":mpi_job",
         "//tests/support:mpirun.sh",
         "//tests/train:fixtures",

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import unittest
 
-from harness import ENDLESS, GRACE, MPIRUN, SMALL, TIMEOUT, TRAIN, Case, wait_until
+from jobs import ENDLESS, GRACE, MPIRUN, SMALL, TIMEOUT, TRAIN, Case, wait_until
 
 IP = shutil.which("ip", path="/usr/sbin:/sbin:/usr/bin:/bin") or "ip"
 NETWORK = "192.0.2"

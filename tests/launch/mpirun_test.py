@@ -5,7 +5,7 @@ import signal
 import unittest
 from pathlib import Path
 
-from harness import ENDLESS, FIXTURES, MPIRUN, SMALL, TIMEOUT, TRAIN, Case
+from jobs import ENDLESS, FIXTURES, MPIRUN, SMALL, TIMEOUT, TRAIN, Case
 
 JOB = str(Path("tests/launch/mpi_job").absolute())
 BENCH = str(Path("tools/bench/collectives").absolute())

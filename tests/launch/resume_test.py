@@ -3,7 +3,7 @@
 import signal
 import unittest
 
-from harness import MPIRUN, SMALL, TRAIN, Case, wait_until
+from jobs import MPIRUN, SMALL, TRAIN, Case, wait_until
 
 FLAGS = [*SMALL, "--reproducible", "--export"]
 STOPPED = 75

@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -41,7 +42,7 @@ absl::StatusOr<std::unique_ptr<comm::Communicator>> Wrap(Device& device, MPI_Com
   const char* max_count = std::getenv("SHARD8_TEST_MAX_COUNT");
   if (max_count == nullptr) return comm::mpi::Borrow(device, group, options);
   ABSL_ASSIGN_OR_RETURN(auto transport, comm::mpi::CreateTransport(device, group, options.timeout,
-                                                                   nullptr, std::atoi(max_count)));
+                                                                   nullptr, std::stoi(max_count)));
   return std::make_unique<comm::Communicator>(std::move(transport), options);
 }
 

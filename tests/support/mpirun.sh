@@ -10,4 +10,6 @@ export HOME=$TEST_TMPDIR
 unset TEST_PREMATURE_EXIT_FILE XML_OUTPUT_FILE
 # Open MPI keeps memory to the end, and so does a communicator that has failed.
 export ASAN_OPTIONS=detect_leaks=0
+# This would overwrite the code of AddressSanitizer's mmap. Only RDMA needs it.
+export OMPI_MCA_memory=^patcher
 exec "$(<"$TEST_SRCDIR/shard8_conda/prefix")/bin/mpirun" --oversubscribe "$@"

@@ -16,19 +16,26 @@ namespace {
 using train::Launcher;
 using Environment = std::map<std::string, std::string>;
 
-const Environment kSrun = {{"SLURM_JOB_ID", "77"}, {"SLURM_STEP_ID", "0"},
-                           {"SLURM_PROCID", "5"},  {"SLURM_STEP_NUM_TASKS", "8"},
-                           {"SLURM_LOCALID", "1"}, {"SLURM_STEP_NUM_NODES", "2"}};
-const Environment kTorchrun = {{"TORCHELASTIC_RUN_ID", "none"},
-                               {"TORCHELASTIC_RESTART_COUNT", "0"},
-                               {"RANK", "11"},
-                               {"WORLD_SIZE", "16"},
-                               {"LOCAL_RANK", "3"},
-                               {"LOCAL_WORLD_SIZE", "8"}};
-const Environment kMpirun = {{"OMPI_COMM_WORLD_RANK", "2"},
-                             {"OMPI_COMM_WORLD_SIZE", "3"},
-                             {"OMPI_COMM_WORLD_LOCAL_RANK", "0"},
-                             {"PMIX_RANK", "2"}};
+Environment Srun() {
+  return {{"SLURM_JOB_ID", "77"},        {"SLURM_STEP_ID", "0"}, {"SLURM_PROCID", "5"},
+          {"SLURM_STEP_NUM_TASKS", "8"}, {"SLURM_LOCALID", "1"}, {"SLURM_STEP_NUM_NODES", "2"}};
+}
+
+Environment Torchrun() {
+  return {{"TORCHELASTIC_RUN_ID", "none"},
+          {"TORCHELASTIC_RESTART_COUNT", "0"},
+          {"RANK", "11"},
+          {"WORLD_SIZE", "16"},
+          {"LOCAL_RANK", "3"},
+          {"LOCAL_WORLD_SIZE", "8"}};
+}
+
+Environment Mpirun() {
+  return {{"OMPI_COMM_WORLD_RANK", "2"},
+          {"OMPI_COMM_WORLD_SIZE", "3"},
+          {"OMPI_COMM_WORLD_LOCAL_RANK", "0"},
+          {"PMIX_RANK", "2"}};
+}
 
 Environment With(Environment base, const Environment& changes) {
   for (const auto& [name, value] : changes) base[name] = value;
@@ -50,41 +57,41 @@ std::string Place(const Environment& environment) {
 
 TEST_CASE("The innermost launcher gives a process its place") {
   CHECK(Place({}) == "alone");
-  CHECK(Place(kSrun) == "srun 5/8 1/4");
-  CHECK(Place(With(kSrun, {{"PMIX_RANK", "5"}})) == "srun 5/8 1/4 mpi");
-  CHECK(Place(With(kSrun, kTorchrun)) == "torchrun 11/16 3/8");
-  CHECK(Place(With(kMpirun, kTorchrun)) == "torchrun 11/16 3/8");
-  CHECK(Place(With(kSrun, kMpirun)) == "mpirun 2/3 0/1 mpi");
+  CHECK(Place(Srun()) == "srun 5/8 1/4");
+  CHECK(Place(With(Srun(), {{"PMIX_RANK", "5"}})) == "srun 5/8 1/4 mpi");
+  CHECK(Place(With(Srun(), Torchrun())) == "torchrun 11/16 3/8");
+  CHECK(Place(With(Mpirun(), Torchrun())) == "torchrun 11/16 3/8");
+  CHECK(Place(With(Srun(), Mpirun())) == "mpirun 2/3 0/1 mpi");
   CHECK(Place({{"RANK", "1"}, {"WORLD_SIZE", "2"}}) == "torchrun 1/2 0/1");
   // A batch script, and a shell on a node.
   CHECK(Place({{"SLURM_JOB_ID", "77"}, {"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}) == "alone");
-  CHECK(Place(With(kSrun, {{"SLURM_STEP_NUM_TASKS", "1"}, {"PMIX_RANK", "0"}})) == "alone");
+  CHECK(Place(With(Srun(), {{"SLURM_STEP_NUM_TASKS", "1"}, {"PMIX_RANK", "0"}})) == "alone");
 }
 
 TEST_CASE("A job's key is the same on its ranks, and new after a restart") {
   const auto key = [](const Environment& environment) { return Must(Detect(environment))->job; };
-  CHECK(key(kTorchrun) == key(With(kTorchrun, {{"RANK", "0"}, {"LOCAL_RANK", "0"}})));
+  CHECK(key(Torchrun()) == key(With(Torchrun(), {{"RANK", "0"}, {"LOCAL_RANK", "0"}})));
   const Environment restarted = {{"TORCHELASTIC_RESTART_COUNT", "1"}};
-  const Environment one_host = With(kTorchrun, {{"LOCAL_WORLD_SIZE", "16"}});
+  const Environment one_host = With(Torchrun(), {{"LOCAL_WORLD_SIZE", "16"}});
   CHECK(key(one_host) != key(With(one_host, restarted)));
-  CHECK(key(kTorchrun) == key(With(kTorchrun, restarted)));  // Hosts differ in their counts.
-  CHECK(key(kTorchrun) != key(With(kTorchrun, {{"TORCHELASTIC_RUN_ID", "other"}})));
-  CHECK(key(kSrun) == key(With(kSrun, {{"SLURM_PROCID", "0"}})));
+  CHECK(key(Torchrun()) == key(With(Torchrun(), restarted)));  // Hosts differ in their counts.
+  CHECK(key(Torchrun()) != key(With(Torchrun(), {{"TORCHELASTIC_RUN_ID", "other"}})));
+  CHECK(key(Srun()) == key(With(Srun(), {{"SLURM_PROCID", "0"}})));
   for (const char* name : {"SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"}) {
-    CHECK(key(kSrun) != key(With(kSrun, {{name, "9"}})));
+    CHECK(key(Srun()) != key(With(Srun(), {{name, "9"}})));
   }
 }
 
 TEST_CASE("A launcher that cannot be served is an error") {
-  ExpectError(Detect(kTorchrun, "cpu").status(), {"torchrun started 16 processes without MPI"});
-  ExpectError(Detect(kSrun, "cpu").status(), {"srun --mpi=pmix"});
+  ExpectError(Detect(Torchrun(), "cpu").status(), {"torchrun started 16 processes without MPI"});
+  ExpectError(Detect(Srun(), "cpu").status(), {"srun --mpi=pmix"});
   ExpectError(Detect({{"PMI_SIZE", "2"}, {"PMI_RANK", "0"}}).status(), {"PMI_SIZE", "cannot join"});
-  ExpectError(Detect(With(kSrun, {{"PMI_SIZE", "8"}, {"MPI_LOCALNRANKS", "4"}})).status(),
+  ExpectError(Detect(With(Srun(), {{"PMI_SIZE", "8"}, {"MPI_LOCALNRANKS", "4"}})).status(),
               {"cannot join"});
   ExpectError(Detect({{"PMIX_RANK", "0"}}).status(), {"PMIX_RANK"});
   ExpectError(Detect({{"WORLD_SIZE", "2"}}).status(), {"RANK must be from 0 to 1, not \"\""});
-  ExpectError(Detect(With(kTorchrun, {{"RANK", "16"}})).status(), {"RANK must be from 0 to 15"});
-  ExpectError(Detect(With(kTorchrun, {{"WORLD_SIZE", "many"}})).status(), {"WORLD_SIZE", "many"});
+  ExpectError(Detect(With(Torchrun(), {{"RANK", "16"}})).status(), {"RANK must be from 0 to 15"});
+  ExpectError(Detect(With(Torchrun(), {{"WORLD_SIZE", "many"}})).status(), {"WORLD_SIZE", "many"});
 }
 
 TEST_CASE("Ranks get rank 0's text through a file, whatever an earlier job left there") {

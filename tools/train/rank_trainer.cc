@@ -119,7 +119,7 @@ absl::StatusOr<std::string> RankTrainer::ShareFp8Lines(const StepMetrics& metric
   const comm::Mesh& mesh = groups_->mesh();
   if (mesh.data_rank() != 0) return "";
   const fp8::Scaler* scaler = model_->shards().fp8_scaler();
-  const std::string own = scaler == nullptr ? "" : Fp8Lines(metrics, scaler->products());
+  std::string own = scaler == nullptr ? "" : Fp8Lines(metrics, scaler->products());
   if (mesh.pipeline == nullptr) return own;
   std::string lines;
   for (int rank = 0; rank < mesh.pipeline->size(); ++rank) {

@@ -100,8 +100,9 @@ std::vector<comm::Fact> FactsOf(const Job& job) {
   const Json model = Json::parse(models::ConfigText(job.config));
   for (const auto& [key, value] : model.items()) add("the model's " + key, value);
   Json options = OptionsOf(job, "");
-  for (const char* path : {"model", "data", "val_data", "out", "fp8_config", "schedule"})
+  for (const char* path : {"model", "data", "val_data", "out", "fp8_config", "schedule"}) {
     options.erase(path);
+  }
   if (!job.options.reproducible) options.erase("threads");  // Hosts may differ in their cores.
   for (const auto& [key, value] : options.items()) add("--" + key, value);
   add("the FP8 recipe", Json::parse(job.fp8.json));
