@@ -77,12 +77,13 @@ struct Operand {
   // Row-major.
   std::vector<float> Values(const void* data, uint64_t item) const {
     std::vector<float> values(rows * cols);
-    for (uint64_t i = 0; i < values.size(); ++i) {
-      uint32_t code = 0;
-      std::memcpy(&code,
-                  static_cast<const char*>(data) + Index(item, i / cols, i % cols) * SizeOf(dtype),
-                  SizeOf(dtype));
-      values[i] = testing::Decode(dtype, code);
+    const uint64_t size = SizeOf(dtype);
+    for (uint64_t row = 0; row < rows; ++row) {
+      for (uint64_t col = 0; col < cols; ++col) {
+        uint32_t code = 0;
+        std::memcpy(&code, static_cast<const char*>(data) + Index(item, row, col) * size, size);
+        values[row * cols + col] = testing::Decode(dtype, code);
+      }
     }
     return values;
   }

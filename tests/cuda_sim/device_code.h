@@ -51,6 +51,7 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const uint64_t bytes = (uint64_t{high} << 32) | low;
   unsigned result = 0;
+#pragma GCC unroll 4  // Selectors are mostly constants.
   for (int i = 0; i < 4; ++i) {
     result |= ((bytes >> ((selector >> (4 * i) & 7) * 8)) & 0xFF) << (8 * i);
   }

@@ -24,7 +24,7 @@ Shard8SwitchStack:
   mov %rsp, (%rdi)
   mov %rsi, %rsp
   pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  pop %rax; jmp *%rax
+  ret
   .popsection
 )");
 
@@ -58,9 +58,13 @@ std::array<Fiber, kMaxThreads> fibers;
 Context scheduler;
 std::array<uint64_t, kWarp> shared_in_warp;
 const std::function<void()>* running_kernel = nullptr;
+Context* came_from = nullptr;
+// Of the warp that is running: how many lanes come after this one, and what leads to the next.
+size_t lanes_left = 0;
+int lane_step = 1;
 
 // AddressSanitizer has to be told of both ends of a switch.
-void Arrive(void* fake_stack, Context* came_from) {
+void Arrive(void* fake_stack) {
   if (__sanitizer_finish_switch_fiber == nullptr) return;
   __sanitizer_finish_switch_fiber(fake_stack, &came_from->stack, &came_from->stack_bytes);
 }
@@ -70,17 +74,23 @@ void Switch(Context& from, Context& to) {
   if (__sanitizer_start_switch_fiber != nullptr) {
     __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
   }
+  came_from = &from;
   Shard8SwitchStack(&from.saved, to.saved);
-  Arrive(fake_stack, &to);
+  Arrive(fake_stack);
 }
 
+// Goes straight to the next lane. That one waits at the same call, so returns stay predictable.
 void Yield(State state) {
-  fibers[threadIdx.x].state = state;
-  Switch(fibers[threadIdx.x].context, scheduler);
+  Fiber& own = fibers[threadIdx.x];
+  own.state = state;
+  if (lanes_left == 0) return Switch(own.context, scheduler);
+  --lanes_left;
+  threadIdx.x += lane_step;
+  Switch(own.context, fibers[threadIdx.x].context);
 }
 
 [[noreturn]] void FiberMain() {
-  Arrive(nullptr, &scheduler);
+  Arrive(nullptr);
   while (true) {
     (*running_kernel)();
     Yield(State::kDone);
@@ -100,12 +110,10 @@ void Restart(size_t thread) {
 bool RunWarp(size_t first, bool reversed) {
   const std::span<Fiber> lanes(&fibers[first], kWarp);
   while (true) {
-    for (size_t i = 0; i < kWarp; ++i) {
-      threadIdx.x = first + (reversed ? kWarp - 1 - i : i);
-      if (fibers[threadIdx.x].state == State::kRunnable) {
-        Switch(scheduler, fibers[threadIdx.x].context);
-      }
-    }
+    lanes_left = kWarp - 1;
+    lane_step = reversed ? -1 : 1;
+    threadIdx.x = reversed ? first + kWarp - 1 : first;
+    Switch(scheduler, fibers[threadIdx.x].context);
     const size_t in_shuffle = std::ranges::count(lanes, State::kInShuffle, &Fiber::state);
     if (in_shuffle != kWarp) return in_shuffle == 0;
     for (size_t lane = 0; lane < kWarp; ++lane) {

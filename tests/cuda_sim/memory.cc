@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <map>
+#include <memory>
 
 #include "tests/cuda_sim/machine.h"
 
@@ -14,6 +15,8 @@ namespace {
 
 constexpr size_t kCapacity = size_t{4} << 30;
 constexpr size_t kGap = 256;
+// Protection changes at every wait, and takes time for each page. So the pages are huge ones.
+constexpr size_t kPage = 2 << 20;
 // Poisoning a whole workspace, which nothing reads, would take longer than most tests.
 constexpr size_t kMaxPoisoned = 2 << 20;
 
@@ -26,15 +29,20 @@ std::map<const char*, Block> blocks;
 size_t used = 0;
 
 char* Base() {
-  static auto* const kBase = static_cast<char*>(
-      mmap(nullptr, kCapacity, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  static char* const kBase = [] {
+    size_t bytes = kCapacity + kPage;
+    void* data =
+        mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    madvise(data, bytes, MADV_HUGEPAGE);
+    return static_cast<char*>(std::align(kPage, kCapacity, data, bytes));
+  }();
   return kBase;
 }
 
 void Protect(const char* data, size_t bytes, bool accessible) {
-  const size_t begin = (data - Base()) / 4096 * 4096;
-  mprotect(Base() + begin, data - Base() + bytes - begin,
-           accessible ? PROT_READ | PROT_WRITE : PROT_NONE);
+  const size_t begin = (data - Base()) / kPage * kPage;
+  const size_t end = (data - Base() + bytes + kPage - 1) / kPage * kPage;
+  mprotect(Base() + begin, end - begin, accessible ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
 
 void Poison(char* data, size_t bytes) {

@@ -23,6 +23,11 @@ Format FormatOf(DType dtype) {
   return dtype == DType::kF16 ? Format{5, 10, 0x7BFF} : Format{8, 7, 0x7F7F};
 }
 
+// `ldexp` is slow enough to matter to the simulated GPU.
+double PowerOfTwo(int exponent) {
+  return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52);
+}
+
 }  // namespace
 
 uint32_t Encode(DType dtype, float value) {
@@ -31,8 +36,8 @@ uint32_t Encode(DType dtype, float value) {
   if (std::isnan(value)) return format.sign() - 1;
   const double magnitude = std::min(std::abs(static_cast<double>(value)), 1e39);
   const int exponent = std::max(magnitude == 0 ? -999 : std::ilogb(magnitude), 1 - format.bias());
-  const auto steps =
-      static_cast<uint32_t>(std::nearbyint(std::ldexp(magnitude, format.mantissa_bits - exponent)));
+  const auto steps = static_cast<uint32_t>(
+      std::nearbyint(magnitude * PowerOfTwo(format.mantissa_bits - exponent)));
   const uint32_t code = ((exponent + format.bias() - 1) << format.mantissa_bits) + steps;
   return std::min(code, format.largest + (IsFp8(dtype) ? 0 : 1)) |
          (std::signbit(value) ? format.sign() : 0);
@@ -45,8 +50,8 @@ float Decode(DType dtype, uint32_t code) {
   const auto exponent = static_cast<int>(magnitude >> format.mantissa_bits);
   const uint32_t one = 1U << format.mantissa_bits;
   const uint32_t steps = magnitude % one + (exponent == 0 ? 0 : one);
-  float value = std::ldexp(static_cast<float>(steps),
-                           std::max(exponent, 1) - format.bias() - format.mantissa_bits);
+  auto value = static_cast<float>(
+      steps * PowerOfTwo(std::max(exponent, 1) - format.bias() - format.mantissa_bits));
   if (magnitude > format.largest) value = magnitude % one == 0 ? INFINITY : NAN;
   return magnitude == code ? value : -value;
 }
@@ -75,13 +80,17 @@ std::vector<float> Transposed(const std::vector<float>& matrix, int64_t rows, in
   return result;
 }
 
-std::vector<float> Product(const std::vector<float>& a, const std::vector<float>& b, int64_t k) {
+// Most of a sanitized simulation would be this loop.
+__attribute__((no_sanitize("address", "undefined"))) std::vector<float> Product(
+    const std::vector<float>& a, const std::vector<float>& b, int64_t k) {
   const int64_t n = std::ssize(b) / k;
   std::vector<float> result(std::ssize(a) / k * n);
-  for (int64_t i = 0; i < std::ssize(result); ++i) {
-    double sum = 0;
-    for (int64_t j = 0; j < k; ++j) sum += static_cast<double>(a[i / n * k + j]) * b[j * n + i % n];
-    result[i] = static_cast<float>(sum);
+  for (int64_t row = 0; row < std::ssize(a) / k; ++row) {
+    for (int64_t col = 0; col < n; ++col) {
+      double sum = 0;
+      for (int64_t j = 0; j < k; ++j) sum += static_cast<double>(a[row * k + j]) * b[j * n + col];
+      result[row * n + col] = static_cast<float>(sum);
+    }
   }
   return result;
 }
