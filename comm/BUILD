@@ -1,7 +1,6 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "comm",
     srcs = [
         "communicator.cc",
@@ -21,7 +20,6 @@ cc_library(
         "run_ranks.h",
         "types.h",
     ],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
         ":transport",
@@ -31,7 +29,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "transport",
     srcs = [
         "operation.cc",
@@ -43,7 +41,6 @@ cc_library(
         "transport.h",
         "types.h",
     ],
-    copts = COPTS,
     visibility = ["//comm:__subpackages__"],
     deps = [
         "//device",
@@ -52,7 +49,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "kernels",
     hdrs = ["kernels.h"],
     visibility = [

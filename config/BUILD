@@ -22,6 +22,21 @@ BACK_ENDS = {
     visibility = ["//visibility:public"],
 ) for name in BACK_ENDS]
 
+# Only our .bazelrc sets these two, which rules.bzl reads.
+[(
+    bool_flag(
+        name = flag,
+        build_setting_default = False,
+    ),
+    config_setting(
+        name = setting,
+        flag_values = {flag: "true"},
+    ),
+) for flag, setting in {
+    "precompile_headers": "with_precompiled_headers",
+    "sanitize": "sanitized",
+}.items()]
+
 # No platform has these. Bazel's error for a target that is switched off quotes their names.
 constraint_setting(name = "switched_off")
 

@@ -1,15 +1,6 @@
-"""What shard8's own BUILD files share."""
+"""Conditions on the back ends, for shard8's own BUILD files."""
 
 visibility(["//..."])
-
-# Each target that another workspace can reach has these, since our .bazelrc does not apply there.
-COPTS = [
-    "-std=c++20",
-    # A fused multiply-add rounds differently, so kernels ask for one by name or do not get it.
-    "-ffp-contract=off",
-    # Options are filled with designated initialisers, which leave most fields at their defaults.
-    "-Wno-missing-field-initializers",
-]
 
 def _if(setting, enabled, disabled):
     return select({Label(setting): enabled, "//conditions:default": disabled})

@@ -1,7 +1,6 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "device",
     srcs = [
         "matmul.cc",
@@ -19,16 +18,14 @@ cc_library(
         "stream.h",
         "view.h",
     ],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = ["//third_party:absl"],
 )
 
-cc_library(
+shard8_library(
     name = "trace",
     srcs = ["trace.cc"],
     hdrs = ["trace.h"],
-    copts = COPTS,
     implementation_deps = ["//third_party:json"],
     visibility = ["//visibility:public"],
     deps = [
@@ -37,7 +34,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "back_ends",
     hdrs = ["back_ends.h"],
     visibility = ["//:__subpackages__"],
@@ -47,13 +44,13 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "split_mix",
     hdrs = ["split_mix.h"],
     visibility = ["//:__subpackages__"],
 )
 
-cc_library(
+shard8_library(
     name = "within",
     hdrs = ["within.h"],
     visibility = ["//:__subpackages__"],

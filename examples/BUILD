@@ -1,8 +1,8 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("//config:rules.bzl", "shard8_binary", "shard8_library")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
-cc_binary(
+shard8_binary(
     name = "custom_model",
     srcs = ["custom_model.cc"],
     deps = [
@@ -11,7 +11,7 @@ cc_binary(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "mlp",
     srcs = ["mlp.cc"],
     hdrs = ["mlp.h"],
@@ -23,7 +23,7 @@ cc_library(
     ],
 )
 
-[cc_binary(
+[shard8_binary(
     name = name,
     srcs = [name + ".cc"],
     deps = [
@@ -37,7 +37,7 @@ cc_library(
     "scheduler": [],
 }.items()]
 
-cc_binary(
+shard8_binary(
     name = "percentile_recipe",
     srcs = ["percentile_recipe.cc"],
     deps = [
@@ -48,7 +48,7 @@ cc_binary(
 )
 
 # consumer/ is a workspace of its own. This lets our tests run its model on every back end.
-cc_library(
+shard8_library(
     name = "fp8_layer",
     srcs = ["consumer/fp8_layer.cc"],
     hdrs = ["consumer/fp8_layer.h"],

@@ -1,7 +1,7 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS", "if_cpu", "if_cuda")
+load("//config:defs.bzl", "if_cpu", "if_cuda")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "fp8",
     srcs = [
         "host_slot.h",
@@ -18,7 +18,6 @@ cc_library(
         "slot.h",
         "tensor.h",
     ],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
         ":kernels",
@@ -30,11 +29,10 @@ cc_library(
     ] + if_cpu(["//fp8/cpu"]) + if_cuda(["//fp8/cuda"]),
 )
 
-cc_library(
+shard8_library(
     name = "sharded_weights",
     srcs = ["sharded_weights.cc"],
     hdrs = ["sharded_weights.h"],
-    copts = COPTS,
     visibility = [
         "//fsdp:__pkg__",
         "//tests:__subpackages__",
@@ -47,7 +45,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "kernels",
     hdrs = [
         "kernels.h",

@@ -1,7 +1,7 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS", "if_cpu", "if_cuda")
+load("//config:defs.bzl", "if_cpu", "if_cuda")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "fsdp",
     srcs = [
         "adamw.cc",
@@ -45,7 +45,6 @@ cc_library(
         "state_tensor.h",
         "step.h",
     ],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
         ":kernels",
@@ -60,7 +59,7 @@ cc_library(
     ] + if_cpu(["//fsdp/cpu"]) + if_cuda(["//fsdp/cuda"]),
 )
 
-cc_library(
+shard8_library(
     name = "kernels",
     hdrs = ["kernels.h"],
     visibility = [

@@ -1,15 +1,13 @@
 # Files and formats that several layers read and write. None of it is public.
 
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_library")
 
 package(default_visibility = ["//:__subpackages__"])
 
-cc_library(
+shard8_library(
     name = "safetensors",
     srcs = ["safetensors.cc"],
     hdrs = ["safetensors.h"],
-    copts = COPTS,
     deps = [
         ":files",
         ":json",
@@ -19,11 +17,10 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "json",
     srcs = ["json.cc"],
     hdrs = ["json.h"],
-    copts = COPTS,
     deps = [
         ":files",
         "//third_party:absl",
@@ -31,11 +28,10 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "consensus",
     srcs = ["consensus.cc"],
     hdrs = ["consensus.h"],
-    copts = COPTS,
     deps = [
         "//comm",
         "//device",
@@ -43,7 +39,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "files",
     srcs = [
         "input_file.cc",
@@ -53,6 +49,5 @@ cc_library(
         "input_file.h",
         "output_file.h",
     ],
-    copts = COPTS,
     deps = ["//third_party:absl"],
 )

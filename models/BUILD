@@ -1,5 +1,5 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS", "if_cpu", "if_cuda")
+load("//config:defs.bzl", "if_cpu", "if_cuda")
+load("//config:rules.bzl", "shard8_library")
 
 # The workload of the tools. It is no part of the public API, so that it can change.
 package(default_visibility = [
@@ -7,7 +7,7 @@ package(default_visibility = [
     "//tools:__subpackages__",
 ])
 
-cc_library(
+shard8_library(
     name = "llama",
     srcs = [
         "arena.h",
@@ -36,7 +36,6 @@ cc_library(
         "llama_pipeline.h",
         "llama_spec.h",
     ],
-    copts = COPTS,
     deps = [
         ":kernels",
         "//device",
@@ -50,11 +49,10 @@ cc_library(
     ] + if_cpu(["//models/cpu"]) + if_cuda(["//models/cuda"]),
 )
 
-cc_library(
+shard8_library(
     name = "safetensors",
     srcs = ["safetensors.cc"],
     hdrs = ["safetensors.h"],
-    copts = COPTS,
     deps = [
         "//fsdp",
         "//io:files",
@@ -65,7 +63,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "export",
     srcs = [
         "export.cc",
@@ -75,7 +73,6 @@ cc_library(
         "export.h",
         "model_files.h",
     ],
-    copts = COPTS,
     deps = [
         ":llama",
         "//fsdp",
@@ -88,7 +85,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "kernels",
     hdrs = ["kernels.h"],
     visibility = [

@@ -75,20 +75,20 @@ class Draft {
   std::unique_ptr<io::OutputFile> weights_;
 };
 
-struct Weight {
+struct ExportedWeight {
   std::vector<int64_t> shape;
   fsdp::ParamShard slice;  // Empty unless this rank is the one to provide it.
 
   int64_t count() const { return io::BytesOf("F32", shape).value_or(0) / kFloat; }
 };
-using Weights = std::map<std::string, Weight>;
+using ExportedWeights = std::map<std::string, ExportedWeight>;
 
 // Collective. Those of all pipeline stages, each provided by the first replica that has it.
-absl::StatusOr<Weights> ListWeights(const fsdp::ShardManager& shards) {
+absl::StatusOr<ExportedWeights> ListWeights(const fsdp::ShardManager& shards) {
   const comm::Mesh& mesh = shards.mesh();
   json own = json::object();
   for (const fsdp::ParamShard& param : shards.params()) own[param.spec->name] = param.spec->shape;
-  Weights weights;
+  ExportedWeights weights;
   for (int rank = 0; rank < (mesh.pipeline ? mesh.pipeline->size() : 1); ++rank) {
     const bool is_own = mesh.pipeline == nullptr || mesh.pipeline->rank() == comm::Rank(rank);
     for (const fsdp::ParamShard& param : shards.params()) {
@@ -124,7 +124,7 @@ absl::Status Assemble(Stream& stream, comm::Communicator& ranks, const fsdp::Par
 }
 
 // Collective. `file` is null on all ranks but the first.
-absl::Status WriteWeights(Stream& stream, comm::Communicator& ranks, const Weights& weights,
+absl::Status WriteWeights(Stream& stream, comm::Communicator& ranks, const ExportedWeights& weights,
                           io::Consensus& consensus, const io::SafetensorsHeader& header,
                           io::OutputFile* file) {
   int64_t capacity = 0;
@@ -163,7 +163,7 @@ absl::StatusOr<fs::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, hold.status()));
 
   io::SafetensorsHeader header = {.metadata = {{"format", "pt"}}};
-  ABSL_ASSIGN_OR_RETURN(const Weights weights, ListWeights(shards));
+  ABSL_ASSIGN_OR_RETURN(const ExportedWeights weights, ListWeights(shards));
   for (const auto& [name, weight] : weights) header.tensors[name] = {"F32", weight.shape};
   const auto draft = consensus.is_first() ? std::make_unique<Draft>(folder) : nullptr;
   ABSL_RETURN_IF_ERROR(

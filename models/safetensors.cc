@@ -30,7 +30,7 @@ using io::Quoted;
 
 constexpr int64_t kMaxIndexBytes = 100'000'000;
 constexpr const char* kEmbedding = "model.embed_tokens.weight";
-constexpr const char* kHead = "lm_head.weight";
+constexpr const char* kHeadName = "lm_head.weight";
 
 struct Weight {
   std::shared_ptr<const io::InputFile> file;
@@ -154,7 +154,7 @@ absl::StatusOr<fsdp::Initializer> ReaderOf(const std::string& name, const Weight
 
 // For a head that is stored although the model ties it to `embedding`.
 absl::Status TieTo(const Weight& head, fsdp::ParamSpec& embedding) {
-  ABSL_ASSIGN_OR_RETURN(fsdp::Initializer read_head, ReaderOf(kHead, head, embedding));
+  ABSL_ASSIGN_OR_RETURN(fsdp::Initializer read_head, ReaderOf(kHeadName, head, embedding));
   embedding.init = [read = std::move(embedding.init), read_head = std::move(read_head),
                     file = head.file](int64_t offset, absl::Span<float> values) -> absl::Status {
     std::vector<float> copy(values.size());
@@ -163,7 +163,7 @@ absl::Status TieTo(const Weight& head, fsdp::ParamSpec& embedding) {
     if (copy.empty() || std::memcmp(copy.data(), values.data(), copy.size() * sizeof(float)) == 0) {
       return absl::OkStatus();
     }
-    return Invalid(file->name(), kHead,
+    return Invalid(file->name(), kHeadName,
                    "differs from the embedding that it is tied to; set tie_word_embeddings to "
                    "false in config.json");
   };
@@ -171,7 +171,7 @@ absl::Status TieTo(const Weight& head, fsdp::ParamSpec& embedding) {
 }
 
 bool HasHead(const fsdp::UnitSpec& unit) {
-  return std::ranges::count(unit.params, kHead, &fsdp::ParamSpec::name) > 0;
+  return std::ranges::count(unit.params, kHeadName, &fsdp::ParamSpec::name) > 0;
 }
 
 }  // namespace
@@ -183,7 +183,7 @@ absl::Status InitializeFromSafetensors(const fs::path& folder, std::vector<fsdp:
     for (fsdp::ParamSpec& param : unit.params) {
       auto weight = weights.extract(param.name);
       Weights::node_type head;
-      if (tied && param.name == kEmbedding) (weight ? head : weight) = weights.extract(kHead);
+      if (tied && param.name == kEmbedding) (weight ? head : weight) = weights.extract(kHeadName);
       if (!weight) {
         return absl::NotFoundError(
             absl::StrCat(folder.string(), " has no tensor ", Quoted(param.name)));

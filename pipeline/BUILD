@@ -1,7 +1,6 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "schedule",
     srcs = [
         "csv.cc",
@@ -14,7 +13,6 @@ cc_library(
         "generators.h",
         "schedule.h",
     ],
-    copts = COPTS,
     implementation_deps = [":timeline"],
     visibility = ["//visibility:public"],
     deps = [
@@ -24,7 +22,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "timeline",
     srcs = [
         "notation.cc",
@@ -35,12 +33,11 @@ cc_library(
         "schedule.h",
         "timeline.h",
     ],
-    copts = COPTS,
     visibility = ["//tools/schedule:__pkg__"],
     deps = ["//third_party:absl"],
 )
 
-cc_library(
+shard8_library(
     name = "pipeline",
     srcs = [
         "placement.cc",
@@ -51,7 +48,6 @@ cc_library(
         "runner.h",
         "stage.h",
     ],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
         ":schedule",

@@ -12,7 +12,7 @@ using enum Action::Kind;
 using Actions = std::vector<Action>;
 
 // What is written for one stage. Only its own rank's list touches it.
-struct Stage {
+struct StageSummary {
   int paused = 0;  // Microbatches between their I and their W.
   bool started = false;
   bool gathered = false;
@@ -23,11 +23,11 @@ struct Stage {
 
 // Drops transfers, and each RESHARD that would take the weights from a paused backward, with the
 // UNSHARD after it. Adds each stage's first UNSHARD where that is missing.
-Actions Kept(const Actions& written, std::vector<Stage>& stages) {
+Actions Kept(const Actions& written, std::vector<StageSummary>& stages) {
   Actions kept;
   size_t previous_compute = 0;
   for (const Action& action : written) {
-    Stage& stage = stages[action.stage];
+    StageSummary& stage = stages[action.stage];
     const bool moves_weights = action.kind == kUnshard || action.kind == kReshard;
     if (IsTransfer(action.kind) || (moves_weights && stage.paused > 0)) continue;
     if (!stage.started && action.kind != kUnshard) {
@@ -44,9 +44,9 @@ Actions Kept(const Actions& written, std::vector<Stage>& stages) {
 }
 
 // Adds each stage's REDUCE_GRAD and last RESHARD where they are missing.
-Actions Finished(const Actions& kept, std::vector<Stage>& stages) {
+Actions Finished(const Actions& kept, std::vector<StageSummary>& stages) {
   for (size_t i = 0; i < kept.size(); ++i) {
-    Stage& stage = stages[kept[i].stage];
+    StageSummary& stage = stages[kept[i].stage];
     stage.last_action = i;
     if (IsCompute(kept[i].kind)) stage.last_compute = i;
     if (kept[i].kind == kUnshard) stage.gathered = true;
@@ -56,7 +56,7 @@ Actions Finished(const Actions& kept, std::vector<Stage>& stages) {
   Actions finished;
   for (size_t i = 0; i < kept.size(); ++i) {
     const int id = kept[i].stage;
-    const Stage& stage = stages[id];
+    const StageSummary& stage = stages[id];
     finished.push_back(kept[i]);
     if (i == stage.last_compute && !stage.reduced) finished.push_back({kReduceGradients, id});
     if (i == stage.last_action && stage.gathered) finished.push_back({kReshard, id});
@@ -83,7 +83,7 @@ void AddTransfer(const TimedAction& producer, const Shape& shape, Schedule& lowe
 absl::StatusOr<Schedule> Lower(const Schedule& schedule) {
   ABSL_ASSIGN_OR_RETURN(const Shape shape, Validate(schedule));
   ABSL_ASSIGN_OR_RETURN(const std::vector<TimedAction> timeline, Simulate(schedule, shape));
-  std::vector<Stage> stages(shape.rank_of_stage.size());
+  std::vector<StageSummary> stages(shape.rank_of_stage.size());
   std::vector<Actions> local;
   local.reserve(schedule.ranks.size());
   for (const Actions& written : schedule.ranks) {

@@ -1,78 +1,96 @@
 """Test suites that are written once and run on every back end."""
 
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+load("//config:rules.bzl", "shard8_binary", "shard8_library")
 
-# Tests spend more time compiling than running.
-TEST_COPTS = [
-    "-O0",
-    "-U_FORTIFY_SOURCE",
-]
+# What each test binary links.
+_BINARIES = {
+    "cpu": "//tests/support:cpu_back_end",
+    "mpi": "//tests/support:mpi_back_end",
+    "sim": "//tests/cuda_sim",
+}
 
-# The suffix of the test's name, what it links, and its environment.
+# The binary that each back end runs, and its environment.
 _BACK_ENDS = {
-    "cpu": ("_test", "//tests/support:cpu_back_end", {}),
-    "shared_sim": ("_shared_sim_test", "//tests/cuda_sim", {"SHARD8_TEST_SHARE_GPU": "1"}),
-    "sim": ("_sim_test", "//tests/cuda_sim", {}),
+    "cpu": ("cpu", {}),
+    "mpi": ("mpi", {}),
+    "mpi_in_pieces": ("mpi", {"SHARD8_TEST_MAX_COUNT": "100"}),
+    "shared_sim": ("sim", {"SHARD8_TEST_SHARE_GPU": "1"}),
+    "sim": ("sim", {}),
 }
 
-# Each runs in four processes under mpirun.
-_MPI_BACK_ENDS = {
-    "mpi": {},
-    "mpi_in_pieces": {"SHARD8_TEST_MAX_COUNT": "100"},
-}
-
-def suite(name, srcs, deps, hdrs = [], data = [], back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
-    """Declares the library `<name>_suite`, and a test that runs it on each back end.
+def suite(name, srcs, back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
+    """Describes one suite, for `suites`.
 
     Args:
-      name: The stem of the targets' names.
-      srcs: Catch2 tests that reach a device only through //tests/support. Only the CPU runs those
-        tagged [cpu], which need more ranks or time than GPUs have.
-      deps: What they test.
-      hdrs: Headers that they share.
-      data: Files that they read.
+      name: Its tests are `<name>_test` on the CPU, and `<name>_<back end>_test` elsewhere.
+      srcs: Catch2 tests that reach a device only through //tests/support, and their helpers. Only
+        the CPU runs those tagged [cpu], which need more ranks or time than GPUs have.
       back_ends: "cpu"; "sim", for simulated GPUs and NCCL; "shared_sim", for ranks on one of those;
         "mpi"; "mpi_in_pieces", which takes the paths for counts that an `int` cannot hold.
       tags: For the CPU test. "concurrency" also runs it under ThreadSanitizer.
-      sim_tags: For the others. AddressSanitizer leaves out those with "long_runs".
+      sim_tags: For the simulated GPU's. AddressSanitizer leaves out those with "no_asan".
+
+    Returns:
+      These as a struct.
     """
-    cc_library(
-        name = name + "_suite",
-        testonly = True,
-        srcs = srcs + hdrs,
-        copts = TEST_COPTS,
-        data = data,
-        visibility = ["//tools/gpu_check:__pkg__"],
-        deps = deps + [
-            "//tests/support",
-            "//third_party:absl",
-            "//third_party:catch2",
-        ],
-        alwayslink = True,
+    return struct(name = name, srcs = srcs, back_ends = back_ends, tags = tags, sim_tags = sim_tags)
+
+def _declare_test(suite, back_end, program):
+    binary, env = _BACK_ENDS[back_end]
+    files = [src.removesuffix(".cc") for src in suite.srcs if src.endswith("_test.cc")]
+    choice = ",".join(["[#%s]%s" % (file, "~[cpu]" if binary == "sim" else "") for file in files])
+    args = ["--filenames-as-tags", choice]
+    under_mpi = binary == "mpi"
+    native.sh_test(
+        name = suite.name + ("_test" if back_end == "cpu" else "_%s_test" % back_end),
+        size = "small",
+        srcs = ["//tests/support:mpirun.sh" if under_mpi else program],
+        args = ["-np", "4", "$(rootpath %s)" % program, "--order=decl"] + args if under_mpi else args,
+        data = [program, "@shard8_build//:prefix"] if under_mpi else [],
+        env = env,
+        tags = {"cpu": suite.tags, "mpi": [], "sim": suite.sim_tags}[binary],
     )
-    if "mpi" in back_ends:
-        cc_binary(
-            name = name + "_mpi",
+
+def suites(name, suites, deps, sim_deps = [], data = [], kind = "tests"):
+    """Declares a binary `<name>_on_<back end>` of some suites, and a test for each suite in it.
+
+    The suites that do not need the CPU back end are also the library `<name>_suites`.
+
+    Args:
+      name: The stem of those names.
+      suites: Results of `suite`.
+      deps: What they test.
+      sim_deps: What they need besides on the simulated GPU.
+      data: Files that they read.
+      kind: As in //config:rules.bzl.
+    """
+    srcs = {}
+    libraries = {}
+    for suite in suites:
+        library = name + ("_cpu_suites" if suite.back_ends == ["cpu"] else "_suites")
+        srcs.setdefault(library, []).extend(suite.srcs)
+        for back_end in suite.back_ends:
+            binary = _BACK_ENDS[back_end][0]
+            libraries.setdefault(binary, {})[library] = None
+            _declare_test(suite, back_end, "%s_on_%s" % (name, binary))
+    for library in srcs:
+        shard8_library(
+            name = library,
             testonly = True,
-            deps = [name + "_suite", "//tests/support:mpi_back_end"],
+            srcs = srcs[library],
+            kind = kind,
+            data = data,
+            visibility = ["//tools/gpu_check:__pkg__"],
+            deps = deps + [
+                "//tests/support",
+                "//third_party:absl",
+                "//third_party:catch2",
+            ],
+            alwayslink = True,
         )
-    for back_end in back_ends:
-        if back_end in _MPI_BACK_ENDS:
-            native.sh_test(
-                name = "%s_%s_test" % (name, back_end),
-                size = "small",
-                srcs = ["//tests/support:mpirun.sh"],
-                args = ["-np", "4", "$(rootpath %s_mpi)" % name, "--order=decl"],
-                data = [name + "_mpi", "@shard8_build//:prefix"],
-                env = _MPI_BACK_ENDS[back_end],
-            )
-            continue
-        suffix, library, env = _BACK_ENDS[back_end]
-        cc_test(
-            name = name + suffix,
-            size = "small",
-            args = [] if back_end == "cpu" else ["~[cpu]"],
-            env = env,
-            tags = tags if back_end == "cpu" else sim_tags,
-            deps = [name + "_suite", library],
+    for binary in libraries:
+        shard8_binary(
+            name = "%s_on_%s" % (name, binary),
+            testonly = True,
+            deps = libraries[binary].keys() + [_BINARIES[binary]] + (sim_deps if binary == "sim" else []),
         )

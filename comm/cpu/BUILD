@@ -1,15 +1,14 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "cpu",
     srcs = ["kernels.cc"],
-    copts = COPTS,
-    linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
-    visibility = ["//comm:__subpackages__"],
-    deps = [
+    implementation_deps = [
         "//comm:kernels",
         "//device/cpu:kernel_support",
     ],
+    kind = "kernels",
+    linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
+    visibility = ["//comm:__subpackages__"],
     alwayslink = True,
 )

@@ -1,11 +1,10 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS", "NEEDS_CPU")
+load("//config:defs.bzl", "NEEDS_CPU")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "mpi",
     srcs = ["mpi_communicator.cc"],
     hdrs = ["mpi_communicator.h"],
-    copts = COPTS,
     implementation_deps = [":transport"],
     target_compatible_with = NEEDS_CPU,
     visibility = ["//visibility:public"],
@@ -16,7 +15,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "transport",
     srcs = [
         "deputy.cc",
@@ -28,7 +27,6 @@ cc_library(
         "deputy.h",
         "mpi_transport.h",
     ],
-    copts = COPTS,
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//comm",

@@ -1,7 +1,7 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS", "NEEDS_CUDA")
+load("//config:defs.bzl", "NEEDS_CUDA")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "nccl",
     hdrs = ["nccl_communicator.h"],
     target_compatible_with = NEEDS_CUDA,
@@ -15,15 +15,16 @@ cc_library(
 )
 
 # Without NVIDIA's libraries, so that tests can link stand-ins.
-cc_library(
+shard8_library(
     name = "unlinked",
     srcs = [
+        "event_pool.cc",
+        "event_pool.h",
         "nccl_communicator.cc",
         "supervisor.cc",
         "supervisor.h",
     ],
     hdrs = ["nccl_communicator.h"],
-    copts = COPTS,
     visibility = ["//:__subpackages__"],
     deps = [
         "//comm",

@@ -152,11 +152,7 @@ class NcclTransport final : public Transport {
     return child;
   }
 
-  absl::Status Await(Stream& stream) override {
-    absl::Status synchronized = stream.Synchronize();
-    ABSL_RETURN_IF_ERROR(supervisor_->status());
-    return synchronized;
-  }
+  absl::Status Await(Stream& stream) override { return supervisor_->Await(stream); }
 
   void Abort(const absl::Status& cause) override { supervisor_->Abort(cause); }
 

@@ -60,7 +60,8 @@ Supervisor::Supervisor(Device& device, Rank rank, absl::Duration timeout,
       ordinal_(device.ordinal()),
       rank_(rank),
       timeout_(timeout),
-      alarm_(std::move(alarm)) {
+      alarm_(std::move(alarm)),
+      events_(device) {
   alarm_->Raise(StartThread(progress_, [this] {
     while (Pause()) alarm_->Raise(NoteProgress());
   }));
@@ -132,7 +133,7 @@ absl::StatusOr<std::shared_ptr<Event>> Supervisor::Enqueue(
   std::string what = absl::StrJoin(records, " and ", [](std::string* out, const auto& record) {
     out->append(record->operation.Signature());
   });
-  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Event> done, device_.CreateEvent());
+  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Event> done, events_.Take());
   if (latest_ != nullptr) {
     ABSL_RETURN_IF_ERROR(stream.WaitFor(*latest_));
   }
@@ -142,6 +143,16 @@ absl::StatusOr<std::shared_ptr<Event>> Supervisor::Enqueue(
   const std::lock_guard lock(mutex_);
   in_flight_.push_back({done, deadline, std::move(what), {records.begin(), records.end()}});
   return done;
+}
+
+absl::Status Supervisor::Await(Stream& stream) {
+  absl::Status synchronized = stream.Synchronize();
+  if (synchronized.ok()) {
+    alarm_->Raise(NoteProgress());  // `in_flight_` lets go of its events.
+    synchronized = events_.Reclaim();
+  }
+  ABSL_RETURN_IF_ERROR(status());
+  return synchronized;
 }
 
 bool Supervisor::Pause() {
@@ -155,6 +166,7 @@ std::optional<Supervisor::InFlight> Supervisor::Oldest() {
 }
 
 absl::Status Supervisor::NoteProgress() {
+  const std::lock_guard progress(progress_mutex_);
   ABSL_RETURN_IF_ERROR(cuda::Activate(ordinal_));
   while (const std::optional<InFlight> oldest = Oldest()) {
     const cudaError_t result = cudaEventQuery(cuda::NativeEvent(*oldest->done));

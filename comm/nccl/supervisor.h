@@ -17,6 +17,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "comm/nccl/event_pool.h"
 #include "comm/transport.h"
 #include "device/device.h"
 
@@ -73,6 +74,9 @@ class Supervisor {
                                                  absl::Span<const std::shared_ptr<Record>> records,
                                                  absl::FunctionRef<ncclResult_t()> call);
 
+  // Waits for `stream` on the host. Later operations reuse the events of those that are complete.
+  absl::Status Await(Stream& stream);
+
   void Abort(const absl::Status& cause);
 
  private:
@@ -104,7 +108,10 @@ class Supervisor {
   const Rank rank_;
   const absl::Duration timeout_;
   const std::shared_ptr<Alarm> alarm_;
+  EventPool events_;
   std::shared_ptr<Event> latest_;
+
+  std::mutex progress_mutex_;  // Held by the one thread that takes operations off `in_flight_`.
 
   std::mutex nccl_mutex_;  // Held for every call on a communicator in `handles_`.
   std::list<Handle> handles_;

@@ -1,7 +1,7 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS", "if_cpu", "if_cuda")
+load("//config:defs.bzl", "if_cpu", "if_cuda")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "threads",
     srcs = [
         "group.cc",
@@ -13,7 +13,6 @@ cc_library(
         "threads.cc",
     ],
     hdrs = ["threads.h"],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
         "//comm",
@@ -23,11 +22,10 @@ cc_library(
     ] + if_cpu(["//comm/cpu"]) + if_cuda(["//comm/cuda"]),
 )
 
-cc_library(
+shard8_library(
     name = "run_on_cpus",
     srcs = ["run_on_cpus.cc"],
     hdrs = ["run_on_cpus.h"],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
         ":threads",

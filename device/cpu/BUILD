@@ -1,7 +1,7 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS", "NEEDS_CPU")
+load("//config:defs.bzl", "NEEDS_CPU")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "cpu",
     srcs = [
         "copy.cc",
@@ -14,7 +14,8 @@ cc_library(
         "prefetcher.h",
     ],
     hdrs = ["cpu_device.h"],
-    copts = COPTS,
+    join = False,
+    kind = "kernels",
     target_compatible_with = NEEDS_CPU,
     visibility = ["//visibility:public"],
     deps = [
@@ -25,7 +26,7 @@ cc_library(
 )
 
 # What the CPU kernels of every layer are written with.
-cc_library(
+shard8_library(
     name = "kernel_support",
     srcs = [
         "convert.cc",
@@ -37,7 +38,8 @@ cc_library(
         "targets.h",
         "workers.h",
     ],
-    copts = COPTS,
+    join = False,
+    kind = "kernels",
     target_compatible_with = NEEDS_CPU,
     textual_hdrs = [
         "simd-inl.h",

@@ -1,8 +1,8 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS", "NEEDS_CUDA")
+load("//config:defs.bzl", "NEEDS_CUDA")
+load("//config:rules.bzl", "shard8_library")
 load("//third_party:cuda.bzl", "cuda_kernels")
 
-cc_library(
+shard8_library(
     name = "cuda",
     hdrs = ["cuda_device.h"],
     target_compatible_with = NEEDS_CUDA,
@@ -15,7 +15,7 @@ cc_library(
 )
 
 # Without NVIDIA's libraries, so that tests can link stand-ins.
-cc_library(
+shard8_library(
     name = "unlinked",
     srcs = [
         "cuda_device.cc",
@@ -26,7 +26,6 @@ cc_library(
         "products.h",
     ],
     hdrs = ["cuda_device.h"],
-    copts = COPTS,
     linkopts = ["-ldl"],  # NVTX loads a profiler when there is one.
     visibility = ["//:__subpackages__"],
     deps = [
@@ -46,7 +45,7 @@ cuda_kernels(
     deps = [],
 )
 
-cc_library(
+shard8_library(
     name = "kernel_support",
     hdrs = [
         "check.h",

@@ -1,20 +1,20 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "cpu",
     srcs = [
         "blocks.cc",
         "blocks.h",
         "kernels.cc",
     ],
-    copts = COPTS,
-    linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
-    textual_hdrs = ["caster-inl.h"],
-    visibility = ["//fp8:__pkg__"],
-    deps = [
+    implementation_deps = [
         "//device/cpu:kernel_support",
         "//fp8:kernels",
     ],
+    join = False,
+    kind = "kernels",
+    linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
+    textual_hdrs = ["caster-inl.h"],
+    visibility = ["//fp8:__pkg__"],
     alwayslink = True,
 )

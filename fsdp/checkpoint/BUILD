@@ -1,7 +1,6 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "checkpoint",
     srcs = [
         "checkpointer.cc",
@@ -15,7 +14,6 @@ cc_library(
         "load.h",
     ],
     hdrs = ["checkpointer.h"],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
         ":format",
@@ -32,7 +30,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "format",
     srcs = [
         "manifest.cc",
@@ -44,7 +42,6 @@ cc_library(
         "rank_file.h",
         "reader.h",
     ],
-    copts = COPTS,
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//device",

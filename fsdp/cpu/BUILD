@@ -1,15 +1,14 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "cpu",
     srcs = ["kernels.cc"],
-    copts = COPTS,
-    linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
-    visibility = ["//fsdp:__pkg__"],
-    deps = [
+    implementation_deps = [
         "//device/cpu:kernel_support",
         "//fsdp:kernels",
     ],
+    kind = "kernels",
+    linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
+    visibility = ["//fsdp:__pkg__"],
     alwayslink = True,
 )

@@ -1,7 +1,6 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "cpu",
     srcs = [
         "attention.cc",
@@ -10,12 +9,13 @@ cc_library(
         "small_product-inl.h",
         "softmax-inl.h",
     ],
-    copts = COPTS,
-    linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
-    visibility = ["//models:__pkg__"],
-    deps = [
+    implementation_deps = [
         "//device/cpu:kernel_support",
         "//models:kernels",
     ],
+    join = False,
+    kind = "kernels",
+    linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
+    visibility = ["//models:__pkg__"],
     alwayslink = True,
 )

@@ -1,5 +1,3 @@
-load("//config:defs.bzl", "if_cuda")
-
 [sh_test(
     name = name,
     size = "small",
@@ -12,9 +10,7 @@ load("//config:defs.bzl", "if_cuda")
         name + ".py",
         "@shard8_compare//:prefix",
     ] + data,
-    # The driver is the same under AddressSanitizer and with CUDA, so those leave it out.
-    tags = ["long_runs"],
-    target_compatible_with = if_cuda(["@platforms//:incompatible"]),
+    tags = ["no_asan"],
 ) for name, data in {
     "driver_test": ["//tools/bench:package"],
     "smoke_test": [

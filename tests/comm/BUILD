@@ -1,30 +1,33 @@
-load("//tests:suite.bzl", "suite")
+load("//tests:suite.bzl", "suite", "suites")
 
-suite(
-    name = "conformance",
-    srcs = [
-        "conformance_test.cc",
-        "records_test.cc",
+suites(
+    name = "comm",
+    suites = [
+        suite(
+            name = "conformance",
+            srcs = [
+                "conformance_test.cc",
+                "records_test.cc",
+            ],
+            back_ends = [
+                "cpu",
+                "mpi",
+                "mpi_in_pieces",
+                "sim",
+                "shared_sim",
+            ],
+            tags = ["concurrency"],
+        ),
+        suite(
+            name = "threads",
+            srcs = ["threads_test.cc"],
+            back_ends = [
+                "cpu",
+                "shared_sim",
+            ],
+            tags = ["concurrency"],
+        ),
     ],
-    back_ends = [
-        "cpu",
-        "mpi",
-        "mpi_in_pieces",
-        "sim",
-        "shared_sim",
-    ],
-    tags = ["concurrency"],
-    deps = ["//comm"],
-)
-
-suite(
-    name = "threads",
-    srcs = ["threads_test.cc"],
-    back_ends = [
-        "cpu",
-        "shared_sim",
-    ],
-    tags = ["concurrency"],
     deps = [
         "//comm",
         "//comm/threads",

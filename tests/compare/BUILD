@@ -13,4 +13,5 @@
         "//tools/compare",
         "@shard8_compare//:prefix",
     ],
+    tags = ["no_asan"],  # It is all Python.
 ) for test in glob(["*_test.py"])]

@@ -1,9 +1,9 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//config:defs.bzl", "if_cuda")
-load("//tests:suite.bzl", "suite")
+load("//config:rules.bzl", "shard8_library")
+load("//tests:suite.bzl", "suite", "suites")
 load("//third_party:cuda.bzl", "cuda_kernels")
 
-cc_library(
+shard8_library(
     name = "bare_product",
     testonly = True,
     srcs = ["bare_product.cc"],
@@ -27,15 +27,27 @@ cuda_kernels(
     deps = [],
 )
 
-suite(
+suites(
     name = "cuda",
-    srcs = [
-        "agreement_test.cc",
-        "contracts_test.cc",
-        "own_model_test.cc",
+    sim_deps = ["//tools/train:cuda_ranks"],
+    suites = [
+        suite(
+            name = "cuda",
+            srcs = [
+                "agreement_test.cc",
+                "contracts_test.cc",
+                "own_kernels.h",
+                "own_model_test.cc",
+            ],
+            back_ends = ["sim"],
+        ),
+        suite(
+            name = "training",
+            srcs = ["training_test.cc"],
+            back_ends = ["sim"],
+            sim_tags = ["no_asan"],
+        ),
     ],
-    hdrs = ["own_kernels.h"],
-    back_ends = ["sim"],
     deps = [
         ":bare_product",
         "//comm/nccl:unlinked",
@@ -43,13 +55,6 @@ suite(
         "//device/cuda:unlinked",
         "//fsdp",
         "//tests/fp8:probes",
+        "//tests/train:run",
     ] + if_cuda([":own_kernels"]),
-)
-
-suite(
-    name = "training",
-    srcs = ["training_test.cc"],
-    back_ends = ["sim"],
-    sim_tags = ["long_runs"],
-    deps = ["//tests/train:run"],
 )

@@ -73,10 +73,10 @@ TEST_CASE("An NCCL error in one rank ends the run, and names the collective") {
 TEST_CASE("After an NCCL error in one process, the other ends at its deadline") {
   const TempFolder folder;
   train::Options options = Short(folder);
-  options.timeout = absl::Seconds(10);
+  options.timeout = absl::Seconds(3);
   sim::FailNcclOperation(/*gpu=*/1, /*skipped=*/9);
   const auto runs = Launch(options, options);
-  ExpectError(runs[0]->status(), {"rank 0 waited 10s in", "Rank 0 was stuck in"});
+  ExpectError(runs[0]->status(), {"rank 0 waited 3s in", "Rank 0 was stuck in"});
   ExpectError(runs[1]->status(), {"NCCL: remote process exited"});
 }
 

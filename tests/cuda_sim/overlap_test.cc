@@ -13,7 +13,7 @@
 namespace shard8::testing {
 namespace {
 
-TEST_CASE("A steady step allocates nothing, and waits for the GPU once") {
+TEST_CASE("A steady step creates no memory, stream or event, and waits for the GPU once") {
   train::Options options = FixtureOptions("even");
   options.precision = "fp8";
   options.fp8_stats = true;
@@ -26,8 +26,24 @@ TEST_CASE("A steady step allocates nothing, and waits for the GPU once") {
       const sim::Counts before = sim::ThreadCounts();
       Must(trainer->Step(step));
       Expect(sim::ThreadCounts().allocations == before.allocations);
+      Expect(sim::ThreadCounts().streams_and_events == before.streams_and_events);
       Expect(sim::ThreadCounts().host_waits == before.host_waits + 1);
     }
+  });
+}
+
+TEST_CASE("Collectives reuse their events even if the communicator is never awaited") {
+  OnRanks(1, [](Rank& rank) {
+    const View value = rank.Put({1});
+    for (int round = 0; round < 8; ++round) {
+      for (int i = 0; i < 1000; ++i) {
+        Must(Must(rank.ranks().AllReduceInPlace(rank.stream(), value, comm::ReduceOp::kSum))
+                 .Wait(rank.stream()));
+      }
+      Must(rank.stream().Synchronize());
+      Await([&] { return rank.ranks().RecentOperations().back().complete; });
+    }
+    Expect(sim::ThreadCounts().streams_and_events < 6000);
   });
 }
 

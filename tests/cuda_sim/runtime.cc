@@ -205,6 +205,7 @@ cudaError_t cudaFreeHost(void* data) {
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   const Lock lock;
   if (flags != cudaStreamNonBlocking) return cudaErrorInvalidValue;
+  ++counts.streams_and_events;
   *stream = new CUstream_st{current_gpu};
   streams.insert(streams.begin() + Random() % (streams.size() + 1), *stream);
   return cudaSuccess;
@@ -231,6 +232,7 @@ cudaError_t cudaDeviceSynchronize() {
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  ++counts.streams_and_events;
   *event = new CUevent_st{current_gpu, (flags & cudaEventDisableTiming) == 0};
   return cudaSuccess;
 }

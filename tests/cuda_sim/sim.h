@@ -28,6 +28,7 @@ std::vector<std::string> TakeFaults();
 struct Counts {
   int64_t allocations = 0;
   int64_t host_waits = 0;
+  int64_t streams_and_events = 0;  // Created.
 };
 Counts ThreadCounts();
 

@@ -1,20 +1,24 @@
-load("//tests:suite.bzl", "suite")
+load("//tests:suite.bzl", "suite", "suites")
 
-suite(
+suites(
     name = "device",
-    srcs = [
-        "device_test.cc",
-        "matmul_test.cc",
+    suites = [
+        suite(
+            name = "device",
+            srcs = [
+                "device_test.cc",
+                "matmul_test.cc",
+            ],
+        ),
+        suite(
+            name = "cpu",
+            srcs = ["cpu_test.cc"],
+            back_ends = ["cpu"],
+            tags = ["concurrency"],
+        ),
     ],
-    deps = ["//device"],
-)
-
-suite(
-    name = "cpu",
-    srcs = ["cpu_test.cc"],
-    back_ends = ["cpu"],
-    tags = ["concurrency"],
     deps = [
+        "//device",
         "//device/cpu",
         "//device/cpu:kernel_support",
     ],

@@ -1,7 +1,7 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tests:suite.bzl", "TEST_COPTS", "suite")
+load("//config:rules.bzl", "shard8_library")
+load("//tests:suite.bzl", "suite", "suites")
 
-cc_library(
+shard8_library(
     name = "probes",
     testonly = True,
     srcs = ["quantized.cc"],
@@ -10,7 +10,7 @@ cc_library(
         "probes.h",
         "quantized.h",
     ],
-    copts = TEST_COPTS,
+    kind = "tests",
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//fp8",
@@ -18,15 +18,20 @@ cc_library(
     ],
 )
 
-suite(
+suites(
     name = "fp8",
-    srcs = [
-        "cast_test.cc",
-        "options_test.cc",
-        "recipes_test.cc",
-        "scaler_test.cc",
-    ],
     data = [":fixtures"],
+    suites = [
+        suite(
+            name = "fp8",
+            srcs = [
+                "cast_test.cc",
+                "options_test.cc",
+                "recipes_test.cc",
+                "scaler_test.cc",
+            ],
+        ),
+    ],
     deps = [
         ":probes",
         "//fp8",
@@ -42,9 +47,14 @@ filegroup(
 )
 
 # Runs wherever the CUDA toolkit's headers are found. It needs no GPU.
-suite(
+suites(
     name = "vendor",
-    srcs = ["vendor_test.cc"],
+    suites = [
+        suite(
+            name = "vendor",
+            srcs = ["vendor_test.cc"],
+        ),
+    ],
     deps = [
         ":probes",
         "//third_party:cuda_headers",

@@ -1,7 +1,7 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tests:suite.bzl", "suite")
+load("//config:rules.bzl", "shard8_library")
+load("//tests:suite.bzl", "suite", "suites")
 
-cc_library(
+shard8_library(
     name = "toy",
     testonly = True,
     srcs = ["toy.cc"],
@@ -14,38 +14,38 @@ cc_library(
     ],
 )
 
-suite(
+suites(
     name = "fsdp",
-    srcs = [
-        "adamw_test.cc",
-        "agreement_test.cc",
-        "fp8_weights_test.cc",
-        "policies_test.cc",
-        "random_models_test.cc",
-        "reduction_test.cc",
-        "residency_test.cc",
-        "trigger_test.cc",
+    suites = [
+        suite(
+            name = "fsdp",
+            srcs = [
+                "adamw_test.cc",
+                "agreement_test.cc",
+                "fp8_weights_test.cc",
+                "policies_test.cc",
+                "random_models_test.cc",
+                "reduction_test.cc",
+                "residency_test.cc",
+                "trigger_test.cc",
+            ],
+            back_ends = [
+                "cpu",
+                "sim",
+                "shared_sim",
+            ],
+            tags = ["concurrency"],
+        ),
+        suite(
+            name = "long_run",
+            srcs = ["long_run_test.cc"],
+            back_ends = ["cpu"],
+        ),
     ],
-    back_ends = [
-        "cpu",
-        "sim",
-        "shared_sim",
-    ],
-    tags = ["concurrency"],
     deps = [
         ":toy",
         "//device:split_mix",
         "//fsdp",
         "//tests/fp8:probes",
-    ],
-)
-
-suite(
-    name = "long_run",
-    srcs = ["long_run_test.cc"],
-    back_ends = ["cpu"],
-    deps = [
-        ":toy",
-        "//fsdp",
     ],
 )

@@ -25,7 +25,7 @@ TEST_CASE("After 50,000 steps, host and device memory are what they were after 3
     const auto optimizer = Must(fsdp::AdamW::Create(toy.shards()));
     size_t heap = 0;
     int64_t allocations = 0;
-    for (int index = 0; index < 50'000; ++index) {
+    for (int index = 0; index < Trials(50'000); ++index) {
       if (index == 300) {  // The ring of recent collectives is full by then.
         heap = HeapBytes();
         allocations = rank.device().memory_stats().allocations;
@@ -40,7 +40,7 @@ TEST_CASE("After 50,000 steps, host and device memory are what they were after 3
       toy.Finish(step);
       Must(optimizer->Step(rank.stream(), 1e-3));
     }
-    Expect(heap > 0 && HeapBytes() < heap + 10'000);  // A byte a step would show.
+    Expect(heap > 0 && HeapBytes() < heap + Trials(10'000));  // A byte a step would show.
     Expect(rank.device().memory_stats().allocations == allocations);
   });
 }

@@ -22,7 +22,7 @@ namespace shard8::testing {
 namespace {
 
 constexpr int kSteps = 2;
-constexpr float kRate = -0.125F;
+constexpr float kDescent = -0.125F;
 
 struct Scenario {
   explicit Scenario(uint32_t seed) : seed(seed) {
@@ -75,7 +75,7 @@ struct SerialRun {
           }
           const float mean = static_cast<float>(total) / static_cast<float>(scenario.microbatches);
           squares[step] += Product(values, values, spec.shape[0])[0] * mean * mean;
-          values = Scaled(values, 1 + kRate * mean);
+          values = Scaled(values, 1 + kDescent * mean);
         }
         weights.push_back(values);
       }
@@ -98,7 +98,7 @@ class ShardedRun {
         own_(scenario.seed * 8 + rank.index()),
         poison_(rank.New(DType::kF32, 4096)),
         spare_(rank.New(DType::kF32, 4096)),
-        factors_(rank.Put({0, 1, 2, 3, kRate})),
+        factors_(rank.Put({0, 1, 2, 3, kDescent})),
         toy_(rank, scenario.units, Options(), scenario.replicas) {
     for (int step = 0; step < kSteps; ++step) RunStep(step);
     for (int param = 0; param < std::ssize(toy_.shards().params()); ++param) {
@@ -213,7 +213,7 @@ class ShardedRun {
 };
 
 TEST_CASE("Random sharded runs equal a serial one, and delays and poison change no bit") {
-  const Scenario scenario(GENERATE(range(0, 100)));
+  const Scenario scenario(GENERATE(range(0, Trials(100))));
   CAPTURE(scenario.seed);
   const SerialRun serial(scenario);
   OnRanks(scenario.ranks, [&](Rank& rank) {

@@ -212,7 +212,7 @@ class TriggerModel {
 };
 
 TEST_CASE("The trigger follows a simple model under random arrivals and interleavings") {
-  const uint32_t seed = GENERATE(range(0, 60));
+  const uint32_t seed = GENERATE(range(0, Trials(60)));
   CAPTURE(seed);
   OnRanks(2, [&](Rank& rank) { TriggerModel(rank, seed).Run(); });
 }

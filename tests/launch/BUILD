@@ -1,12 +1,11 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary")
-load("//tests:suite.bzl", "TEST_COPTS")
+load("//config:rules.bzl", "shard8_binary")
 
 package(default_testonly = True)
 
-cc_binary(
+shard8_binary(
     name = "mpi_job",
     srcs = ["mpi_job.cc"],
-    copts = TEST_COPTS,
+    kind = "tests",
     deps = [
         "//comm/mpi",
         "//device/cpu",
@@ -40,7 +39,7 @@ cc_binary(
     # Their deadlines assume that they have the machine's cores.
     tags = [
         "exclusive",
-        "long_runs",
+        "no_asan",
     ] + tags,
 ) for name, tags in {
     # Only root can make network namespaces, and not in Bazel's sandbox.
@@ -51,3 +50,8 @@ cc_binary(
     "mpirun_test": [],
     "resume_test": [],
 }.items()]
+
+exports_files(
+    ["run_test.sh"],
+    visibility = ["//tests:__subpackages__"],
+)

@@ -1,27 +1,34 @@
-load("//tests:suite.bzl", "suite")
+load("//tests:suite.bzl", "suite", "suites")
 
-suite(
+# Finite differences take most of its time, so it is optimised.
+suites(
     name = "kernels",
-    srcs = ["kernels_test.cc"],
+    kind = "kernels",
+    suites = [
+        suite(
+            name = "kernels",
+            srcs = ["kernels_test.cc"],
+        ),
+    ],
     deps = [
         "//models:kernels",
         "//models:llama",
     ],
 )
 
-suite(
-    name = "loading",
-    srcs = ["loading_test.cc"],
-    back_ends = ["cpu"],
-    deps = [
-        "//models:llama",
-        "//models:safetensors",
+suites(
+    name = "models",
+    suites = [
+        suite(
+            name = "loading",
+            srcs = ["loading_test.cc"],
+            back_ends = ["cpu"],
+        ),
+        suite(
+            name = "folders",
+            srcs = ["folders_test.cc"],
+        ),
     ],
-)
-
-suite(
-    name = "folders",
-    srcs = ["folders_test.cc"],
     deps = [
         "//fsdp",
         "//io:safetensors",

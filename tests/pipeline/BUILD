@@ -1,12 +1,12 @@
-load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
-load("//tests:suite.bzl", "TEST_COPTS", "suite")
+load("//config:rules.bzl", "shard8_library")
+load("//tests:suite.bzl", "suite", "suites")
 
-cc_library(
+shard8_library(
     name = "random_schedule",
     testonly = True,
     srcs = ["random_schedule.cc"],
     hdrs = ["random_schedule.h"],
-    copts = TEST_COPTS,
+    kind = "tests",
     visibility = ["//tests:__subpackages__"],
     deps = ["//pipeline:schedule"],
 )
@@ -20,39 +20,35 @@ filegroup(
     ],
 )
 
-suite(
-    name = "runner",
-    srcs = ["runner_test.cc"],
-    back_ends = [
-        "cpu",
-        "mpi",
-        "sim",
-        "shared_sim",
-    ],
+suites(
+    name = "pipeline",
     data = [":deferred_receives"],
-    tags = ["concurrency"],
+    suites = [
+        suite(
+            name = "runner",
+            srcs = ["runner_test.cc"],
+            back_ends = [
+                "cpu",
+                "mpi",
+                "sim",
+                "shared_sim",
+            ],
+            tags = ["concurrency"],
+        ),
+        suite(
+            name = "schedule",
+            srcs = [
+                "csv_test.cc",
+                "generators_test.cc",
+                "schedule_test.cc",
+            ],
+            back_ends = ["cpu"],
+        ),
+    ],
     deps = [
         ":random_schedule",
         "//pipeline",
-    ],
-)
-
-cc_test(
-    name = "schedule_test",
-    size = "small",
-    srcs = [
-        "csv_test.cc",
-        "generators_test.cc",
-        "schedule_test.cc",
-    ],
-    copts = TEST_COPTS,
-    data = [":deferred_receives"],
-    deps = [
-        ":random_schedule",
         "//pipeline:schedule",
-        "//tests/support",
-        "//third_party:absl",
-        "//third_party:catch2",
         "//tools/schedule:report",
     ],
 )

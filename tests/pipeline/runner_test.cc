@@ -219,7 +219,7 @@ struct Job {
 };
 
 TEST_CASE("Random schedules on random meshes give the serial gradients, norm and output") {
-  const int seed = GENERATE(range(0, 40));
+  const int seed = GENERATE(range(0, Trials(40)));
   CAPTURE(seed);
   std::mt19937 random(seed);
   const auto below = [&](int count) { return static_cast<int>(random() % count); };

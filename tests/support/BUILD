@@ -1,12 +1,11 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tests:suite.bzl", "TEST_COPTS")
+load("//config:rules.bzl", "shard8_library")
 
 package(
     default_testonly = True,
     default_visibility = ["//tests:__subpackages__"],
 )
 
-cc_library(
+shard8_library(
     name = "support",
     srcs = [
         "bench.cc",
@@ -28,19 +27,21 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "reference",
     srcs = ["reference.cc"],
     hdrs = [
         "reference.h",
         "scale_places.h",
     ],
+    kind = "kernels",
     deps = ["//device"],
 )
 
-cc_library(
+shard8_library(
     name = "cpu_back_end",
     srcs = ["cpu_back_end.cc"],
+    kind = "tests",
     deps = [
         ":support",
         "//comm/threads",
@@ -52,10 +53,10 @@ cc_library(
     alwayslink = True,
 )
 
-cc_library(
+shard8_library(
     name = "mpi_back_end",
     srcs = ["mpi_back_end.cc"],
-    copts = TEST_COPTS,
+    kind = "tests",
     deps = [
         ":support",
         "//comm/mpi",
@@ -68,9 +69,10 @@ cc_library(
 
 exports_files(["mpirun.sh"])
 
-cc_library(
+shard8_library(
     name = "cuda_back_end",
     srcs = ["cuda_back_end.cc"],
+    kind = "tests",
     visibility = [
         "//tests:__subpackages__",
         "//tools/gpu_check:__pkg__",
@@ -84,7 +86,7 @@ cc_library(
     alwayslink = True,
 )
 
-cc_library(
+shard8_library(
     name = "expect",
     srcs = ["expect.cc"],
     hdrs = ["expect.h"],

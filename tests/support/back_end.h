@@ -18,6 +18,10 @@ namespace shard8::testing::back_end {
 // The value of the training binary's --device.
 std::string_view DeviceFlag();
 
+// Whether this is the simulated GPU or a sanitizer's build. Tests that train give those the least
+// that shows each thing.
+bool IsSlow();
+
 // The error that summing `k` FP8 products may add, as a share of the largest result.
 double Fp8SumTolerance(int64_t k);
 

@@ -10,6 +10,7 @@
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/targets.h"
 #include "tests/support/back_end.h"
+#include "tests/support/expect.h"
 // Highway comes after the choice of targets.
 #include "hwy/targets.h"
 
@@ -42,6 +43,8 @@ class VariantReset final : public Catch::EventListenerBase {
 CATCH_REGISTER_LISTENER(VariantReset)
 
 std::string_view DeviceFlag() { return "cpu"; }
+
+bool IsSlow() { return kSanitized; }
 
 double Fp8SumTolerance(int64_t /*k*/) { return 2e-6; }
 

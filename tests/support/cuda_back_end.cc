@@ -20,14 +20,15 @@ bool UsesNccl(int ranks) {
 
 std::string_view DeviceFlag() { return "cuda"; }
 
+bool IsSlow() {
+  const auto device = cuda::CreateDevice();
+  return device.ok() && (*device)->description().starts_with("Simulated");
+}
+
 // Hopper's tensor cores keep about 14 bits of their partial sums.
 double Fp8SumTolerance(int64_t k) { return static_cast<double>(k) * 0x1p-15; }
 
-absl::Duration ShortTimeout() {
-  const auto device = cuda::CreateDevice();
-  const bool simulated = device.ok() && (*device)->description().starts_with("Simulated");
-  return simulated ? absl::Seconds(2) : absl::Seconds(20);
-}
+absl::Duration ShortTimeout() { return absl::Seconds(IsSlow() ? 2 : 20); }
 
 bool ComparesCalls(int ranks) { return !UsesNccl(ranks); }
 

@@ -14,6 +14,16 @@
 
 namespace shard8::testing {
 
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+inline constexpr bool kSanitized = true;
+#else
+inline constexpr bool kSanitized = false;
+#endif
+
+// How many of a test's seeds or repetitions to run. Sanitizers are slow, and what they look for
+// seldom depends on the seed.
+constexpr int Trials(int count) { return kSanitized ? count / 10 : count; }
+
 using Where = std::source_location;
 using Floats = std::vector<float>;
 

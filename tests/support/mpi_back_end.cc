@@ -13,6 +13,7 @@
 #include "comm/mpi/mpi_transport.h"
 #include "device/cpu/cpu_device.h"
 #include "tests/support/back_end.h"
+#include "tests/support/expect.h"
 
 namespace shard8::testing::back_end {
 namespace {
@@ -51,6 +52,8 @@ absl::StatusOr<std::unique_ptr<comm::Communicator>> Wrap(Device& device, MPI_Com
 CATCH_REGISTER_LISTENER(MpiLifetime)
 
 std::string_view DeviceFlag() { return "cpu"; }
+
+bool IsSlow() { return kSanitized; }
 
 double Fp8SumTolerance(int64_t /*k*/) { return 2e-6; }
 

@@ -1,13 +1,13 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//tests:suite.bzl", "TEST_COPTS", "suite")
+load("//config:rules.bzl", "shard8_library")
+load("//tests:suite.bzl", "suite", "suites")
 
-cc_library(
+shard8_library(
     name = "run",
     testonly = True,
     srcs = ["run.cc"],
     hdrs = ["run.h"],
-    copts = TEST_COPTS,
     data = [":fixtures"],
+    kind = "tests",
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//tests/support",
@@ -27,81 +27,73 @@ filegroup(
     ],
 )
 
-suite(
-    name = "parity",
-    srcs = ["parity_test.cc"],
-    sim_tags = ["long_runs"],
-    tags = ["concurrency"],
-    deps = [":run"],
-)
-
-suite(
-    name = "trainer",
-    srcs = [
-        "fp8_config_test.cc",
-        "inputs_test.cc",
-        "launcher_test.cc",
-        "trainer_test.cc",
+suites(
+    name = "train",
+    sim_deps = ["//tools/train:cuda_ranks"],
+    suites = [
+        suite(
+            name = "parity",
+            srcs = ["parity_test.cc"],
+            sim_tags = ["no_asan"],
+            tags = ["concurrency"],
+        ),
+        suite(
+            name = "trainer",
+            srcs = [
+                "fp8_config_test.cc",
+                "inputs_test.cc",
+                "launcher_test.cc",
+                "trainer_test.cc",
+            ],
+            back_ends = ["cpu"],
+        ),
+        suite(
+            name = "failures",
+            srcs = ["failures_test.cc"],
+            back_ends = ["cpu"],
+            tags = ["concurrency"],
+        ),
+        suite(
+            name = "trace",
+            srcs = ["trace_test.cc"],
+            back_ends = [
+                "cpu",
+                "sim",
+                "shared_sim",
+            ],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
+            name = "pipeline",
+            srcs = ["pipeline_test.cc"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
+            name = "recipes",
+            srcs = ["recipes_test.cc"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
+            name = "reproducible",
+            srcs = ["reproducible_test.cc"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
+            name = "resume",
+            srcs = ["resume_test.cc"],
+            sim_tags = ["no_asan"],
+            tags = ["concurrency"],
+        ),
+        suite(
+            name = "plan",
+            srcs = ["plan_test.cc"],
+        ),
     ],
-    back_ends = ["cpu"],
-    deps = [":run"],
-)
-
-suite(
-    name = "failures",
-    srcs = ["failures_test.cc"],
-    back_ends = ["cpu"],
-    tags = ["concurrency"],
-    deps = [":run"],
-)
-
-suite(
-    name = "trace",
-    srcs = ["trace_test.cc"],
-    back_ends = [
-        "cpu",
-        "sim",
-        "shared_sim",
-    ],
-    sim_tags = ["long_runs"],
-    deps = [":run"],
-)
-
-suite(
-    name = "pipeline",
-    srcs = ["pipeline_test.cc"],
-    sim_tags = ["long_runs"],
-    deps = [
-        ":run",
-        "//pipeline:schedule",
-    ],
-)
-
-suite(
-    name = "recipes",
-    srcs = ["recipes_test.cc"],
-    sim_tags = ["long_runs"],
     deps = [
         ":run",
         "//fsdp",
-    ],
-)
-
-suite(
-    name = "reproducible",
-    srcs = ["reproducible_test.cc"],
-    sim_tags = ["long_runs"],
-    deps = [":run"],
-)
-
-suite(
-    name = "resume",
-    srcs = ["resume_test.cc"],
-    sim_tags = ["long_runs"],
-    tags = ["concurrency"],
-    deps = [
-        ":run",
         "//fsdp/checkpoint",
+        "//pipeline:schedule",
     ],
 )
 
@@ -116,22 +108,13 @@ sh_test(
     ],
 )
 
-suite(
-    name = "plan",
-    srcs = ["plan_test.cc"],
-    deps = [":run"],
-)
-
 sh_test(
     name = "binary_test",
     size = "small",
     srcs = ["binary_test.sh"],
-    args = [
-        "$(rootpath //tools/train)",
-        "$(rootpath //examples:percentile_recipe)",
-    ],
+    args = ["$(rootpath //tools/train)"],
     data = [
-        "//examples:percentile_recipe",
         "//tools/train",
     ],
+    tags = ["cuda"],
 )

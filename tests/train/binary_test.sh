@@ -3,7 +3,6 @@
 set -euo pipefail
 
 train=$PWD/$1
-example=$PWD/$2
 cd "$TEST_TMPDIR"
 mkdir caller
 quick=(--steps=2 --seq_len=8 --microbatch_size=1 --global_batch=2)
@@ -33,10 +32,6 @@ grep -qF -- '--seq_len=128' output
 # Nobody reads the output, and the run still ends well.
 "$train" "${quick[@]}" --out=piped | true
 [[ $(wc -l <piped/metrics.jsonl) == 2 ]]
-
-"$example" "${quick[@]}" --out=custom >output
-grep -q '^Sample:' output
-grep -qF '"custom": "90th percentile of 64"' custom/run.json
 
 refused "absent.txt" --data=absent.txt
 refused "--data is empty" --data=

@@ -55,7 +55,7 @@ TEST_CASE("Llama 3's RoPE scaling matches PyTorch, and the fixture notices each 
   }
 }
 
-TEST_CASE("The fixtures notice weight decay and clipping") {
+TEST_CASE("The fixtures notice weight decay and clipping", "[cpu]") {
   train::Options options = FixtureOptions("odd");
   (GENERATE(true, false) ? options.weight_decay : options.clip_norm) = 0;
   const std::vector<nlohmann::json> lines = Run(options).Lines();

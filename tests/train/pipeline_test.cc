@@ -20,8 +20,7 @@ constexpr std::string_view kVee =
     "0F0,0F1,3F0,3I0,3F1,3B1,3W0,0B0,0I1,0W1\n"
     "1F0,2F0,1F1,2F1,2I0,1I0,2B1,1B1,2W0,1W0\n";
 
-// The simulated GPU is slow, so it gets the least that shows each thing.
-bool OnCpu() { return back_end::DeviceFlag() == "cpu"; }
+bool InFull() { return !back_end::IsSlow(); }
 
 // Five layers, which no pipeline here divides evenly.
 train::Options Plain(const TempFolder& folder, bool tied = false) {
@@ -31,10 +30,10 @@ train::Options Plain(const TempFolder& folder, bool tied = false) {
   config["tie_word_embeddings"] = tied;
   options.model = folder.Write("config.json", config.dump());
   options.ranks = 1;
-  options.steps = OnCpu() ? 5 : 2;
+  options.steps = InFull() ? 5 : 2;
   options.seq_len = 16;
   options.microbatch_size = 1;
-  options.global_batch = OnCpu() ? 7 : 3;
+  options.global_batch = InFull() ? 7 : 3;
   options.clip_norm = 0.1;
   return options;
 }
@@ -59,12 +58,12 @@ TEST_CASE("Every generator trains to the unpipelined loss and norm") {
   train::Options narrow = options;
   narrow.precision = "fp8";
   narrow.steps = 3;
-  const std::vector<json> fp8 = OnCpu() ? Run(narrow).Lines() : std::vector<json>();
+  const std::vector<json> fp8 = InFull() ? Run(narrow).Lines() : std::vector<json>();
   for (const std::string_view name : pipeline::kScheduleNames) {
-    for (int shards = OnCpu() ? 1 : 2; shards <= 2; ++shards) {
+    for (int shards = InFull() ? 1 : 2; shards <= 2; ++shards) {
       CAPTURE(name, shards);
       ExpectSameCurve(Run(Piped(options, name, 2, shards)).Lines(), wide, 1e-5, 1e-5);
-      if (OnCpu()) ExpectFp8Like(Run(Piped(narrow, name, 2, shards)).Lines(), fp8);
+      if (InFull()) ExpectFp8Like(Run(Piped(narrow, name, 2, shards)).Lines(), fp8);
     }
   }
 }
@@ -74,7 +73,7 @@ TEST_CASE("FP8 under 1F1B and zero-bubble records the amaxes of all stages") {
   train::Options options = Plain(folder);
   options.precision = "fp8";
   options.fp8_stats = true;
-  options.steps = OnCpu() ? 3 : 2;
+  options.steps = InFull() ? 3 : 2;
   const auto first_amaxes = [](const Run& run) {
     std::map<std::string, json> amaxes;
     for (json line : run.Lines("fp8.jsonl")) {
@@ -108,7 +107,8 @@ TEST_CASE("Freezing, recomputing, replicas, validation and odd placements keep t
   const TempFolder folder;
   train::Options options = Plain(folder, /*tied=*/GENERATE(false, true));
   options.freeze = GENERATE("", "embed|layers.[012]", "norm|q_proj|layers.3");
-  options.steps = 3;
+  if (!InFull() && options.freeze.empty()) return;
+  options.steps = InFull() ? 3 : 2;
   options.global_batch = 3;
   options.val_data = options.data;
   const Run plain(options);

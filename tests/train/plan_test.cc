@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <set>
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
+#include "tests/support/back_end.h"
 #include "tests/support/bench.h"
 #include "tests/train/run.h"
 #include "tools/train/rank_trainer.h"
@@ -10,7 +12,26 @@
 namespace shard8::testing {
 namespace {
 
-TEST_CASE("A plan is within 2% of the allocator's peak, and of the bytes that are sent") {
+// cuBLASLt's workspace, which would hide any error in the plan of a small model.
+int64_t FixedBytes() { return back_end::DeviceFlag() == "cuda" ? 32 << 20 : 0; }
+
+void ExpectNear(int64_t planned, int64_t measured, double tolerance,
+                Where where = Where::current()) {
+  ExpectClose({static_cast<float>(planned)}, {static_cast<float>(measured)}, tolerance, where);
+}
+
+// Over each of the mesh's groups once.
+int64_t BytesSent(const comm::Mesh& mesh) {
+  int64_t bytes = 0;
+  for (const comm::Communicator* group :
+       std::set{mesh.shard, mesh.replicate, mesh.data, mesh.pipeline, mesh.world}) {
+    if (group != nullptr) bytes += group->traffic().bytes_sent;
+  }
+  return bytes;
+}
+
+TEST_CASE(
+    "A plan matches the allocator's peak, each purpose's share, and the bytes that are sent") {
   const TempFolder folder;
   const int variant = GENERATE(range(0, 8));
   train::Options options = FixtureOptions("even");
@@ -24,7 +45,7 @@ TEST_CASE("A plan is within 2% of the allocator's peak, and of the bytes that ar
     options.precision = "fp8";
     options.fp8_config = Fp8Options("even", folder, Fp8Configs()[variant - 2]).fp8_config;
   }
-  options.seq_len = 40;
+  options.seq_len = back_end::IsSlow() ? 12 : 40;
   options.ranks = 2;
   options.global_batch = 3;
   options.reshard_after_forward = variant != 1;
@@ -37,11 +58,14 @@ TEST_CASE("A plan is within 2% of the allocator's peak, and of the bytes that ar
   OnRanks(options.ranks, [&](Rank& rank) {
     const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
     Must(trainer->Step(0));
-    const auto as_floats = [](int64_t bytes) { return Floats{static_cast<float>(bytes)}; };
-    ExpectClose(as_floats(plan.memory_bytes()), as_floats(rank.device().memory_stats().peak_bytes),
-                0.02);
-    if (options.replicas > 1) return;  // Its traffic is on groups of the trainer's own.
-    ExpectClose(as_floats(plan.wire_bytes()), as_floats(rank.ranks().traffic().bytes_sent), 0.02);
+    const MemoryStats memory = rank.device().memory_stats();
+    ExpectNear(plan.memory_bytes() - FixedBytes(), memory.peak_bytes - FixedBytes(), 0.01);
+    for (int purpose = 0; purpose < kPurposeCount; ++purpose) {
+      // The plan leaves out a few KiB of small buffers there, which the total allows for.
+      if (purpose == static_cast<int>(Purpose::kWorkspace)) continue;
+      ExpectNear(plan.rank.memory_bytes[purpose], memory.bytes_by_purpose[purpose], 0.02);
+    }
+    ExpectNear(plan.wire_bytes(), BytesSent(trainer->shards().mesh()), 0.01);
   });
 }
 
@@ -71,11 +95,12 @@ TEST_CASE("A job is refused with its plan's figures just when it would not fit")
   OnRanks(1, [&](Rank& rank) {
     Must(Must(train::RankTrainer::Create(job, rank.ranks()))->Step(0));
     const int64_t peak = rank.device().memory_stats().peak_bytes;
-    Must(train::CheckMemory(job, peak + peak / 50));
-    ExpectError(train::CheckMemory(job, peak - peak / 50), {"out of memory"});
+    const int64_t margin = (peak - FixedBytes()) / 50;
+    Must(train::CheckMemory(job, peak + margin));
+    ExpectError(train::CheckMemory(job, peak - margin), {"out of memory"});
     train::Job saving = job;
     saving.options.checkpoint_every = 1;
-    Expect(train::CheckMemory(saving, peak + peak / 50).ok() == (options.device != "cpu"));
+    Expect(train::CheckMemory(saving, peak + margin).ok() == (options.device != "cpu"));
   });
 
   // Llama 3 70B, whose master weights take four bytes each.

@@ -88,18 +88,25 @@ TEST_CASE("All three products of every eligible layer get FP8 bytes and the reci
          std::pair(Counts{{kTensor, 18}, {kRow, 3}}, 7)));
 }
 
-// The tolerances are those of delayed scaling in parity_test.cc.
-TEST_CASE("Every recipe, and a mix of them, stays near PyTorch's FP32 and reports every slot") {
+TEST_CASE(
+    "Every recipe, and a mix of them, follows its emulation in PyTorch and reports every slot") {
   const TempFolder folder;
-  const json config = GENERATE(from_range(Fp8Configs()));
+  const json emulated = json::parse(ReadFile("tests/train/parity/even/recipes.json"));
+  const size_t index = GENERATE_COPY(range(size_t{0}, emulated.size()));
+  const json& config = emulated[index]["config"];
   CAPTURE(config.dump());
   train::Options options = Fp8Options("even", folder, config);
   options.steps = 3;
   options.fp8_stats = true;
   const Run run(options);
-  std::vector<json> expected = FixtureSteps("even");
-  expected.resize(options.steps);
-  ExpectSameCurve(run.Lines(), expected, 2e-2, 2e-1);
+  // Sums differ in their order, so now and then a value rounds to another FP8 code.
+  const auto follow = [&](std::vector<json> steps) {
+    steps.resize(options.steps);
+    ExpectSameCurve(run.Lines(), steps, 1e-3, 1e-2);
+  };
+  follow(emulated[index]["steps"]);
+  CHECK_THROWS(follow(emulated[(index + 1) % emulated.size()]["steps"]));
+  CHECK_THROWS(follow(FixtureSteps("even")));
   const std::vector<json> slots = run.Lines("fp8.jsonl");
   CHECK(slots.size() == 3 * 3 * (config.contains("layers") ? 13 : 14));
   CHECK(std::ranges::all_of(slots, [](const json& slot) {

@@ -7,6 +7,7 @@
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
+#include "tests/support/back_end.h"
 #include "tests/support/bench.h"
 #include "tests/train/run.h"
 #include "tools/train/rank_trainer.h"
@@ -28,7 +29,7 @@ Outcome Train(const train::Options& options, int ranks) {
   std::mutex mutex;
   OnRanks(ranks, [&](Rank& rank) {
     const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
-    for (int step = 0; step < 3; ++step) {
+    for (int step = 0; step < (back_end::IsSlow() ? 2 : 3); ++step) {
       const train::StepMetrics metrics = Must(trainer->Step(step));
       Expect(!metrics.skipped);
       if (rank.index() == 0) {
@@ -52,6 +53,8 @@ TEST_CASE("Reproducible mode gives the same bits at any rank count") {
   const std::string name = GENERATE("tied", "frozen");
   train::Options options = FixtureOptions(name);
   options.precision = GENERATE("fp32", "bf16", "fp8");
+  // The next test has the tied model in FP8.
+  if (back_end::IsSlow() && (name == "frozen") != (options.precision == "fp8")) return;
   options.reproducible = true;
   const Outcome alone = Train(options, 1);
   for (const int ranks : {2, 3, 4, 8}) {

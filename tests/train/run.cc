@@ -13,9 +13,16 @@ namespace {
 using nlohmann::json;
 
 constexpr std::string_view kFixtures = "tests/train/parity/";
+// The first step, one with the first update, and one whose update had moments to start from.
+constexpr int kFewSteps = 3;
 
 json Expected(std::string_view name) {
-  return json::parse(ReadFile(absl::StrCat(kFixtures, name, "/expected.json")));
+  json expected = json::parse(ReadFile(absl::StrCat(kFixtures, name, "/expected.json")));
+  if (back_end::IsSlow()) {
+    expected["flags"]["steps"] = kFewSteps;
+    expected["steps"].get_ref<json::array_t&>().resize(kFewSteps);
+  }
+  return expected;
 }
 
 }  // namespace

@@ -12,7 +12,8 @@
 
 namespace shard8::testing {
 
-// The flags with which PyTorch trained a model of tests/train/parity, and what it got.
+// The flags with which PyTorch trained a model of tests/train/parity, and what it got. A slow
+// back end gets only the first steps.
 train::Options FixtureOptions(std::string_view name);
 std::vector<nlohmann::json> FixtureSteps(std::string_view name);
 

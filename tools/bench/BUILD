@@ -1,5 +1,5 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("@shard8_build//:prefix.bzl", "PREFIX")
+load("//config:rules.bzl", "shard8_binary")
 
 sh_binary(
     name = "bench",
@@ -22,7 +22,7 @@ filegroup(
     visibility = ["//tests/bench:__pkg__"],
 )
 
-cc_binary(
+shard8_binary(
     name = "micro",
     srcs = [
         "micro.cc",
@@ -46,7 +46,7 @@ cc_binary(
     ],
 )
 
-cc_binary(
+shard8_binary(
     name = "collectives",
     srcs = ["collectives.cc"],
     local_defines = ['SHARD8_MPIRUN=\\"%s/bin/mpirun\\"' % PREFIX],

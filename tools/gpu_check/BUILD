@@ -1,8 +1,8 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("//config:rules.bzl", "shard8_binary", "shard8_library")
 
 package(default_testonly = True)
 
-cc_library(
+shard8_library(
     name = "benchmarks",
     srcs = ["benchmarks.cc"],
     hdrs = ["benchmarks.h"],
@@ -20,7 +20,7 @@ cc_library(
     ],
 )
 
-cc_binary(
+shard8_binary(
     name = "gpu_benchmarks",
     srcs = ["main.cc"],
     deps = [
@@ -29,35 +29,28 @@ cc_binary(
     ],
 )
 
-cc_binary(
+shard8_binary(
     name = "gpu_tests",
     deps = [
         "//comm/nccl",
-        "//tests/comm:conformance_suite",
-        "//tests/comm:threads_suite",
-        "//tests/cuda:cuda_suite",
-        "//tests/cuda:training_suite",
-        "//tests/device:device_suite",
-        "//tests/examples:fp8_layer_suite",
-        "//tests/fp8:fp8_suite",
-        "//tests/fp8:vendor_suite",
-        "//tests/fsdp:fsdp_suite",
-        "//tests/fsdp/checkpoint:checkpoint_suite",
-        "//tests/models:kernels_suite",
-        "//tests/pipeline:runner_suite",
+        "//tests/comm:comm_suites",
+        "//tests/cuda:cuda_suites",
+        "//tests/device:device_suites",
+        "//tests/examples:examples_suites",
+        "//tests/fp8:fp8_suites",
+        "//tests/fp8:vendor_suites",
+        "//tests/fsdp:fsdp_suites",
+        "//tests/fsdp/checkpoint:checkpoint_suites",
+        "//tests/models:kernels_suites",
+        "//tests/models:models_suites",
+        "//tests/pipeline:pipeline_suites",
         "//tests/support:cuda_back_end",
-        "//tests/train:parity_suite",
-        "//tests/train:pipeline_suite",
-        "//tests/train:plan_suite",
-        "//tests/train:recipes_suite",
-        "//tests/train:reproducible_suite",
-        "//tests/train:resume_suite",
-        "//tests/train:trace_suite",
+        "//tests/train:train_suites",
     ],
 )
 
 # Without MPI, which would add a third to the archive.
-cc_binary(
+shard8_binary(
     name = "train",
     srcs = ["//tools/train:main.cc"],
     deps = ["//tools/train:command_line"],
@@ -91,4 +84,5 @@ sh_test(
     srcs = ["archive_test.sh"],
     args = ["$(rootpath :archive)"],
     data = [":archive"],
+    tags = ["cuda"],
 )

@@ -1,10 +1,8 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_binary")
 
-cc_binary(
+shard8_binary(
     name = "plan",
     srcs = ["main.cc"],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
         "//third_party:absl",

@@ -1,11 +1,9 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_library")
 
-cc_library(
+shard8_library(
     name = "program",
     srcs = ["program.cc"],
     hdrs = ["program.h"],
-    copts = COPTS,
     visibility = ["//tools:__subpackages__"],
     deps = ["//third_party:absl"],
 )

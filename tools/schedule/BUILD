@@ -1,10 +1,8 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
-load("//config:defs.bzl", "COPTS")
+load("//config:rules.bzl", "shard8_binary", "shard8_library")
 
-cc_binary(
+shard8_binary(
     name = "schedule",
     srcs = ["main.cc"],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
         ":report",
@@ -15,11 +13,10 @@ cc_binary(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "report",
     srcs = ["report.cc"],
     hdrs = ["report.h"],
-    copts = COPTS,
     implementation_deps = ["//pipeline:timeline"],
     visibility = ["//tests/pipeline:__pkg__"],
     deps = [

@@ -1,10 +1,9 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
-load("//config:defs.bzl", "COPTS", "if_cuda")
+load("//config:defs.bzl", "if_cuda")
+load("//config:rules.bzl", "shard8_binary", "shard8_library")
 
-cc_binary(
+shard8_binary(
     name = "train",
     srcs = ["main.cc"],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
         ":command_line",
@@ -18,10 +17,9 @@ exports_files(
 )
 
 # Lets the trainer run under mpirun.
-cc_library(
+shard8_library(
     name = "mpi",
     srcs = ["mpi_ranks.cc"],
-    copts = COPTS,
     implementation_deps = [
         ":parts",
         "//comm/mpi",
@@ -31,19 +29,17 @@ cc_library(
     alwayslink = True,
 )
 
-cc_library(
+shard8_library(
     name = "command_line",
     srcs = [
-        "built_in_text.cc",
-        "built_in_text.h",
         "command_line.cc",
         "stop_signals.cc",
         "stop_signals.h",
     ],
     hdrs = ["command_line.h"],
-    copts = COPTS,
     visibility = ["//visibility:public"],
     deps = [
+        ":built_in_text",
         ":flags",
         ":parts",
         ":trainer",
@@ -52,7 +48,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "trainer",
     srcs = [
         "checkpoints.cc",
@@ -72,7 +68,6 @@ cc_library(
         "console.h",
         "trainer.h",
     ],
-    copts = COPTS,
     implementation_deps = if_cuda([
         ":cuda_ranks",
         "//comm/nccl",
@@ -92,7 +87,7 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "parts",
     srcs = [
         "dataset.cc",
@@ -130,7 +125,6 @@ cc_library(
         "run_plan.h",
         "token_shard.h",
     ],
-    copts = COPTS,
     visibility = [
         "//tests:__subpackages__",
         "//tools:__subpackages__",
@@ -152,10 +146,9 @@ cc_library(
     ],
 )
 
-cc_library(
+shard8_library(
     name = "cuda_ranks",
     srcs = ["cuda_ranks.cc"],
-    copts = COPTS,
     linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
     visibility = ["//tests:__subpackages__"],
     deps = [
@@ -168,11 +161,10 @@ cc_library(
     alwayslink = True,
 )
 
-cc_library(
+shard8_library(
     name = "flags",
     srcs = ["flags.cc"],
     hdrs = ["flags.h"],
-    copts = COPTS,
     visibility = ["//tools:__subpackages__"],
     deps = [
         ":parts",
@@ -181,8 +173,15 @@ cc_library(
     ],
 )
 
-genrule(
+# Apart from the others, since it changes with every doc and with most sources.
+shard8_library(
     name = "built_in_text",
+    srcs = ["built_in_text.cc"],
+    hdrs = ["built_in_text.h"],
+)
+
+genrule(
+    name = "built_in_text_source",
     srcs = [
         "//:text",
         "//comm:text",

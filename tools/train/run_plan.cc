@@ -37,12 +37,12 @@ Rows WireRows(const RunPlan& plan) {
           {"total", plan.wire_bytes()}};
 }
 
-double Mebibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
+double InMebibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
 
 std::string AsLines(const Rows& rows) {
   std::string lines;
   for (const auto& [name, bytes] : rows) {
-    absl::StrAppendFormat(&lines, "  %-17s%12.1f MiB\n", name, Mebibytes(bytes));
+    absl::StrAppendFormat(&lines, "  %-17s%12.1f MiB\n", name, InMebibytes(bytes));
   }
   return lines;
 }
@@ -135,8 +135,8 @@ absl::Status CheckMemory(const Job& job, int64_t bytes_available_per_rank) {
       "and has %.1f MiB\n%s"
       "Ranks on more machines or GPUs, or --freeze, shrink the shards. --recompute, or a smaller "
       "--microbatch_size or --seq_len, shrinks the activations. //tools/plan takes the same flags.",
-      plan.parameters, job.options.ranks, Mebibytes(plan.memory_bytes() + snapshot),
-      Mebibytes(bytes_available_per_rank), AsLines(rows)));
+      plan.parameters, job.options.ranks, InMebibytes(plan.memory_bytes() + snapshot),
+      InMebibytes(bytes_available_per_rank), AsLines(rows)));
 }
 
 std::string AsTable(const RunPlan& plan) {

@@ -1,4 +1,4 @@
-load("//tests:suite.bzl", "suite")
+load("//tests:suite.bzl", "suite", "suites")
 
 filegroup(
     name = "fixtures",
@@ -6,31 +6,32 @@ filegroup(
     visibility = ["//tools/gpu_check:__pkg__"],
 )
 
-suite(
+suites(
     name = "checkpoint",
-    srcs = [
-        "checkpoint_test.cc",
-        "failures_test.cc",
-        "marked_model.cc",
-    ],
-    hdrs = ["marked_model.h"],
     data = [":fixtures"],
-    tags = ["concurrency"],
+    suites = [
+        suite(
+            name = "checkpoint",
+            srcs = [
+                "checkpoint_test.cc",
+                "failures_test.cc",
+                "marked_model.cc",
+                "marked_model.h",
+            ],
+            tags = ["concurrency"],
+        ),
+        suite(
+            name = "format",
+            srcs = ["format_test.cc"],
+            back_ends = ["cpu"],
+        ),
+    ],
     deps = [
         "//fsdp",
         "//fsdp/checkpoint",
-        "//tests/fsdp:toy",
-    ],
-)
-
-suite(
-    name = "format",
-    srcs = ["format_test.cc"],
-    back_ends = ["cpu"],
-    data = [":fixtures"],
-    deps = [
         "//fsdp/checkpoint:format",
         "//io:files",
         "//io:safetensors",
+        "//tests/fsdp:toy",
     ],
 )

@@ -46,3 +46,8 @@ sh_test(
     data = ["//examples/libtorch"],
     target_compatible_with = NEEDS_LIBTORCH,
 )
+
+exports_files(
+    ["example_test.sh"],
+    visibility = ["//tests:__subpackages__"],
+)

@@ -1,0 +1,14 @@
+// Every GPU kernel, as the simulated GPU runs it.
+
+#include "tests/cuda_sim/device_code.h"
+// The kernels come after the header that makes them host code.
+// NOLINTBEGIN(bugprone-suspicious-include)
+#include "comm/cuda/kernels.cu"
+#include "device/cuda/decode.cu"
+#include "fp8/cuda/blocks.cu"
+#include "fp8/cuda/kernels.cu"
+#include "fsdp/cuda/kernels.cu"
+#include "models/cuda/attention.cu"
+#include "models/cuda/kernels.cu"
+#include "tests/cuda/own_kernels.cu"
+// NOLINTEND(bugprone-suspicious-include)
