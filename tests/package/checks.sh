@@ -7,6 +7,7 @@ failures=0
 
 # Runs a function, which ends at its first failing command, and prints a line for it.
 check() {
+  local start=$SECONDS
   set +e
   (
     set -ex
@@ -15,7 +16,7 @@ check() {
   local code=$?
   set -e
   if ((code == 0)); then
-    echo "$1 PASSED"
+    echo "$1 PASSED in $((SECONDS - start)) s"
   else
     tail -n 50 "$scratch/log"
     echo "$1 FAILED"

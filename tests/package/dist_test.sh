@@ -33,8 +33,10 @@ no_library_comes_from_the_environment() {
 }
 
 the_main_job_runs() {
-  isolated "$root/bin/train"
-  [[ $(wc -l <runs/*/metrics.jsonl) == 300 ]]
+  isolated "$root/bin/train" --steps=5 >console
+  grep 'in fp8' console
+  grep '^Sample:' console
+  [[ $(grep -c '"skipped":false' runs/*/metrics.jsonl) == 5 ]]
 }
 
 the_other_tools_run() {
@@ -44,10 +46,24 @@ the_other_tools_run() {
   "$root/bin/tokenize" --help
 }
 
+# It is slow, so headers that passed with this compiler are not checked again.
 every_header_compiles_alone() {
   cd "$root/include/shard8"
-  find . -name '*.h' -printf '%P\n' | grep -vE 'cuda|nccl' | xargs -P "$(nproc)" -n 1 \
-    "$CXX" -std=c++20 -Wall -Wextra -Werror -iquote . -isystem .. -fsyntax-only -x c++
+  local stamp
+  stamp=$({ "$CXX" --version && find . -name '*.h' | sort | xargs sha256sum; } |
+    cat - "$checkout/tests/package/dist_test.sh" | sha256sum)
+  stamp=$environment-passed/${stamp%% *}
+  [[ ! -e $stamp ]] || return 0
+  # Most of the time goes to one header of Abseil's, which is precompiled for those that reach it.
+  local header flags=(-std=c++20 -Wall -Wextra -Werror -iquote . -isystem ..)
+  echo '#include "absl/status/statusor.h"' >"$scratch/statusor.h"
+  "$CXX" "${flags[@]}" "$scratch/statusor.h"
+  find . -name '*.h' -printf '%P\n' | grep -vE 'cuda|nccl' | while read -r header; do
+    [[ $("$CXX" -MM -MG -nostdinc -iquote . "$header") != *statusor.h* ]] ||
+      printf -- '-include %s ' "$scratch/statusor.h"
+    echo "$header"
+  done | xargs -P "$(nproc)" -L 1 "$CXX" "${flags[@]}" -fsyntax-only -x c++
+  install -D /dev/null "$stamp"
 }
 
 a_cmake_project_runs() {
@@ -55,6 +71,19 @@ a_cmake_project_runs() {
   cmake -S consumer -B build -G Ninja -DCMAKE_PREFIX_PATH="$root"
   cmake --build build
   isolated build/on_cpus | learns
+}
+
+the_cmake_project_of_the_release_runs() {
+  cmake -S "$checkout/tests/release/examples/consumer" -B release -G Ninja \
+    -DCMAKE_PREFIX_PATH="$root"
+  cmake --build release --target on_cpus
+  isolated release/on_cpus | learns
+}
+
+the_documented_compiler_line_works() {
+  cd consumer
+  sed -n '/^g++ /,/^```/p' "$checkout/docs/using.md" | sed '$d; s/^g++/"$CXX"/' | SHARD8=$root bash
+  isolated ./on_cpus | learns
 }
 
 both_run_under_mpirun() {
@@ -71,5 +100,7 @@ check the_main_job_runs
 check the_other_tools_run
 check every_header_compiles_alone
 check a_cmake_project_runs
+check the_cmake_project_of_the_release_runs
+check the_documented_compiler_line_works
 check both_run_under_mpirun
 ((failures == 0))

@@ -1,17 +1,12 @@
 #!/usr/bin/env bash
 # usage: offline_modules.sh FOLDER INSTALL_BASE
 # Fills FOLDER with stand-ins for what a consumer's Bazel would download, and prints the lines of a
-# bazelrc that uses them. Its rules_cc adds nothing to the built-in rules.
+# bazelrc that uses them.
 set -euo pipefail
 
 cp -r "$(dirname "${BASH_SOURCE[0]}")/../../third_party/offline" "$1"
 cp -r "$2/platforms" "$1"
 cd "$1"
-{
-  echo 'load(":built_in.bzl", "BUILT_IN")'
-  for name in CcInfo cc_common; do echo "$name = BUILT_IN.$name"; done
-  for name in cc_{binary,library,test,toolchain,toolchain_suite}; do echo "$name = native.$name"; done
-} >rules_cc/cc/defs.bzl
 
 for name in bazel_skylib rules_{cc,license,python}; do
   echo "common:workspace --override_repository=$name=$PWD/$name"
