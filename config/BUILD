@@ -23,18 +23,24 @@ BACK_ENDS = {
 ) for name in BACK_ENDS]
 
 # Only our .bazelrc sets these two, which rules.bzl reads.
-[(
-    bool_flag(
-        name = flag,
-        build_setting_default = False,
-    ),
-    config_setting(
-        name = setting,
-        flag_values = {flag: "true"},
-    ),
-) for flag, setting in {
-    "precompile_headers": "with_precompiled_headers",
-    "sanitize": "sanitized",
+[bool_flag(
+    name = name,
+    build_setting_default = False,
+) for name in [
+    "precompile_headers",
+    "sanitize",
+]]
+
+[config_setting(
+    name = name,
+    flag_values = {flag: "true" for flag in flags},
+) for name, flags in {
+    "sanitized": [":sanitize"],
+    "with_precompiled_headers": [":precompile_headers"],
+    "with_precompiled_headers_and_sanitizers": [
+        ":precompile_headers",
+        ":sanitize",
+    ],
 }.items()]
 
 # No platform has these. Bazel's error for a target that is switched off quotes their names.

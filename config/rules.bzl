@@ -22,20 +22,24 @@ _COPTS = [
     "-Wno-missing-field-initializers",
 ]
 
-# The flags of each kind of code. //third_party/precompiled has a header of the same name for each.
+# The flags of each kind of code.
 KINDS = {
     # Inner loops, which are optimised even under the sanitizers.
     "kernels": _COPTS + select({Label(":sanitized"): ["-O1"], "//conditions:default": []}),
     "library": _COPTS,
-    "libtorch": _COPTS,
     # Tests spend more time compiling than running.
     "tests": _COPTS + ["-O0", "-U_FORTIFY_SOURCE"],
 }
 
-def _joined_impl(ctx):
-    joined = ctx.actions.declare_file(ctx.label.name + ".cc")
-    paths = [src.label.package + "/" + src.label.name for src in ctx.attr.srcs]
+# Returns a new file that includes these sources.
+def write_joined(ctx, name, sources):
+    joined = ctx.actions.declare_file(name)
+    paths = [source.owner.package + "/" + source.owner.name for source in sources]
     ctx.actions.write(joined, "".join(['#include "%s"\n' % path for path in paths]))
+    return joined
+
+def _joined_impl(ctx):
+    joined = write_joined(ctx, ctx.label.name + ".cc", ctx.files.srcs)
     context = cc_common.create_compilation_context(headers = depset(ctx.files.srcs))
     return [DefaultInfo(files = depset([joined])), CcInfo(compilation_context = context)]
 
@@ -45,8 +49,14 @@ _joined = rule(
     attrs = {"srcs": attr.label_list(allow_files = [".cc"])},
 )
 
-def _if_precompiled(values):
-    return select({Label(":with_precompiled_headers"): values, "//conditions:default": []})
+def _precompiled(kind, values):
+    """Selects `values(name)`, for the header in //third_party/precompiled that suits this kind."""
+    optimised, sanitized = ("kernels", "tests") if kind == "library" else (kind, kind)
+    return select({
+        Label(":with_precompiled_headers"): values(optimised),
+        Label(":with_precompiled_headers_and_sanitizers"): values(sanitized),
+        "//conditions:default": [],
+    })
 
 def _declare(rule, private_deps, name, srcs = [], kind = "library", join = True, copts = [], **attributes):
     sources = [src for src in srcs if src.endswith(".cc")]
@@ -55,10 +65,11 @@ def _declare(rule, private_deps, name, srcs = [], kind = "library", join = True,
         _joined(name = name + "_joined", srcs = sources, visibility = ["//visibility:private"])
         srcs = [name + "_joined"] + [src for src in srcs if src not in sources]
         deps = deps + [name + "_joined"]
+    copts = KINDS[kind] + copts
     if sources:
-        header = ["-include", "$(BINDIR)/third_party/precompiled/%s.h" % kind, "-Winvalid-pch"]
-        copts = _if_precompiled(header) + KINDS[kind] + copts
-        deps = deps + _if_precompiled([Label("//third_party/precompiled:" + kind)])
+        header = "$(BINDIR)/third_party/precompiled/%s.h"
+        copts = _precompiled(kind, lambda name: ["-include", header % name, "-Winvalid-pch"]) + copts
+        deps = deps + _precompiled(kind, lambda name: [Label("//third_party/precompiled:" + name)])
     attributes[private_deps] = deps
     rule(name = name, srcs = srcs, copts = copts, **attributes)
 

@@ -5,6 +5,7 @@ shard8_library(
     srcs = [
         "blocks.cc",
         "blocks.h",
+        "caster-inl.h",
         "kernels.cc",
     ],
     implementation_deps = [
@@ -14,7 +15,6 @@ shard8_library(
     join = False,
     kind = "kernels",
     linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
-    textual_hdrs = ["caster-inl.h"],
     visibility = ["//fp8:__pkg__"],
     alwayslink = True,
 )

@@ -43,6 +43,7 @@ struct Context {
   void* saved = nullptr;
   const void* stack = nullptr;
   size_t stack_bytes = 0;
+  void* fake_stack = nullptr;  // AddressSanitizer's. As a local it would itself need one.
 };
 
 // A fiber runs one thread of every block, for as long as the process lives.
@@ -70,13 +71,12 @@ void Arrive(void* fake_stack) {
 }
 
 void Switch(Context& from, Context& to) {
-  void* fake_stack = nullptr;
   if (__sanitizer_start_switch_fiber != nullptr) {
-    __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
+    __sanitizer_start_switch_fiber(&from.fake_stack, to.stack, to.stack_bytes);
   }
   came_from = &from;
   Shard8SwitchStack(&from.saved, to.saved);
-  Arrive(fake_stack);
+  Arrive(from.fake_stack);
 }
 
 // Goes straight to the next lane. That one waits at the same call, so returns stay predictable.

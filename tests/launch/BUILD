@@ -20,7 +20,7 @@ shard8_binary(
 [sh_test(
     name = name,
     size = "small",
-    srcs = ["run_test.sh"],
+    srcs = ["//tests/support:run_python.sh"],
     args = [
         "$(rootpath @shard8_compare//:prefix)",
         "$(rootpath %s.py)" % name,
@@ -50,8 +50,3 @@ shard8_binary(
     "mpirun_test": [],
     "resume_test": [],
 }.items()]
-
-exports_files(
-    ["run_test.sh"],
-    visibility = ["//tests:__subpackages__"],
-)

@@ -1,7 +1,7 @@
 sh_test(
     name = "check_learning_test",
     size = "small",
-    srcs = ["//tests/launch:run_test.sh"],
+    srcs = ["//tests/support:run_python.sh"],
     args = [
         "$(rootpath @shard8_compare//:prefix)",
         "$(rootpath check_learning_test.py)",

@@ -35,3 +35,10 @@ else
   CXX=${CC%gcc}g++
 fi
 export CC CXX
+
+# usage: precompile_statusor HEADER FLAG...
+# Most of the time to compile a small file goes to one header of Abseil's. `-include HEADER` saves it.
+precompile_statusor() {
+  echo '#include "absl/status/statusor.h"' | install -Dm644 /dev/stdin "$1"
+  "$CXX" "${@:2}" "$1" -o "$1.$$" && mv "$1.$$" "$1.gch"
+}

@@ -33,9 +33,12 @@ git -C "$repository" archive --output="$scratch/shard8.tar.gz" HEAD
 
 "$checkout/tests/package/offline_modules.sh" "$scratch/modules" \
   "$(cd "$checkout" && tools/bazel info install_base 2>/dev/null)" >"$scratch/bazelrc"
-# It shares the checkout's disk cache. Bazel does not know the compiler's version, so keys get that.
+# It shares the checkout's disk cache, whose keys hold this path and so the compiler's version.
+absl=$("$checkout/tools/env" --only=libabseil --prefix)
+header=$absl-precompiled/$("$CXX" --version | sha256sum | cut -c1-12)/statusor.h
+[[ -e $header.gch ]] || precompile_statusor "$header" -std=c++20 -fPIC -isystem "$absl/include"
 cat "$(dirname "$bazel_prefix")/bazelrc" - >>"$scratch/bazelrc" <<END
-build --remote_default_exec_properties=compiler=$("$CXX" --version | sha256sum | cut -c1-12)
+build '--cxxopt=-include$header' --cxxopt=-Winvalid-pch
 END
 for mode in workspace bzlmod; do
   cp -r "$checkout/examples/consumer" "$scratch/$mode"
@@ -79,7 +82,6 @@ a_switched_off_back_end_is_named() {
 # Each project can also supply its own libraries.
 own=$scratch/own
 mkdir -p "$own/absl_include"
-absl=$("$checkout/tools/env" --only=libabseil --prefix)
 ln -s "$absl/include/absl" "$own/absl_include"
 absl_linkopts=(-L"$absl/lib" "-Wl,-rpath,$absl/lib,--push-state,--as-needed" "$absl"/lib/libabsl_*.so)
 cuda=${CUDA_HOME:-}

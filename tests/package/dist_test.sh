@@ -54,10 +54,9 @@ every_header_compiles_alone() {
     cat - "$checkout/tests/package/dist_test.sh" | sha256sum)
   stamp=$environment-passed/${stamp%% *}
   [[ ! -e $stamp ]] || return 0
-  # Most of the time goes to one header of Abseil's, which is precompiled for those that reach it.
   local header flags=(-std=c++20 -Wall -Wextra -Werror -iquote . -isystem ..)
-  echo '#include "absl/status/statusor.h"' >"$scratch/statusor.h"
-  "$CXX" "${flags[@]}" "$scratch/statusor.h"
+  precompile_statusor "$scratch/statusor.h" "${flags[@]}"
+  # A header gets it only if it reaches it anyway.
   find . -name '*.h' -printf '%P\n' | grep -vE 'cuda|nccl' | while read -r header; do
     [[ $("$CXX" -MM -MG -nostdinc -iquote . "$header") != *statusor.h* ]] ||
       printf -- '-include %s ' "$scratch/statusor.h"

@@ -70,6 +70,7 @@ sh_test(
 libtorch_binary(
     name = "libtorch",
     srcs = ["examples/libtorch/main.cc"],
+    kind = "tests",
     deps = [
         "//comm",
         "//comm/threads:run_on_cpus",
@@ -89,7 +90,7 @@ sh_test(
 sh_test(
     name = "flags_test",
     size = "small",
-    srcs = ["//tests/launch:run_test.sh"],
+    srcs = ["//tests/support:run_python.sh"],
     args = [
         "$(rootpath @shard8_compare//:prefix)",
         "$(rootpath flags_test.py)",

@@ -67,7 +67,10 @@ shard8_library(
     alwayslink = True,
 )
 
-exports_files(["mpirun.sh"])
+exports_files([
+    "mpirun.sh",
+    "run_python.sh",
+])
 
 shard8_library(
     name = "cuda_back_end",

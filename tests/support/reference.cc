@@ -28,6 +28,14 @@ double PowerOfTwo(int exponent) {
   return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52);
 }
 
+// Most of a sanitized simulation would be this loop.
+__attribute__((no_sanitize("address", "undefined"))) float Dot(const float* a, const float* b,
+                                                               int64_t b_stride, int64_t count) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += static_cast<double>(a[i]) * b[i * b_stride];
+  return static_cast<float>(sum);
+}
+
 }  // namespace
 
 uint32_t Encode(DType dtype, float value) {
@@ -80,16 +88,12 @@ std::vector<float> Transposed(const std::vector<float>& matrix, int64_t rows, in
   return result;
 }
 
-// Most of a sanitized simulation would be this loop.
-__attribute__((no_sanitize("address", "undefined"))) std::vector<float> Product(
-    const std::vector<float>& a, const std::vector<float>& b, int64_t k) {
+std::vector<float> Product(const std::vector<float>& a, const std::vector<float>& b, int64_t k) {
   const int64_t n = std::ssize(b) / k;
   std::vector<float> result(std::ssize(a) / k * n);
   for (int64_t row = 0; row < std::ssize(a) / k; ++row) {
     for (int64_t col = 0; col < n; ++col) {
-      double sum = 0;
-      for (int64_t j = 0; j < k; ++j) sum += static_cast<double>(a[row * k + j]) * b[j * n + col];
-      result[row * n + col] = static_cast<float>(sum);
+      result[row * n + col] = Dot(&a[row * k], &b[col], n, k);
     }
   }
   return result;

@@ -48,8 +48,19 @@ shard8_library(
     ],
 )
 
+# Apart from the sources, so that switching CUDA on does not recompile them.
 shard8_library(
     name = "trainer",
+    implementation_deps = if_cuda([
+        ":cuda_ranks",
+        "//comm/nccl",
+    ]),
+    visibility = ["//tests:__subpackages__"],
+    deps = [":loop"],
+)
+
+shard8_library(
+    name = "loop",
     srcs = [
         "checkpoints.cc",
         "checkpoints.h",
@@ -68,11 +79,6 @@ shard8_library(
         "console.h",
         "trainer.h",
     ],
-    implementation_deps = if_cuda([
-        ":cuda_ranks",
-        "//comm/nccl",
-    ]),
-    visibility = ["//tests:__subpackages__"],
     deps = [
         ":parts",
         "//comm",

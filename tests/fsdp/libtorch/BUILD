@@ -14,16 +14,7 @@ libtorch_test(
         "models_test.cc",
         "patterns_test.cc",
     ],
-    # The lowest level at which GCC takes the precompiled header, given these settings of -O2.
-    copts = select({
-        "@platforms//cpu:x86_64": [
-            "-Og",
-            "-mstv",
-            "-munroll-only-small-loops",
-            "-mvzeroupper",
-        ],
-        "//conditions:default": [],
-    }),
+    kind = "tests",
     deps = [
         "//comm",
         "//comm/threads",

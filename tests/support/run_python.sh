@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# usage: run_test.sh PYTHON_PREFIX_FILE TEST
+# usage: run_python.sh PYTHON_PREFIX_FILE TEST
 set -euo pipefail
 
 exec "$(<"$1")/bin/python" -E -s -B -X utf8 "$2" --durations=3
