@@ -9,13 +9,14 @@ _BINARIES = {
     "sim": "//tests/cuda_sim",
 }
 
-# The binary that each back end runs, and its environment.
+# The binary that each back end runs, its environment, and the tagged cases that it leaves out.
 _BACK_ENDS = {
-    "cpu": ("cpu", {}),
-    "mpi": ("mpi", {}),
-    "mpi_in_pieces": ("mpi", {"SHARD8_TEST_MAX_COUNT": "100"}),
-    "shared_sim": ("sim", {"SHARD8_TEST_SHARE_GPU": "1"}),
-    "sim": ("sim", {}),
+    "cpu": ("cpu", {}, ""),
+    "mpi": ("mpi", {}, ""),
+    # The cases that wait out a deadline send too little to be cut into pieces.
+    "mpi_in_pieces": ("mpi", {"SHARD8_TEST_MAX_COUNT": "100"}, "~[deadline]"),
+    "shared_sim": ("sim", {"SHARD8_TEST_SHARE_GPU": "1"}, "~[cpu]"),
+    "sim": ("sim", {}, "~[cpu]"),
 }
 
 def suite(name, srcs, back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
@@ -36,9 +37,9 @@ def suite(name, srcs, back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
     return struct(name = name, srcs = srcs, back_ends = back_ends, tags = tags, sim_tags = sim_tags)
 
 def _declare_test(suite, back_end, program):
-    binary, env = _BACK_ENDS[back_end]
+    binary, env, left_out = _BACK_ENDS[back_end]
     files = [src.removesuffix(".cc") for src in suite.srcs if src.endswith("_test.cc")]
-    choice = ",".join(["[#%s]%s" % (file, "~[cpu]" if binary == "sim" else "") for file in files])
+    choice = ",".join(["[#%s]%s" % (file, left_out) for file in files])
     args = ["--filenames-as-tags", choice]
     under_mpi = binary == "mpi"
     native.sh_test(

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-COMMON_HEADER = Path("third_party/precompiled/common.h")
+PRECOMPILED = Path("third_party/precompiled/library.h")
 DEVICE_HEADER = Path("tests/cuda_sim/device_code.h")
 CONFIGS = [Path(".clang-tidy"), Path("tests/cuda_sim/.clang-tidy")]
 # Programs, Highway's kernels and the tests' back ends define names that their neighbours do too.
@@ -60,7 +60,7 @@ class Tidy:
     def stamp(self, file: Path) -> Path:
         digest = hashlib.sha256(repr((self.flags, file)).encode())
         sources = with_headers(file, DEVICE_HEADER) if file.suffix == ".cu" else with_headers(file)
-        for path in [Path(__file__), COMMON_HEADER, *CONFIGS, *sources]:
+        for path in [Path(__file__), PRECOMPILED, *CONFIGS, *sources]:
             digest.update(path.read_bytes())
         return self.stamps / digest.hexdigest()
 
@@ -68,11 +68,11 @@ class Tidy:
         for config in CONFIGS:
             (self.scratch / config.parent).mkdir(parents=True, exist_ok=True)
             shutil.copy(config, self.scratch / config)
-        precompile = ["-x", "c++-header", "-fpch-instantiate-templates", str(COMMON_HEADER)]
+        precompile = ["-x", "c++-header", "-fpch-instantiate-templates", str(PRECOMPILED)]
         subprocess.run(["clang-22", *self.flags, *precompile, "-o", self.pch()], check=True)
 
     def pch(self) -> str:
-        return str(self.scratch / "common.pch")
+        return str(self.scratch / "library.pch")
 
     def run(self, source: Path, like: Path, *options: str) -> subprocess.CompletedProcess[str]:
         flags = [*self.flags, "-x", "c++", "-iquote", str(like.parent)]
@@ -94,15 +94,16 @@ class Tidy:
             print(f"Checking {files[0]} and its neighbours one by one, after {reasons}", flush=True)
         return result.returncode == 0
 
-    def check(self, files: list[Path]) -> bool:
+    def check(self, stamps: dict[Path, Path]) -> bool:
+        files = list(stamps)
         together = len(files) > 1 and self.pass_as_one(files)
         good = True
         for file in files:
             if not together and (result := self.run(file, file)).returncode != 0:
                 print(result.stdout, flush=True)
                 good = False
-            else:
-                self.stamp(file).touch()
+            elif self.stamp(file) == stamps[file]:  # Unless it was edited meanwhile.
+                stamps[file].touch()
         return good
 
 
@@ -113,12 +114,13 @@ def main() -> int:
     parser.add_argument("files", type=Path, nargs="+")
     arguments = parser.parse_args()
     arguments.stamps.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+    cores = len(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(cores) as pool:
         tidy = Tidy(arguments.flag, arguments.stamps, Path(scratch))
-        groups = defaultdict(list)
+        groups: dict[str, dict[Path, Path]] = defaultdict(dict)
         for file in arguments.files:
-            if not tidy.stamp(file).exists():
-                groups[group_of(file)].append(file)
+            if not (stamp := tidy.stamp(file)).exists():
+                groups[group_of(file)][file] = stamp
         if groups:
             tidy.prepare()
         results = list(pool.map(tidy.check, sorted(groups.values(), key=len, reverse=True)))

@@ -246,7 +246,8 @@ TEST_CASE("Bad arguments are refused before anything is sent") {
   });
 }
 
-TEST_CASE("A rank that waits in vain gets an error at the deadline, and stays failed") {
+TEST_CASE("A rank that waits in vain gets an error at the deadline, and stays failed",
+          "[deadline]") {
   OnRanks(2,
           [&](Rank& rank) {
             if (rank.index() == 1) return rank.AwaitFailure();
@@ -263,7 +264,7 @@ TEST_CASE("A rank that waits in vain gets an error at the deadline, and stays fa
           {.timeout = back_end::ShortTimeout()});
 }
 
-TEST_CASE("Sends are not buffered, so two ranks that both send first fail") {
+TEST_CASE("Sends are not buffered, so two ranks that both send first fail", "[deadline]") {
   OnRanks(2,
           [](Rank& rank) {
             const comm::Rank peer(1 - rank.index());

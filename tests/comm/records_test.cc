@@ -85,7 +85,8 @@ TEST_CASE("Hashes are equal while ranks are in step, whatever their microbatches
   });
 }
 
-TEST_CASE("The ring holds the latest operations of all related groups, and shows the stuck one") {
+TEST_CASE("The ring holds the latest operations of all related groups, and shows the stuck one",
+          "[deadline]") {
   OnRanks(2,
           [](Rank& rank) {
             comm::Communicator& ranks = rank.ranks();

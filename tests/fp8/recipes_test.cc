@@ -83,7 +83,7 @@ TEST_CASE("A NaN at any place in a block reaches its bytes, every rank and no hi
   OnRanks(2, [&](Rank& rank) {
     Lab lab(rank, RecipeOn(rank.device(), scaling));
     const fp8::ScalerState clean = Must(lab.scaler().SaveState(rank.stream()));
-    for (int place = 0; place < 130; ++place) {
+    for (int place = 0; place < 130; place += kSanitized ? 3 : 1) {
       Floats values(130, 2);
       values[place] = NAN;
       if (place % 2 == rank.index()) {

@@ -24,6 +24,11 @@ check() {
   fi
 }
 
+mpirun() {
+  "$checkout/tools/env" --prefix | install -D /dev/stdin "$scratch/runfiles/shard8_build/prefix"
+  TEST_SRCDIR=$scratch/runfiles TEST_TMPDIR=$scratch "$checkout/tests/support/mpirun.sh" "$@"
+}
+
 learns() { awk -f "$checkout/tests/examples/learns.awk"; }
 
 # Users bring their own compiler, so these tests take the system's if it is new enough.
@@ -42,3 +47,5 @@ precompile_statusor() {
   echo '#include "absl/status/statusor.h"' | install -Dm644 /dev/stdin "$1"
   "$CXX" "${@:2}" "$1" -o "$1.$$" && mv "$1.$$" "$1.gch"
 }
+
+reaches_statusor() { [[ $("$CXX" -MM -MG -nostdinc -iquote . "$1") == *statusor.h* ]]; }

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds and runs examples/consumer as an outside project would, and beside it the release's copy.
-# It is compiled in one mode, WORKSPACE, and analysed in the others.
+# Under WORKSPACE it has the CPU back end and our libraries, and under bzlmod CUDA and its own.
+# Other combinations are only analysed.
 # shellcheck disable=SC2329  # `check` calls the functions.
 set -euo pipefail
 # shellcheck source=tests/package/checks.sh
@@ -33,13 +34,7 @@ git -C "$repository" archive --output="$scratch/shard8.tar.gz" HEAD
 
 "$checkout/tests/package/offline_modules.sh" "$scratch/modules" \
   "$(cd "$checkout" && tools/bazel info install_base 2>/dev/null)" >"$scratch/bazelrc"
-# It shares the checkout's disk cache, whose keys hold this path and so the compiler's version.
-absl=$("$checkout/tools/env" --only=libabseil --prefix)
-header=$absl-precompiled/$("$CXX" --version | sha256sum | cut -c1-12)/statusor.h
-[[ -e $header.gch ]] || precompile_statusor "$header" -std=c++20 -fPIC -isystem "$absl/include"
-cat "$(dirname "$bazel_prefix")/bazelrc" - >>"$scratch/bazelrc" <<END
-build '--cxxopt=-include$header' --cxxopt=-Winvalid-pch
-END
+cat "$(dirname "$bazel_prefix")/bazelrc" >>"$scratch/bazelrc" # For the checkout's disk cache.
 for mode in workspace bzlmod; do
   cp -r "$checkout/examples/consumer" "$scratch/$mode"
   cp -r "$checkout/tests/release/examples/consumer" "$scratch/$mode/release"
@@ -47,6 +42,28 @@ for mode in workspace bzlmod; do
     "$scratch/$mode"/{,release/}{WORKSPACE,MODULE.bazel}
   cat "$scratch/bazelrc" - <<<"common --config=$mode" >"$scratch/$mode/.bazelrc"
 done
+
+# usage: precompile_for MODE FLAG...
+# The header's path is in the keys of the disk cache, and brings the compiler's version into them.
+absl=$("$checkout/tools/env" --only=libabseil --prefix)
+precompile_for() {
+  local header
+  header=$absl-precompiled/$({ "$CXX" --version && echo "$*"; } | sha256sum | cut -c1-12)/statusor.h
+  [[ -e $header.gch ]] || precompile_statusor "$header" -std=c++20 -isystem "$absl/include" "${@:2}"
+  echo "build '--cxxopt=-include$header' --cxxopt=-Winvalid-pch" >>"$scratch/$1/.bazelrc"
+}
+precompile_for workspace -fPIC
+precompile_for bzlmod -DNDEBUG
+# `-c opt` links other kinds of objects, and needs no optimising to show that.
+echo build -c opt --copt={-O0,-U_FORTIFY_SOURCE} >>"$scratch/bzlmod/.bazelrc"
+
+no_source_needs_the_precompiled_header() {
+  cd "$repository"
+  git ls-files {comm,device,fp8,fsdp,io,pipeline}'/*.cc' ':!*libtorch*' | while read -r source; do
+    reaches_statusor "$source" || "$CXX" -std=c++20 -fsyntax-only -iquote . \
+      -isystem "$("$checkout/tools/env" --prefix)/include" ${cuda:+"-isystem$cuda/include"} "$source"
+  done
+}
 
 workspace_from_git() {
   cd "$scratch/workspace"
@@ -60,8 +77,9 @@ workspace_from_git() {
 
 the_consumer_of_the_release() {
   cd "$scratch/workspace"
-  bazel build //release:on_{cpus,cpus_test,mpi}
+  bazel test //release:on_{cpus,cpus_test,mpi}
   bazel-bin/release/on_cpus | learns
+  mpirun -np 2 bazel-bin/release/on_mpi | learns
 }
 
 # Exact results depend on it, and no test here would notice its absence.
@@ -79,8 +97,8 @@ a_switched_off_back_end_is_named() {
   grep enable_cuda_is_off errors
 }
 
-# Each project can also supply its own libraries.
-own=$scratch/own
+# The bzlmod project supplies its own libraries.
+own=$scratch/bzlmod/own
 mkdir -p "$own/absl_include"
 ln -s "$absl/include/absl" "$own/absl_include"
 absl_linkopts=(-L"$absl/lib" "-Wl,-rpath,$absl/lib,--push-state,--as-needed" "$absl"/lib/libabsl_*.so)
@@ -88,32 +106,27 @@ cuda=${CUDA_HOME:-}
 if [[ -z $cuda ]] && nvcc=$(type -P nvcc); then cuda=$(dirname "$(realpath "$nvcc")")/..; fi
 sed "s|%{absl_linkopts}|${absl_linkopts[*]} -Wl,--pop-state|; s|%{cuda}|$cuda|" \
   "$checkout/tests/package/own_libraries.BUILD" >"$own/BUILD"
-[[ -z $cuda ]] || ln -s "$cuda/include" "$own/cuda_include"
-printf '#!/bin/sh\nexec "%s/bin/nvcc" "$@"\n' "$cuda" | install /dev/stdin "$own/nvcc"
-for mode in workspace bzlmod; do cp -a "$own" "$scratch/$mode"; done
-echo "build --@shard8//config:absl=//own:absl" >>"$scratch/bzlmod/.bazelrc"
-# .ci/run compiles the checkout for 9.0, so this takes the other default architecture.
-cuda_only=(--@shard8//config:{enable_cuda,enable_cpu=false,cuda_archs=89})
-for library in cuda nccl nvcc; do cuda_only+=("--@shard8//config:$library=//own:$library"); done
+for library in absl cuda nccl nvcc; do
+  echo "build --@shard8//config:$library=//own:$library" >>"$scratch/bzlmod/.bazelrc"
+done
 
 cuda_only_with_own_libraries() {
-  cd "$scratch/workspace"
-  bazel build "${cuda_only[@]}" //:on_gpus //release:on_gpus @shard8//comm/threads
-  if ldd bazel-bin/on_gpus | grep -E 'dnnl|mpi|hwy|not found'; then return 1; fi
-  bazel-bin/on_gpus >output 2>errors || true
-  learns <output || grep 'no GPU was found' errors
-
   cd "$scratch/bzlmod"
-  bazel build "${cuda_only[@]}" --nobuild //:on_gpus @shard8//comm/threads
+  ln -s "$cuda/include" own/cuda_include
+  printf '#!/bin/sh\nexec "%s/bin/nvcc" "$@" -Xcicc=-O0 -Xptxas=-O0\n' "$cuda" |
+    install /dev/stdin own/nvcc
+  sed -i 's|"@shard8//comm/nccl",|& "@shard8//comm/threads",|' BUILD # It works without the CPU too.
+  bazel build //{,release}:on_gpus --@shard8//config:{enable_cuda,enable_cpu=false,cuda_archs=90}
   for library in absl cuda highway mpi; do
     if was_fetched "shard8_$library"; then return 1; fi
   done
+  if ldd bazel-bin/on_gpus | grep -E 'dnnl|mpi|hwy|not found'; then return 1; fi
+  bazel-bin/on_gpus >output 2>errors || true
+  learns <output || grep 'no GPU was found' errors
 }
 
-# Sources have other paths under bzlmod, so one library is compiled, on the project's own Abseil.
 bzlmod_from_git() {
   cd "$scratch/bzlmod"
-  bazel build @shard8//device
   bazel build --nobuild //{,release}:on_cpus @shard8//{pipeline,fsdp/checkpoint,tools/train}
 }
 
@@ -136,6 +149,7 @@ both_modes_from_an_archive() {
 }
 
 check workspace_from_git
+check no_source_needs_the_precompiled_header
 check the_consumer_of_the_release
 check every_source_has_our_flags
 check a_switched_off_back_end_is_named

@@ -51,15 +51,13 @@ every_header_compiles_alone() {
   cd "$root/include/shard8"
   local stamp
   stamp=$({ "$CXX" --version && find . -name '*.h' | sort | xargs sha256sum; } |
-    cat - "$checkout/tests/package/dist_test.sh" | sha256sum)
+    cat - "$checkout"/tests/package/{checks,dist_test}.sh | sha256sum)
   stamp=$environment-passed/${stamp%% *}
   [[ ! -e $stamp ]] || return 0
   local header flags=(-std=c++20 -Wall -Wextra -Werror -iquote . -isystem ..)
   precompile_statusor "$scratch/statusor.h" "${flags[@]}"
-  # A header gets it only if it reaches it anyway.
   find . -name '*.h' -printf '%P\n' | grep -vE 'cuda|nccl' | while read -r header; do
-    [[ $("$CXX" -MM -MG -nostdinc -iquote . "$header") != *statusor.h* ]] ||
-      printf -- '-include %s ' "$scratch/statusor.h"
+    if reaches_statusor "$header"; then printf -- '-include %s ' "$scratch/statusor.h"; fi
     echo "$header"
   done | xargs -P "$(nproc)" -L 1 "$CXX" "${flags[@]}" -fsyntax-only -x c++
   install -D /dev/null "$stamp"
@@ -86,11 +84,8 @@ the_documented_compiler_line_works() {
 }
 
 both_run_under_mpirun() {
-  mkdir -p runfiles/shard8_build
-  echo "$environment" >runfiles/shard8_build/prefix
-  export TEST_SRCDIR=$scratch/runfiles TEST_TMPDIR=$scratch
-  "$checkout/tests/support/mpirun.sh" -np 2 build/on_mpi | learns
-  "$checkout/tests/support/mpirun.sh" -np 2 "$root/bin/train" --steps=2 --ranks=3 --out=launched
+  mpirun -np 2 build/on_mpi | learns
+  mpirun -np 2 "$root/bin/train" --steps=2 --ranks=3 --out=launched
   grep '"ranks": 2' launched/run.json
 }
 

@@ -1,6 +1,7 @@
 # What was written against the latest release must keep working. examples/ here is a copy of that
 # release's, which nobody may edit. Its consumer/ is built by the tests in //tests/package.
 
+load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("//config:defs.bzl", "NEEDS_LIBTORCH")
 load("//config:rules.bzl", "shard8_binary", "shard8_library")
 load("//third_party:libtorch.bzl", "libtorch_binary")
@@ -25,11 +26,6 @@ EXAMPLES = {
     "custom_model": [
         "//comm/threads:run_on_cpus",
         "//fsdp",
-    ],
-    "percentile_recipe": [
-        "//fp8",
-        "//tools/train:command_line",
-        "//tools/train:mpi",
     ],
     "pipeline_stages": [
         ":mlp",
@@ -58,12 +54,26 @@ EXAMPLES = {
     deps = deps,
 ) for name, deps in EXAMPLES.items()]
 
+# The release declared them all like this, with the flags from .bazelrc.
+cc_binary(
+    name = "percentile_recipe",
+    srcs = ["examples/percentile_recipe.cc"],
+    deps = [
+        "//fp8",
+        "//tools/train:command_line",
+        "//tools/train:mpi",
+    ],
+)
+
 sh_test(
     name = "examples_test",
     size = "small",
     srcs = ["//tests/examples:examples_test.sh"],
     args = [package_name()],
-    data = EXAMPLES.keys() + ["//tests/examples:learns.awk"],
+    data = EXAMPLES.keys() + [
+        ":percentile_recipe",
+        "//tests/examples:learns.awk",
+    ],
     tags = ["no_asan"],
 )
 

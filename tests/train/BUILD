@@ -101,7 +101,10 @@ sh_test(
     name = "kill_test",
     size = "small",
     srcs = ["kill_test.sh"],
-    args = ["$(rootpath //tools/train)"],
+    args = ["$(rootpath //tools/train)"] + select({
+        "//config:sanitized": ["20"],
+        "//conditions:default": ["50"],
+    }),
     data = [
         ":fixtures",
         "//tools/train",

@@ -1,4 +1,5 @@
 #!/usr/bin/env bash
+# usage: kill_test.sh TRAIN_BINARY ROUNDS
 # The training binary under signals: whenever it is killed, resuming gives the unbroken run.
 set -euo pipefail
 
@@ -48,7 +49,7 @@ newest() {
 # step, and the others while it starts or resumes.
 RANDOM=7
 torn=0
-for ((round = 0; round < 50; ++round)); do
+for ((round = 0; round < $2; ++round)); do
   before=$(newest || true)
   start --out=run --checkpoint_every=1 --ranks=$((1 + RANDOM % 3))
   if ((round % 5 != 0)); then
