@@ -16,7 +16,7 @@
 
 #include "tests/cuda_sim/grid.h"
 
-// NOLINTBEGIN(bugprone-reserved-identifier)
+// NOLINTBEGIN(clang-diagnostic-reserved-*)
 
 // One block runs at a time, so its shared memory can be static.
 #undef __shared__
@@ -62,7 +62,7 @@ inline int __ffs(int value) { return __builtin_ffs(value); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(clang-diagnostic-reserved-*)
 
 // For integers only: atomics on floats would make sums depend on timing.
 template <std::integral T>

@@ -5,7 +5,7 @@
 #include "tests/fsdp/toy.h"
 
 // A sanitizer replaces malloc, and then keeps the count.
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
+// NOLINTNEXTLINE(clang-diagnostic-reserved-identifier)
 extern "C" [[gnu::weak]] size_t __sanitizer_get_current_allocated_bytes();
 
 namespace shard8::testing {

@@ -35,6 +35,7 @@ git -C "$repository" archive --output="$scratch/shard8.tar.gz" HEAD
 "$checkout/tests/package/offline_modules.sh" "$scratch/modules" \
   "$(cd "$checkout" && tools/bazel info install_base 2>/dev/null)" >"$scratch/bazelrc"
 cat "$(dirname "$bazel_prefix")/bazelrc" >>"$scratch/bazelrc" # For the checkout's disk cache.
+grep -e --copt=--param "$checkout/.bazelrc" >>"$scratch/bazelrc" # Only makes GCC quicker.
 for mode in workspace bzlmod; do
   cp -r "$checkout/examples/consumer" "$scratch/$mode"
   cp -r "$checkout/tests/release/examples/consumer" "$scratch/$mode/release"
@@ -116,7 +117,7 @@ cuda_only_with_own_libraries() {
   printf '#!/bin/sh\nexec "%s/bin/nvcc" "$@" -Xcicc=-O0 -Xptxas=-O0\n' "$cuda" |
     install /dev/stdin own/nvcc
   sed -i 's|"@shard8//comm/nccl",|& "@shard8//comm/threads",|' BUILD # It works without the CPU too.
-  bazel build //{,release}:on_gpus --@shard8//config:{enable_cuda,enable_cpu=false,cuda_archs=90}
+  bazel build //{,release}:on_gpus --@shard8//config:{enable_cuda,enable_cpu=false,cuda_archs=89}
   for library in absl cuda highway mpi; do
     if was_fetched "shard8_$library"; then return 1; fi
   done

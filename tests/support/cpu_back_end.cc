@@ -73,5 +73,5 @@ absl::StatusOr<std::vector<std::unique_ptr<comm::Communicator>>> Connect(
 
 // Threads share an error by a reference count, whose atomic decrement is in the packaged Abseil.
 // ThreadSanitizer cannot see it there, and would take the last owner's `delete` for a race.
-// NOLINTNEXTLINE(bugprone-reserved-identifier)
+// NOLINTNEXTLINE(clang-diagnostic-reserved-identifier)
 extern "C" const char* __tsan_default_suppressions() { return "race:absl::*::Status*::Unref\n"; }
