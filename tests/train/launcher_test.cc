@@ -117,5 +117,30 @@ TEST_CASE("Ranks get rank 0's text through a file, whatever an earlier job left 
   CHECK(std::filesystem::is_empty(folder.path()));
 }
 
+// On NFS a read fails while the file is being replaced. A folder in the file's place does the same.
+TEST_CASE("The rendezvous tries again after a read error, and names one that lasts") {
+  namespace fs = std::filesystem;
+  const TempFolder folder;
+  const auto share = [&](int rank, absl::Duration timeout) {
+    return std::async(std::launch::async, [=, path = folder.path()] {
+      return train::ShareThroughFile(path, {.rank = rank, .size = 2, .job = "job"}, "id", timeout);
+    });
+  };
+  const auto briefly = absl::Milliseconds(50);
+  ExpectError(share(0, briefly).get().status(), {"for rank 1"});
+  const fs::path place = fs::directory_iterator(folder.path())->path();
+  fs::create_directory(place / "rank-1");
+  ExpectError(share(0, briefly).get().status(), {"for rank 1", "rank-1: it is a folder"});
+  fs::remove(place / "rank-1");
+  fs::create_directory(place / "id");
+  ExpectError(share(1, briefly).get().status(), {"for rank 0", "id: it is a folder"});
+
+  auto other = share(1, absl::Minutes(1));
+  CHECK(other.wait_for(std::chrono::milliseconds(100)) == std::future_status::timeout);
+  fs::remove(place / "id");
+  CHECK(Must(share(0, absl::Minutes(1)).get()) == "id");
+  CHECK(Must(other.get()) == "id");
+}
+
 }  // namespace
 }  // namespace shard8::testing

@@ -6,8 +6,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
-#include <iterator>
-#include <optional>
 #include <random>
 #include <system_error>
 #include <vector>
@@ -19,6 +17,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
+#include "io/input_file.h"
 
 namespace shard8::train {
 namespace {
@@ -27,13 +26,16 @@ namespace fs = std::filesystem;
 
 constexpr absl::Duration kPause = absl::Milliseconds(20);
 constexpr size_t kMaxNamed = 16;
+constexpr int64_t kMaxSharedBytes = 64 << 20;  // The most ranks have 17 MiB of tokens.
 
 fs::path RequestOf(const fs::path& place, int rank) { return place / absl::StrCat("rank-", rank); }
 
-std::optional<std::string> Read(const fs::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) return std::nullopt;
-  return std::string(std::istreambuf_iterator<char>(file), {});
+// Any read may fail for a moment: NFS does that while a file is being replaced. So callers try
+// again, and keep the latest error other than a missing file for their message at the deadline.
+absl::StatusOr<std::string> ReadShared(const fs::path& path, absl::Status& latest_error) {
+  absl::StatusOr<std::string> text = io::ReadWholeFile(path, kMaxSharedBytes);
+  if (!text.ok() && !absl::IsNotFound(text.status())) latest_error = text.status();
+  return text;
 }
 
 // A reader sees all of it or none.
@@ -48,23 +50,25 @@ absl::Status Publish(const fs::path& path, std::string_view text) {
                : absl::OkStatus();
 }
 
-absl::Status Late(int rank, absl::Duration timeout, std::string_view whom, const fs::path& place) {
-  return absl::DeadlineExceededError(
-      absl::StrFormat("rank %d waited %v for %s in %s; all hosts must share that folder", rank,
-                      timeout, whom, place.string()));
+absl::Status Late(int rank, absl::Duration timeout, std::string_view whom, const fs::path& place,
+                  const absl::Status& read_error) {
+  return absl::DeadlineExceededError(absl::StrFormat(
+      "rank %d waited %v for %s in %s; all hosts must share that folder%s%s", rank, timeout, whom,
+      place.string(), read_error.ok() ? "" : "; ", read_error.message()));
 }
 
 absl::Status Answer(const fs::path& place, int size, std::string_view text,
                     absl::Duration timeout) {
   const absl::Time deadline = absl::Now() + timeout;
   std::vector<std::string> tokens(size);
+  absl::Status read_error;
   while (true) {
     const std::vector<std::string> answered = tokens;
     std::vector<int> missing;
     for (int rank = 1; rank < size; ++rank) {
-      const std::optional<std::string> request = Read(RequestOf(place, rank));
+      const absl::StatusOr<std::string> request = ReadShared(RequestOf(place, rank), read_error);
       tokens[rank] = request.value_or(tokens[rank]);
-      if (request.has_value() || tokens[rank].empty()) missing.push_back(rank);
+      if (!absl::IsNotFound(request.status()) || tokens[rank].empty()) missing.push_back(rank);
     }
     if (missing.empty()) return absl::OkStatus();
     if (tokens != answered) {
@@ -74,7 +78,8 @@ absl::Status Answer(const fs::path& place, int size, std::string_view text,
     if (absl::Now() > deadline) {
       const std::string_view more = missing.size() > kMaxNamed ? " and more" : "";
       missing.resize(std::min(missing.size(), kMaxNamed));
-      return Late(0, timeout, absl::StrCat("rank ", absl::StrJoin(missing, ", "), more), place);
+      return Late(0, timeout, absl::StrCat("rank ", absl::StrJoin(missing, ", "), more), place,
+                  read_error);
     }
     absl::SleepFor(kPause);
   }
@@ -85,14 +90,15 @@ absl::StatusOr<std::string> Ask(const fs::path& place, int rank, absl::Duration 
   std::random_device random;
   const std::string token = absl::StrFormat("%08x%08x", random(), random());
   ABSL_RETURN_IF_ERROR(Publish(RequestOf(place, rank), token));
+  absl::Status read_error;
   for (; absl::Now() <= deadline; absl::SleepFor(kPause)) {
-    const std::string answer = Read(place / "id").value_or("");
+    const std::string answer = ReadShared(place / "id", read_error).value_or("");
     if (!absl::StrContains(answer, token)) continue;
     std::error_code ignored;  // Rank 0 would report it.
     fs::remove(RequestOf(place, rank), ignored);
     return answer.substr(answer.find('\n') + 1);
   }
-  return Late(rank, timeout, "rank 0", place);
+  return Late(rank, timeout, "rank 0", place, read_error);
 }
 
 }  // namespace
