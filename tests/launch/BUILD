@@ -49,4 +49,9 @@ shard8_binary(
     ],
     "mpirun_test": [],
     "resume_test": [],
+    # Also for root only, and for a machine with Slurm's packages.
+    "slurm_test": [
+        "local",
+        "manual",
+    ],
 }.items()]
