@@ -40,6 +40,10 @@ struct Traffic {
 // One rank's end of a group. An operation starts after the work already queued on `stream`, and is
 // ordered before later work only by its future. Buffers must not overlap except as stated.
 //
+// On NCCL, issuing an operation may block the host until its other ranks have issued theirs, but
+// never past the deadline. Between processes that happens while NCCL connects, as in the first
+// transfer with a peer. Among the threads of one process it always does.
+//
 // After a deadline, a mismatch or an abort, every operation fails on every rank of this
 // communicator, and of all communicators related to it by `Split`.
 class Communicator {
@@ -77,12 +81,15 @@ class Communicator {
   // Piece j of rank r's `send` lands in piece r of rank j's `receive`.
   absl::StatusOr<Future> AllToAll(Stream& stream, View send, View receive, Label label = {});
 
-  // Transfers between two ranks match in the order in which they were issued. A send is not
-  // buffered: it completes only once the peer receives it.
+  // Transfers between two ranks match in the order in which they were issued. A send may have to
+  // wait for its receive, so two ranks must not both send first. Its completion only frees `data`:
+  // NCCL can buffer a small one, which the peer has then not yet received.
   absl::StatusOr<Future> Send(Stream& stream, View data, Rank peer, Label label = {});
   absl::StatusOr<Future> Receive(Stream& stream, View data, Rank peer, Label label = {});
 
-  // Sends and receives that progress together, as two ranks that swap buffers need.
+  // Sends and receives that progress together, as two ranks that swap buffers need. The peers may
+  // group theirs differently. On NCCL, none starts until each new peer has reached its first
+  // transfer with this rank.
   absl::StatusOr<Future> Exchange(Stream& stream, absl::Span<const Message> messages);
 
   // Blocks until all ranks have called it. Those with one `color` form a new communicator, ordered

@@ -15,6 +15,7 @@ _BACK_ENDS = {
     "mpi": ("mpi", {}, ""),
     # The cases that wait out a deadline send too little to be cut into pieces.
     "mpi_in_pieces": ("mpi", {"SHARD8_TEST_MAX_COUNT": "100"}, "~[deadline]"),
+    "exact_sim": ("sim", {"SHARD8_SIM_EXACT_SUMS": "1"}, "~[cpu]"),
     "shared_sim": ("sim", {"SHARD8_TEST_SHARE_GPU": "1"}, "~[cpu]"),
     "sim": ("sim", {}, "~[cpu]"),
 }
@@ -27,6 +28,7 @@ def suite(name, srcs, back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
       srcs: Catch2 tests that reach a device only through //tests/support, and their helpers. Only
         the CPU runs those tagged [cpu], which need more ranks or time than GPUs have.
       back_ends: "cpu"; "sim", for simulated GPUs and NCCL; "shared_sim", for ranks on one of those;
+        "exact_sim", for ones whose FP8 products sum as exactly as the CPU's;
         "mpi"; "mpi_in_pieces", which takes the paths for counts that an `int` cannot hold.
       tags: For the CPU test. "concurrency" also runs it under ThreadSanitizer.
       sim_tags: For the simulated GPU's. AddressSanitizer leaves out those with "no_asan".
@@ -39,7 +41,7 @@ def suite(name, srcs, back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
 def _declare_test(suite, back_end, program):
     binary, env, left_out = _BACK_ENDS[back_end]
     files = [src.removesuffix(".cc") for src in suite.srcs if src.endswith("_test.cc")]
-    choice = ",".join(["[#%s]%s" % (file, left_out) for file in files])
+    choice = ",".join(["[#%s]~[.]%s" % (file, left_out) for file in files])
     args = ["--filenames-as-tags", choice]
     under_mpi = binary == "mpi"
     native.sh_test(
@@ -93,5 +95,6 @@ def suites(name, suites, deps, sim_deps = [], data = [], kind = "tests"):
         shard8_binary(
             name = "%s_on_%s" % (name, binary),
             testonly = True,
+            visibility = ["//tests:__subpackages__"],
             deps = libraries[binary].keys() + [_BINARIES[binary]] + (sim_deps if binary == "sim" else []),
         )

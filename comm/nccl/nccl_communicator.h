@@ -5,7 +5,10 @@
 // reaches ranks in other processes as an NCCL error, or at their deadline.
 //
 // After a failure, `Communicator::Await` returns the error and the data of recent operations is
-// undefined.
+// undefined. So a failure with operations in flight also fails the device's other communicators.
+//
+// NCCL needs one order of all operations on a GPU. Those of all communicators on one `Device` run
+// in the order in which they were issued, whatever their streams.
 //
 // What a split holds in NCCL is freed with the last communicator that is related to it. The
 // functions here are thread-safe.
@@ -26,26 +29,40 @@ namespace shard8::comm::nccl {
 
 // For one process with several GPUs: a rank for each device, in order, each for a thread of its
 // own. Destroy them on those threads too, as `RunRanks` does, since NCCL may wait for the others.
+//
+// The ranks of each operation wait for each other on the host, before and after they launch it. So
+// a thread may allocate, or launch a kernel for the first time, without deadlocking with NCCL.
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> CreateCommunicators(
     absl::Span<Device* const> devices, const Options& options = {});
 
 // For a process per GPU: one rank creates the id and sends it to the others by some means.
-// `Connect` blocks until all ranks have called it, or until the timeout.
+// `Connect` blocks until all ranks have called it, or until the timeout. Ranks that are threads of
+// one process need `CreateCommunicators` instead.
 absl::StatusOr<ncclUniqueId> CreateId();
 absl::StatusOr<std::unique_ptr<Communicator>> Connect(Device& device, const ncclUniqueId& id,
                                                       Rank rank, int size,
                                                       const Options& options = {});
 
-// Wraps a communicator of yours, and never destroys it. If it is a blocking one, deadlines cover
-// its work on the GPU but not the calls on the host. A failure revokes it, which stops that work,
-// and waits up to 2 seconds for NCCL to finish. Then abort it, or destroy it once it polls as
-// `ncclSuccess`; do not finalize it.
+// Wraps a communicator of yours, in a process with one GPU, and never destroys it. If it is a
+// blocking one, deadlines cover its work on the GPU but not the calls on the host. The first
+// collective of each size waits on the host for the operations before it.
 //
-// NCCL needs one order of all operations on a GPU. Ours have one within a communicator and its
-// splits. To place yours in it, issue them on a stream that has waited for our latest future, and
-// order our next operation's stream after them; or set NCCL_LAUNCH_ORDER_IMPLICIT=1.
+// A failure revokes it, which stops its work on the GPU, and waits up to 2 seconds for NCCL to
+// finish. Destroy the result of this call, and then abort yours; do not finalize it. NCCL cannot
+// revoke during a call. If one is stuck, its error says so: abort yours before anything else.
+//
+// To place your own operations in the GPU's order, issue them on a stream that has waited for our
+// latest future, and order our next operation's stream after them; or set
+// NCCL_LAUNCH_ORDER_IMPLICIT=1.
 absl::StatusOr<std::unique_ptr<Communicator>> Borrow(Device& device, ncclComm_t comm,
                                                      const Options& options = {});
+
+// The same for one process with several GPUs, given all ranks of a communicator in order. They wait
+// for each other as those of `CreateCommunicators` do. Put a barrier of your threads before and
+// after your own NCCL calls too.
+absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> BorrowAll(
+    absl::Span<Device* const> devices, absl::Span<const ncclComm_t> comms,
+    const Options& options = {});
 
 }  // namespace shard8::comm::nccl
 

@@ -1,12 +1,11 @@
 #include "comm/nccl/supervisor.h"
 
-#include <future>
 #include <utility>
-#include <vector>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "comm/start_thread.h"
 #include "device/cuda/check.h"
 
@@ -14,45 +13,12 @@ namespace shard8::comm::nccl {
 namespace {
 
 constexpr std::chrono::milliseconds kWatchInterval(10);
-// Ending a communicator can hang inside NCCL when a peer is gone. It is then left behind.
-constexpr std::chrono::seconds kMaxEnding(30);
-constexpr std::chrono::seconds kMaxAborting(3);
 
-ncclResult_t Poll(ncclComm_t comm) {
-  ncclResult_t state = ncclInProgress;
-  const ncclResult_t result = comm == nullptr ? ncclSuccess : ncclCommGetAsyncError(comm, &state);
-  return result == ncclSuccess ? state : result;
-}
-
-// Polls until the call that returned `result` is complete. From the deadline on it leaves `comm`
-// alone, which its owner may then have destroyed.
-ncclResult_t Settle(ncclComm_t comm, ncclResult_t result,
-                    std::chrono::steady_clock::time_point deadline) {
-  if (result == ncclSuccess) result = ncclInProgress;
-  while (result == ncclInProgress && std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::yield();
-    result = Poll(comm);
-  }
-  return result;
-}
-
-void Destroy(ncclComm_t comm) {
-  const auto deadline = std::chrono::steady_clock::now() + kMaxEnding / 2;
-  const ncclResult_t result = Settle(comm, ncclCommFinalize(comm), deadline);
-  (result == ncclSuccess ? ncclCommDestroy : ncclCommAbort)(comm);
-}
+constexpr std::string_view kHiddenPeers =
+    ". NCCL must see every GPU that the job uses on a host; under Slurm, ask for them with "
+    "--gpus-per-node, not --gpus-per-task or --gpu-bind";
 
 }  // namespace
-
-void Alarm::Raise(const absl::Status& error) {
-  const std::lock_guard lock(mutex_);
-  status_.Update(error);
-}
-
-absl::Status Alarm::status() const {
-  const std::lock_guard lock(mutex_);
-  return status_;
-}
 
 Supervisor::Supervisor(Device& device, Rank rank, absl::Duration timeout,
                        std::shared_ptr<Alarm> alarm)
@@ -61,6 +27,8 @@ Supervisor::Supervisor(Device& device, Rank rank, absl::Duration timeout,
       rank_(rank),
       timeout_(timeout),
       alarm_(std::move(alarm)),
+      order_(DeviceOrder::Of(device)),
+      membership_(order_->Join(alarm_)),
       events_(device) {
   alarm_->Raise(StartThread(progress_, [this] {
     while (Pause()) alarm_->Raise(NoteProgress());
@@ -78,6 +46,7 @@ Supervisor::~Supervisor() {
     if (thread->joinable()) thread->join();
   }
   EndAll();
+  KeepUnfinishedSplits(handles_);
 }
 
 Handle& Supervisor::Add(Handle handle) {
@@ -85,8 +54,12 @@ Handle& Supervisor::Add(Handle handle) {
   return handles_.emplace_back(handle);
 }
 
-void Supervisor::Release(Handle& handle) {
+void Supervisor::WaitForOperations() {
   if (latest_ != nullptr) cudaEventSynchronize(cuda::NativeEvent(*latest_));
+}
+
+void Supervisor::Release(Handle& handle) {
+  WaitForOperations();
   if (!handle.owned && !status().ok()) EndAll();
   const std::lock_guard lock(nccl_mutex_);
   if (!handle.owned) handle.comm = nullptr;
@@ -101,8 +74,10 @@ void Supervisor::Abort(const absl::Status& cause) { alarm_->Raise(AbortedBy(rank
 
 absl::Status Supervisor::Failure(std::string_view what, ncclResult_t result,
                                  ncclComm_t comm) const {
-  return absl::InternalError(absl::StrFormat("rank %v, %s: NCCL: %s. %s", rank_, what,
-                                             ncclGetErrorString(result), ncclGetLastError(comm)));
+  const std::string detail = ncclGetLastError(comm);
+  return absl::InternalError(absl::StrFormat(
+      "rank %v, %s: NCCL: %s. %s%s", rank_, what, ncclGetErrorString(result), detail,
+      absl::StrContains(detail, "invalid device ordinal") ? kHiddenPeers : ""));
 }
 
 absl::Status Supervisor::Late(std::string_view what) const {
@@ -110,43 +85,74 @@ absl::Status Supervisor::Late(std::string_view what) const {
       absl::StrFormat("rank %v waited %v in %s", rank_, timeout_, what));
 }
 
-absl::Status Supervisor::Call(Handle& handle, std::string_view what,
-                              absl::FunctionRef<ncclResult_t()> call) {
-  ABSL_RETURN_IF_ERROR(cuda::Activate(ordinal_));
+std::function<absl::Status()> Supervisor::StartDeadline(std::string what) {
+  const auto deadline = Clock::now() + absl::ToChronoNanoseconds(timeout_);
+  return [this, deadline, what = std::move(what)] {
+    return Clock::now() < deadline ? status() : Fail(Late(what));
+  };
+}
+
+absl::Status Supervisor::CallAndPoll(Handle& handle, std::string_view what,
+                                     absl::FunctionRef<ncclResult_t()> call) {
   const auto deadline = Clock::now() + absl::ToChronoNanoseconds(timeout_);
   for (bool called = false; Clock::now() < deadline || !called; called = true) {
     if (called) std::this_thread::yield();
     const std::lock_guard lock(nccl_mutex_);
     ABSL_RETURN_IF_ERROR(status());  // After a failure the communicator may be gone.
-    ncclResult_t result = called ? ncclSuccess : call();
+    // An error from before the call leaves a borrowed communicator in a state that can be revoked.
+    ncclResult_t result = called || handle.owned ? ncclSuccess : Poll(handle.comm);
+    if (!called && (result == ncclSuccess || result == ncclInProgress)) {
+      handle.in_call = true;
+      result = call();
+    }
     if (result == ncclSuccess) result = Poll(handle.comm);
-    if (result == ncclSuccess) return absl::OkStatus();
+    if (result == ncclSuccess) {
+      handle.in_call = false;
+      return absl::OkStatus();
+    }
     if (result != ncclInProgress) return Fail(Failure(what, result, handle.comm));
   }
   return Fail(Late(what));
 }
 
-absl::StatusOr<std::shared_ptr<Event>> Supervisor::Enqueue(
-    Handle& handle, Stream& stream, absl::Span<const std::shared_ptr<Record>> records,
-    absl::FunctionRef<ncclResult_t()> call) {
+absl::Status Supervisor::Call(Handle& handle, std::string_view what,
+                              absl::FunctionRef<ncclResult_t()> call) {
+  ABSL_RETURN_IF_ERROR(cuda::Activate(ordinal_));
+  absl::Status result = CallAndPoll(handle, what, call);
+  if (result.ok() || handle.owned) return result;
+  EndAll();  // So that the owner may act on the error at once.
+  if (!handle.in_call) return result;
+  return absl::Status(
+      result.code(),
+      absl::StrCat(result.message(), "; NCCL cannot revoke the borrowed communicator ",
+                   "during that call, so end it now with ncclCommAbort"));
+}
+
+absl::StatusOr<std::shared_ptr<Event>> Supervisor::Enqueue(Handle& handle, Stream& stream,
+                                                           Launch launch,
+                                                           absl::FunctionRef<ncclResult_t()> call) {
+  ABSL_RETURN_IF_ERROR(status());
   const auto deadline = Clock::now() + absl::ToChronoNanoseconds(timeout_);
-  std::string what = absl::StrJoin(records, " and ", [](std::string* out, const auto& record) {
-    out->append(record->operation.Signature());
-  });
+  const auto meet = [&] {
+    return launch.barrier == nullptr ? absl::OkStatus()
+                                     : launch.barrier->ArriveAndWait(StartDeadline(launch.what));
+  };
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Event> done, events_.Take());
-  if (latest_ != nullptr) {
-    ABSL_RETURN_IF_ERROR(stream.WaitFor(*latest_));
-  }
-  ABSL_RETURN_IF_ERROR(Call(handle, what, call));
+  ABSL_RETURN_IF_ERROR(order_->WaitForLatest(stream));
+  ABSL_RETURN_IF_ERROR(meet());
+  ABSL_RETURN_IF_ERROR(Call(handle, launch.what, call));
+  ++membership_->in_flight;
+  ABSL_RETURN_IF_ERROR(meet());
   if (const absl::Status recorded = stream.Record(*done); !recorded.ok()) return Fail(recorded);
-  latest_ = done;
+  order_->SetLatest(latest_ = done);
   const std::lock_guard lock(mutex_);
-  in_flight_.push_back({done, deadline, std::move(what), {records.begin(), records.end()}});
+  in_flight_.push_back({done, deadline, std::move(launch.what), std::move(launch.records)});
   return done;
 }
 
 absl::Status Supervisor::Await(Stream& stream) {
   absl::Status synchronized = stream.Synchronize();
+  order_->SpreadFailure();
   if (synchronized.ok()) {
     alarm_->Raise(NoteProgress());  // `in_flight_` lets go of its events.
     synchronized = events_.Reclaim();
@@ -187,6 +193,7 @@ absl::Status Supervisor::NoteProgress() {
     for (const auto& record : oldest->records) record->complete = true;
     const std::lock_guard lock(mutex_);
     in_flight_.pop_front();
+    --membership_->in_flight;
   }
   return absl::OkStatus();
 }
@@ -203,35 +210,9 @@ void Supervisor::KeepDeadlines() {
 }
 
 void Supervisor::EndAll() {
-  for (const bool awaiting_split : {false, true}) End(awaiting_split);
-}
-
-// A thread for each, since one communicator's work may be queued behind another's.
-void Supervisor::End(bool awaiting_split) {
+  order_->SpreadFailure();
   const std::lock_guard lock(nccl_mutex_);
-  const bool failed = !status().ok();
-  const auto deadline = Clock::now() + (failed ? kMaxAborting : kMaxEnding);
-  const auto last_poll = deadline - std::chrono::seconds(1);
-  std::vector<std::future<void>> endings;
-  for (Handle& handle : handles_) {
-    if (handle.awaits_split != awaiting_split || handle.comm == nullptr) continue;
-    const auto end = std::make_shared<std::packaged_task<void()>>([handle, failed, last_poll] {
-      if (handle.owned && failed) ncclCommAbort(handle.comm);
-      if (handle.owned && !failed) Destroy(handle.comm);
-      // Its owner may destroy it only once the revocation is complete.
-      if (!handle.owned) {
-        Settle(handle.comm, ncclCommRevoke(handle.comm, NCCL_REVOKE_DEFAULT), last_poll);
-      }
-    });
-    handle.comm = nullptr;
-    endings.push_back(end->get_future());
-    if (std::jthread thread; StartThread(thread, [end] { (*end)(); }).ok()) {
-      thread.detach();
-    } else {
-      (*end)();
-    }
-  }
-  for (const std::future<void>& ending : endings) ending.wait_until(deadline);
+  EndHandles(handles_, /*failed=*/!status().ok());
 }
 
 }  // namespace shard8::comm::nccl

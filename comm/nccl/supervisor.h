@@ -6,6 +6,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -17,40 +18,30 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "comm/nccl/alarm.h"
+#include "comm/nccl/device_order.h"
 #include "comm/nccl/event_pool.h"
+#include "comm/nccl/handle.h"
+#include "comm/nccl/local_group.h"
 #include "comm/transport.h"
 #include "device/device.h"
 
 namespace shard8::comm::nccl {
 
-// Thread-safe. The first failure among ranks of one process, which all of them watch. Ranks in
-// other processes learn of one from NCCL, or at their deadline.
-class Alarm {
- public:
-  void Raise(const absl::Status& error);
-  absl::Status status() const;
-
- private:
-  mutable std::mutex mutex_;
-  absl::Status status_;
-};
-
-// One NCCL communicator.
-struct Handle {
-  ncclComm_t comm = nullptr;
-  bool owned = true;
-  // NCCL may write `comm` at any time until the parent's split is complete or aborted.
-  bool awaits_split = false;
-};
-
 // `Abort` and `status` are thread-safe; all else belongs to the rank's own thread.
 //
-// Looks after one rank's communicators, and gives their operations one order on the GPU, as NCCL
-// requires. NCCL has no timeout, so one thread notes what completes and another keeps the
-// deadlines. The second makes no CUDA call, since a stuck GPU can block those. On a failure it
-// aborts the communicators, which frees the streams that wait for them.
+// Looks after one rank's communicator and its splits, and puts their operations in the device's
+// order. NCCL has no timeout, so one thread notes what completes and another keeps the deadlines.
+// The second makes no CUDA call, since a stuck GPU can block those. On a failure it aborts the
+// communicators, which frees the streams that wait for them.
 class Supervisor {
  public:
+  struct Launch {
+    std::string what;  // For messages.
+    std::vector<std::shared_ptr<Record>> records;
+    HostBarrier* barrier = nullptr;  // Where its ranks meet, if they are in one process.
+  };
+
   // `rank` is for messages. If the threads cannot start, `status` says so.
   Supervisor(Device& device, Rank rank, absl::Duration timeout, std::shared_ptr<Alarm> alarm);
   // Destroys the owned communicators. Doing so earlier would free GPU memory, which can deadlock
@@ -70,9 +61,14 @@ class Supervisor {
   absl::Status Call(Handle& handle, std::string_view what, absl::FunctionRef<ncclResult_t()> call);
 
   // The same for a call that queues work on `stream`. Returns the event at that work's end.
-  absl::StatusOr<std::shared_ptr<Event>> Enqueue(Handle& handle, Stream& stream,
-                                                 absl::Span<const std::shared_ptr<Record>> records,
+  absl::StatusOr<std::shared_ptr<Event>> Enqueue(Handle& handle, Stream& stream, Launch launch,
                                                  absl::FunctionRef<ncclResult_t()> call);
+
+  // For a wait on the host. The result returns the first failure, and causes one at the deadline.
+  std::function<absl::Status()> StartDeadline(std::string what);
+
+  // Blocks the host until the operations in flight are complete, or cut short by a failure.
+  void WaitForOperations();
 
   // Waits for `stream` on the host. Later operations reuse the events of those that are complete.
   absl::Status Await(Stream& stream);
@@ -89,6 +85,9 @@ class Supervisor {
     std::vector<std::shared_ptr<Record>> records;
   };
 
+  absl::Status CallAndPoll(Handle& handle, std::string_view what,
+                           absl::FunctionRef<ncclResult_t()> call);
+
   // Returns the first failure.
   absl::Status Fail(const absl::Status& error);
   absl::Status Failure(std::string_view what, ncclResult_t result, ncclComm_t comm) const;
@@ -100,14 +99,14 @@ class Supervisor {
   absl::Status NoteProgress();
   void KeepDeadlines();
   void EndAll();
-  // Takes the communicators that are or are not awaiting a split, and ends them all at once.
-  void End(bool awaiting_split);
 
   Device& device_;
   const int ordinal_;
   const Rank rank_;
   const absl::Duration timeout_;
   const std::shared_ptr<Alarm> alarm_;
+  const std::shared_ptr<DeviceOrder> order_;
+  const std::shared_ptr<DeviceOrder::Member> membership_;
   EventPool events_;
   std::shared_ptr<Event> latest_;
 

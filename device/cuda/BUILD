@@ -29,11 +29,19 @@ shard8_library(
     linkopts = ["-ldl"],  # NVTX loads a profiler when there is one.
     visibility = ["//:__subpackages__"],
     deps = [
+        ":attachment",
         ":kernel_support",
         "//device",
         "//third_party:absl",
         "//third_party:cuda_headers",
     ],
+)
+
+shard8_library(
+    name = "attachment",
+    hdrs = ["attachment.h"],
+    visibility = ["//comm/nccl:__pkg__"],
+    deps = ["//device"],
 )
 
 cuda_kernels(

@@ -2,11 +2,13 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <mutex>
 #include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "device/cuda/attachment.h"
 #include "device/cuda/check.h"
 #include "device/cuda/decode.h"
 #include "device/cuda/memory_pool.h"
@@ -170,6 +172,13 @@ class CudaDevice final : public Device {
   uint64_t BeginRange(const char* name) override { return nvtxRangeStartA(name); }
   void EndRange(uint64_t range) override { nvtxRangeEnd(range); }
 
+  std::shared_ptr<void> Attach(std::shared_ptr<void> fresh) {
+    const std::lock_guard lock(mutex_);
+    if (std::shared_ptr<void> held = attached_.lock()) return held;
+    attached_ = fresh;
+    return fresh;
+  }
+
  private:
   absl::StatusOr<std::unique_ptr<Event>> NewEvent(unsigned flags) const {
     ABSL_RETURN_IF_ERROR(Activate(ordinal_));
@@ -181,9 +190,15 @@ class CudaDevice final : public Device {
   const int ordinal_;
   const std::string description_;
   const bool is_hopper_;
+  std::mutex mutex_;
+  std::weak_ptr<void> attached_;
 };
 
 }  // namespace
+
+std::shared_ptr<void> Attach(Device& device, std::shared_ptr<void> fresh) {
+  return static_cast<CudaDevice&>(device).Attach(std::move(fresh));
+}
 
 absl::StatusOr<int> CountDevices() {
   int count = 0;

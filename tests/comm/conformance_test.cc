@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "catch2/catch_test_macros.hpp"
@@ -200,6 +201,24 @@ TEST_CASE("Transfers arrive in order, and an exchange goes round a ring") {
   });
 }
 
+TEST_CASE("A first exchange works though the peer groups its messages differently") {
+  const bool receives_first = GENERATE(true, false);
+  OnRanks(2, [&](Rank& rank) {
+    const comm::Rank peer(1 - rank.index());
+    const View in = rank.New(DType::kF32, 999);
+    std::vector<comm::Message> both = {
+        {Direction::kSend, rank.Put(DataOf(rank.index(), 999)), peer},
+        {Direction::kReceive, in, peer}};
+    if (receives_first) std::swap(both[0], both[1]);
+    if (rank.index() == 0) {
+      Must(rank.Complete(rank.ranks().Exchange(rank.stream(), both)));
+    } else {
+      for (const auto& one : both) Must(rank.Complete(rank.ranks().Exchange(rank.stream(), {one})));
+    }
+    ExpectEqual(rank.Get(in), DataOf(peer.value(), 999));
+  });
+}
+
 TEST_CASE("A future orders any stream, and one that is dropped still completes") {
   OnRanks(2, [](Rank& rank) {
     const View data = rank.Put({1, 2});
@@ -264,7 +283,8 @@ TEST_CASE("A rank that waits in vain gets an error at the deadline, and stays fa
           {.timeout = back_end::ShortTimeout()});
 }
 
-TEST_CASE("Sends are not buffered, so two ranks that both send first fail", "[deadline]") {
+// Only NCCL between processes buffers a small send. If the others did, they would hide deadlocks.
+TEST_CASE("Two ranks that both send first fail", "[deadline]") {
   OnRanks(2,
           [](Rank& rank) {
             const comm::Rank peer(1 - rank.index());

@@ -95,8 +95,9 @@ TEST_CASE("The ring holds the latest operations of all related groups, and shows
             Must(Sum(rank, ranks, data, "fine"));
             Must(ranks.BroadcastText("", comm::Rank(1), "a note"));
             if (rank.index() == 1) return rank.AwaitFailure();
-            const comm::Future first =
-                Must(pair->AllReduceInPlace(rank.stream(), data, ReduceOp::kMax, {"lonely", 7}));
+            // NCCL waits for the peer in this call already, and the others only later.
+            const absl::StatusOr<comm::Future> first =
+                pair->AllReduceInPlace(rank.stream(), data, ReduceOp::kMax, {"lonely", 7});
             Expect(!rank.Complete(ranks.Send(rank.stream(), rank.Put({1}), comm::Rank(1))).ok());
 
             std::string seen;

@@ -18,6 +18,32 @@ shard8_library(
     ],
 )
 
+shard8_library(
+    name = "contracts",
+    testonly = True,
+    srcs = ["contracts.cc"],
+    hdrs = ["contracts.h"],
+    kind = "tests",
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        ":bare_product",
+        "//tests/support",
+        "//third_party:catch2",
+    ],
+)
+
+shard8_library(
+    name = "on_gpus",
+    testonly = True,
+    hdrs = ["on_gpus.h"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//tests/support:expect",
+        "//third_party:catch2",
+        "//third_party:cuda_headers",
+    ],
+)
+
 cuda_kernels(
     name = "own_kernels",
     srcs = [
@@ -49,7 +75,8 @@ suites(
         ),
     ],
     deps = [
-        ":bare_product",
+        ":contracts",
+        ":on_gpus",
         "//comm/nccl:unlinked",
         "//device/cpu",
         "//device/cuda:unlinked",

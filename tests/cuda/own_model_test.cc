@@ -7,16 +7,18 @@
 
 #include <algorithm>
 #include <atomic>
-#include <future>
+#include <barrier>
 #include <memory>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
 #include "comm/nccl/nccl_communicator.h"
 #include "device/cuda/cuda_device.h"
 #include "fsdp/shard_manager.h"
+#include "tests/cuda/on_gpus.h"
 #include "tests/cuda/own_kernels.h"
 #include "tests/support/back_end.h"
 #include "tests/support/bench.h"
@@ -45,12 +47,15 @@ class CountingAllocator final : public Allocator {
 Floats Input(int rank) { return Random(kWidth, rank); }
 
 // Two steps, between which nothing changes. Checks this rank's slices of both gradients.
-void Train(Device& device, cudaStream_t own_stream, ncclComm_t own_comm, int rank, int ranks) {
+void Train(comm::Communicator& group, cudaStream_t own_stream, ncclComm_t own_comm,
+           std::barrier<>& own_barrier) {
+  Device& device = group.device();
+  const int rank = group.rank().value();
+  const int ranks = group.size();
   const auto stream = Must(cuda::BorrowStream(device, own_stream));
-  const auto group = Must(comm::nccl::Borrow(device, own_comm));
   // Our collectives share the owner's stream, which puts theirs and ours in one order.
   const auto shards = Must(fsdp::ShardManager::Create(
-      {.shard = group.get()},
+      {.shard = &group},
       {{"first", {{.name = "a", .shape = {kWidth}, .init = fsdp::Constant(2)}}, 0},
        {"second", {{.name = "b", .shape = {kWidth}, .init = fsdp::Constant(3)}}}},
       {.gather_stream = stream.get(), .reduce_stream = stream.get()}));
@@ -63,8 +68,10 @@ void Train(Device& device, cudaStream_t own_stream, ncclComm_t own_comm, int ran
            cudaSuccess);
   };
   const auto sum_over_ranks = [&](View data) {
+    own_barrier.arrive_and_wait();
     Expect(ncclAllReduce(data.data, data.data, kWidth, ncclFloat32, ncclSum, own_comm,
                          own_stream) == ncclSuccess);
+    own_barrier.arrive_and_wait();
   };
   const fsdp::UnitId first(0);
   const fsdp::UnitId second(1);
@@ -106,30 +113,37 @@ TEST_CASE("A model trains with its own kernel, stream, allocator and NCCL commun
   CAPTURE(GENERATE(range(0, 4)));
   const int ranks = std::min(2, Must(cuda::CountDevices()));
   const ncclUniqueId id = Must(comm::nccl::CreateId());
-  const auto run = [&](int rank) {
-    Expect(cudaSetDevice(rank) == cudaSuccess);
-    cudaStream_t stream = nullptr;
-    Expect(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess);
-    ncclComm_t comm = nullptr;
+  const auto allocator = std::make_shared<CountingAllocator>();
+  std::vector<cudaStream_t> streams(ranks);
+  std::vector<ncclComm_t> comms(ranks);
+  std::vector<std::unique_ptr<Device>> gpus(ranks);
+  std::vector<Device*> devices(ranks);
+  OnGpus(ranks, [&](int rank) {
+    Expect(cudaStreamCreateWithFlags(&streams[rank], cudaStreamNonBlocking) == cudaSuccess);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    Expect(ncclCommInitRankConfig(&comm, ranks, id, rank, &config) == ncclSuccess);
-    const auto allocator = std::make_shared<CountingAllocator>();
-    auto device = Must(cuda::CreateDevice({.ordinal = rank, .allocator = allocator}));
-    Train(*device, stream, comm, rank, ranks);
-    Expect(allocator->live > 0);
-    device.reset();
+    Expect(ncclCommInitRankConfig(&comms[rank], ranks, id, rank, &config) == ncclSuccess);
+    gpus[rank] = Must(cuda::CreateDevice({.ordinal = rank, .allocator = allocator}));
+    devices[rank] = gpus[rank].get();
+  });
+  auto groups = Must(comm::nccl::BorrowAll(devices, comms));
+  std::barrier barrier(ranks);
+  OnGpus(ranks, [&](int rank) {
+    // So that a rank which fails does not leave the other at the barrier.
+    const absl::Cleanup leave = [&] { barrier.arrive_and_drop(); };
+    Train(*groups[rank], streams[rank], comms[rank], barrier);
+  });
+  groups.clear();
+  CHECK(allocator->live > 0);
+  gpus.clear();
 
-    // All that was lent is back, and alive.
+  // All that was lent is back, and alive.
+  CHECK(allocator->live == 0);
+  OnGpus(ranks, [&](int rank) {
     int size = 0;
-    Expect(allocator->live == 0 && ncclCommCount(comm, &size) == ncclSuccess && size == ranks);
-    Expect(cudaStreamDestroy(stream) == cudaSuccess && ncclCommDestroy(comm) == ncclSuccess);
-  };
-  std::vector<std::future<void>> threads;
-  threads.reserve(ranks);
-  for (int rank = 0; rank < ranks; ++rank) {
-    threads.push_back(std::async(std::launch::async, run, rank));
-  }
-  for (std::future<void>& thread : threads) CHECK_NOTHROW(thread.get());
+    Expect(ncclCommCount(comms[rank], &size) == ncclSuccess && size == ranks);
+    Expect(cudaStreamDestroy(streams[rank]) == cudaSuccess &&
+           ncclCommDestroy(comms[rank]) == ncclSuccess);
+  });
 }
 
 TEST_CASE("NCCL connects by an id, and refuses ranks on one GPU and ranks that never come") {
@@ -150,29 +164,46 @@ TEST_CASE(
   if (Must(cuda::CountDevices()) < 2) SKIP("needs two GPUs");
   const int blocking = GENERATE(1, 0);
   const ncclUniqueId id = Must(comm::nccl::CreateId());
-  const auto connect = [&](int rank) {
-    ncclComm_t comm = nullptr;
+  std::vector<ncclComm_t> comms(2);
+  // The threads play processes, so they allocate and free only while no NCCL kernel is queued.
+  std::barrier barrier(2);
+  OnGpus(2, [&](int rank) {
+    const absl::Cleanup leave = [&] { barrier.arrive_and_drop(); };
+    ncclComm_t& comm = comms[rank];
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = blocking;
-    Expect(cudaSetDevice(rank) == cudaSuccess);
     ncclResult_t state = ncclCommInitRankConfig(&comm, 2, id, rank, &config);
     while (state == ncclInProgress) Expect(ncclCommGetAsyncError(comm, &state) == ncclSuccess);
     Expect(state == ncclSuccess);
     const auto device = Must(cuda::CreateDevice({.ordinal = rank}));
     const auto group = Must(comm::nccl::Borrow(*device, comm, {back_end::ShortTimeout()}));
     Rank place(*group);
+    const View data = place.Put({1});
     const auto reduce = [&] {
-      return place.Complete(
-          group->AllReduceInPlace(place.stream(), place.Put({1}), comm::ReduceOp::kSum));
+      return place.Complete(group->AllReduceInPlace(place.stream(), data, comm::ReduceOp::kSum));
     };
-    Must(reduce());  // A blocking communicator makes its connections in its first call.
+    barrier.arrive_and_wait();
+    Must(reduce());  // NCCL makes its connections in the first call.
     if (rank == 0) Expect(absl::IsDeadlineExceeded(reduce()));
-    return comm;
-  };
-  std::future<ncclComm_t> absent = std::async(std::launch::async, connect, 1);
-  ncclComm_t revoked = connect(0);
-  CHECK(ncclCommAbort(absent.get()) == ncclSuccess);
-  CHECK(ncclCommDestroy(revoked) == ncclSuccess);
+    barrier.arrive_and_wait();
+  });
+  CHECK(ncclCommAbort(comms[1]) == ncclSuccess);
+  CHECK(ncclCommDestroy(comms[0]) == ncclSuccess);
+}
+
+TEST_CASE("BorrowAll refuses communicators that are not all ranks in order") {
+  const auto device = Must(cuda::CreateDevice());
+  ExpectError(comm::nccl::BorrowAll({device.get()}, {}).status(), {"as many", "not 0"});
+  ExpectError(comm::nccl::BorrowAll({device.get()}, {nullptr}).status(), {"not a ready one"});
+  if (Must(cuda::CountDevices()) < 2) return;
+  const ncclUniqueId id = Must(comm::nccl::CreateId());
+  std::vector<ncclComm_t> comms(2);
+  OnGpus(2, [&](int rank) {
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    Expect(ncclCommInitRankConfig(&comms[rank], 2, id, rank, &config) == ncclSuccess);
+  });
+  ExpectError(comm::nccl::BorrowAll({device.get()}, {comms[0]}).status(), {"is rank 0 of 2"});
+  OnGpus(2, [&](int rank) { Expect(ncclCommDestroy(comms[rank]) == ncclSuccess); });
 }
 
 TEST_CASE("Released memory is reused, but not while queued work touches it") {

@@ -6,14 +6,23 @@ package(default_testonly = True)
 
 # Link this in place of NVIDIA's libraries and the kernels that nvcc builds.
 shard8_library(
-    name = "cuda_sim",
-    srcs = ["listener.cc"],
-    kind = "tests",
+    name = "gpu",
     target_compatible_with = if_cuda(["@platforms//:incompatible"]),
     visibility = ["//tests:__subpackages__"],
     deps = [
         ":kernels",
         ":stand_ins",
+    ],
+)
+
+# The same as a back end for Catch2's suites.
+shard8_library(
+    name = "cuda_sim",
+    srcs = ["listener.cc"],
+    kind = "tests",
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        ":gpu",
         "//tests/support:cuda_back_end",
         "//third_party:catch2",
     ],
@@ -28,9 +37,13 @@ shard8_library(
         "machine.h",
         "memory.cc",
         "nccl.cc",
+        "nccl_connections.cc",
+        "nccl_connections.h",
         "nccl_operations.cc",
         "nccl_operations.h",
         "runtime.cc",
+        "tensor_cores.cc",
+        "tensor_cores.h",
     ],
     hdrs = [
         "device_code.h",
@@ -88,6 +101,15 @@ suites(
             sim_tags = ["no_asan"],
         ),
         suite(
+            name = "nccl",
+            srcs = [
+                "nccl_test.cc",
+                "processes.cc",
+                "processes.h",
+            ],
+            back_ends = ["sim"],
+        ),
+        suite(
             name = "simulator",
             srcs = [
                 "benchmarks_test.cc",
@@ -95,13 +117,17 @@ suites(
                 "planted_faults_test.cc",
                 "scale_modes_test.cc",
                 "streams_test.cc",
+                "tensor_cores_test.cc",
             ],
             back_ends = ["sim"],
         ),
     ],
     deps = [
         ":stand_ins",
+        "//comm/nccl:unlinked",
         "//tests/cuda:bare_product",
+        "//tests/cuda:contracts",
+        "//tests/cuda:on_gpus",
         "//tests/fp8:probes",
         "//tests/fsdp:toy",
         "//tests/train:run",

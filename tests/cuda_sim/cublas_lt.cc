@@ -1,15 +1,17 @@
-// cuBLASLt, as on compute capability 8.9 or 9.0: column-major products, computed from their
-// descriptors.
+// cuBLASLt: column-major products, computed from their descriptors.
 
 #include <cublasLt.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "tests/cuda_sim/machine.h"
+#include "tests/cuda_sim/tensor_cores.h"
 #include "tests/support/reference.h"
 #include "tests/support/scale_places.h"
 
@@ -138,12 +140,18 @@ struct Product {
   bool HasScaleModes() const {
     const OperandScales of_a = ScalesOf(true), of_b = ScalesOf(false);
     if (of_a.scalar() && of_b.scalar()) return true;
-    if (!IsHopper()) return false;
+    if (major != 9) return false;
     if (!of_a.by_128() || !of_b.by_128()) {
       return of_a.mode == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F && of_b.mode == of_a.mode;
     }
     return std::min(of_a.mode, of_b.mode) == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F &&
            d.rows % 4 == 0 && d.cols % 4 == 0 && settings.Get(CUBLASLT_MATMUL_DESC_FAST_ACCUM) == 0;
+  }
+
+  bool HasFp8Layout() const {
+    return major == 10 || major == 11 ||
+           (settings.Get(CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T &&
+            settings.Get(CUBLASLT_MATMUL_DESC_TRANSB) == CUBLAS_OP_N);
   }
 
   cublasStatus_t Check() const {
@@ -155,11 +163,9 @@ struct Product {
     bool supported = c.dtype == d.dtype && !IsFp8(c.dtype);
     if (IsFp8(a.dtype)) {
       supported = supported && IsFp8(b.dtype) && HasScaleModes() &&
-                  (a.dtype == DType::kE4M3 || b.dtype == DType::kE4M3) &&
-                  settings.Get(CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T &&
-                  settings.Get(CUBLASLT_MATMUL_DESC_TRANSB) == CUBLAS_OP_N && a.cols % 16 == 0 &&
-                  a.Is16ByteStrided() && b.Is16ByteStrided() && d.Is16ByteStrided() &&
-                  d.rows * SizeOf(d.dtype) % 16 == 0;
+                  (a.dtype == DType::kE4M3 || b.dtype == DType::kE4M3) && HasFp8Layout() &&
+                  a.cols % 16 == 0 && a.Is16ByteStrided() && b.Is16ByteStrided() &&
+                  d.Is16ByteStrided() && d.rows * SizeOf(d.dtype) % 16 == 0;
     } else {
       supported = supported && b.dtype == a.dtype &&
                   (d.dtype == a.dtype || d.dtype == DType::kF32) && ScalesOf(true).data == nullptr;
@@ -167,21 +173,38 @@ struct Product {
     return supported ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
   }
 
+  // Row-major, and with all scales but the scalar ones. cuBLASLt moves its partial sums to FP32 at
+  // an interval that it does not document, so only scales by 128 do that here.
+  std::vector<float> Sums(const std::vector<float>& a_values,
+                          const std::vector<float>& b_values) const {
+    const OperandScales of_a = ScalesOf(true), of_b = ScalesOf(false);
+    const int64_t k = of_a.k;
+    if (!IsFp8(a.dtype)) return testing::Product(a_values, b_values, k);
+    static const bool kExact = std::getenv("SHARD8_SIM_EXACT_SUMS") != nullptr;
+    const auto dot = kExact || major > 9 ? FullPrecisionDot : ReducedPrecisionDot;
+    const std::vector<float> b_lines = testing::Transposed(b_values, k, of_b.lines);
+    const int64_t stretch = of_a.by_128() ? 128 : k;
+    std::vector<float> sums(of_a.lines * of_b.lines);
+    for (int64_t i = 0; i < std::ssize(sums); ++i) {
+      const int64_t row = i / of_b.lines, col = i % of_b.lines;
+      for (int64_t term = 0; term < k; term += stretch) {
+        const float sum =
+            dot(&a_values[row * k + term], &b_lines[col * k + term], std::min(stretch, k - term));
+        sums[i] += of_a.scalar()
+                       ? sum
+                       : sum * of_a.data[of_a.Place(row, term)] * of_b.data[of_b.Place(col, term)];
+      }
+    }
+    return sums;
+  }
+
   void Run(float alpha, const void* a_data, const void* b_data, float beta, const void* c_data,
            void* d_data) const {
-    const OperandScales of_a = ScalesOf(true), of_b = ScalesOf(false);
-    for (const OperandScales& scales : {of_a, of_b}) {
+    for (const OperandScales& scales : {ScalesOf(true), ScalesOf(false)}) {
       if (scales.data != nullptr && scales.scalar()) alpha *= *scales.data;
     }
     for (uint64_t item = 0; item < d.batch; ++item) {
-      std::vector<float> a_values = a.Values(a_data, item), b_values = b.Values(b_data, item);
-      for (int64_t i = 0; i < std::ssize(a_values) && !of_a.scalar(); ++i) {
-        a_values[i] *= of_a.data[of_a.Place(i / of_a.k, i % of_a.k)];
-      }
-      for (int64_t i = 0; i < std::ssize(b_values) && !of_b.scalar(); ++i) {
-        b_values[i] *= of_b.data[of_b.Place(i % of_b.lines, i / of_b.lines)];
-      }
-      const std::vector<float> sums = testing::Product(a_values, b_values, of_a.k);
+      const std::vector<float> sums = Sums(a.Values(a_data, item), b.Values(b_data, item));
       const auto addend = beta == 0 ? std::vector<float>(sums.size()) : c.Values(c_data, item);
       for (uint64_t i = 0; i < sums.size(); ++i) {
         const uint32_t code = testing::Encode(d.dtype, alpha * sums[i] + beta * addend[i]);
@@ -194,6 +217,7 @@ struct Product {
 
   Descriptor settings;
   Operand a, b, c, d;
+  int major = machine.capability.first;
 };
 
 bool Fits(const void* data, uint64_t bytes, uint64_t alignment) {
@@ -214,7 +238,14 @@ const char* cublasLtGetStatusString(cublasStatus_t status) {
   return status == CUBLAS_STATUS_NOT_SUPPORTED ? "not supported" : "invalid value";
 }
 
-cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return Create(handle); }
+size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  Lock lock;
+  WaitForNccl(lock, "cublasLtCreate");
+  return Create(handle);
+}
+
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return Destroy(handle); }
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t handle) { return Destroy(handle); }
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t handle) {
@@ -305,7 +336,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
                               cublasLtMatrixLayout_t d_layout,
                               const cublasLtMatmulAlgo_t* algorithm, void* workspace,
                               size_t workspace_bytes, cudaStream_t stream) {
-  const Lock lock;
+  Lock lock;
   const Product product(operation, a_layout, b_layout, c_layout, d_layout);
   if (const cublasStatus_t status = product.Check(); status != CUBLAS_STATUS_SUCCESS) return status;
   const auto promised = [&](int index) {
@@ -319,6 +350,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
     fits = fits && (scales.data == nullptr || Fits(scales.data, scales.bytes(), 16));
   }
   if (!fits) return CUBLAS_STATUS_NOT_SUPPORTED;
+  LoadKernel(lock, "a product of shape " + std::to_string(product.d.rows) + " x " +
+                       std::to_string(product.d.cols) + " x " + std::to_string(product.a.cols));
   const cudaError_t queued = Enqueue(stream, [=, alpha = *static_cast<const float*>(alpha),
                                               beta = *static_cast<const float*>(beta)] {
     product.Run(alpha, a, b, beta, c, d);

@@ -143,7 +143,8 @@ bool RunBlock(size_t threads, bool reversed) {
 }  // namespace
 
 cudaError_t LaunchGrid(const cudaLaunchConfig_t& config, std::function<void()> kernel) {
-  const Lock lock;
+  Lock lock;
+  LoadKernel(lock, kernel.target_type().name());
   const dim3 grid = config.gridDim;
   const dim3 block = config.blockDim;
   if (grid.x == 0 || block.x == 0 || block.x > kMaxThreads || block.x % kWarp != 0 ||

@@ -33,6 +33,7 @@ train::Options Short(const TempFolder& folder) {
 
 std::vector<std::unique_ptr<Run>> Launch(train::Options first, train::Options second,
                                          bool torchrun = true) {
+  sim::SetProcessPerGpu();
   first.environment = Variables(torchrun, 0);
   second.environment = Variables(torchrun, 1);
   auto other = std::async(std::launch::async, [&] { return std::make_unique<Run>(second); });

@@ -9,10 +9,22 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 
 namespace shard8::sim {
+
+// What `Reset` forgets.
+struct Machine {
+  int gpus = 4;
+  std::pair<int, int> capability = {9, 0};
+  bool process_per_gpu = false;
+  bool peers_hidden = false;
+  std::set<std::pair<int, std::string>> loaded_kernels;  // With their GPUs.
+};
+inline Machine machine;
 
 // Work in a stream. It is tried until it returns true.
 using Work = std::function<bool()>;
@@ -33,13 +45,17 @@ class Lock {
 uint32_t Random();
 void Fault(const std::string& message);
 int CurrentGpu();
-bool IsHopper();
 
 // Refuses a stream that does not exist, or is not on the current GPU.
 cudaError_t Enqueue(cudaStream_t stream, Work work);
 
 // Whether the range lies within one live allocation of this GPU.
 bool OnGpu(const void* data, size_t bytes, int gpu);
+
+// For a call that the driver holds up until the NCCL kernels now queued in this process have ended.
+void WaitForNccl(Lock& lock, std::string_view call);
+// The first launch of a kernel on a GPU is such a call.
+void LoadKernel(Lock& lock, std::string name);
 
 // Called when no stream can move. Returns true if that changed something.
 bool ReportNcclDeadlock();

@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "tests/cuda_sim/machine.h"
+#include "tests/cuda_sim/nccl_connections.h"
 #include "tests/cuda_sim/nccl_operations.h"
 
 using namespace shard8::sim;
@@ -18,7 +19,10 @@ struct ncclComm {  // NOLINT(readability-identifier-naming)
   bool blocking = false;
   std::function<bool()> pending;  // Returns true when the call is complete.
   std::thread::id caller;
+  bool has_job = false;  // From a call that went to the background, until it polls as a success.
+  int foreign_polls = 0;
   int64_t splits = 0;
+  ncclComm_t* child = nullptr;  // Where the split in progress will write its result.
 };
 
 namespace {
@@ -37,7 +41,8 @@ struct Gathering {
 };
 
 // By unique id, or by parent and the number of the split.
-std::map<std::pair<const void*, int64_t>, std::shared_ptr<Gathering>> gatherings;
+using Place = std::pair<std::shared_ptr<Clique>, int64_t>;
+std::map<Place, std::shared_ptr<Gathering>> gatherings;
 int64_t ids = 0;
 thread_local int group_depth = 0;
 thread_local std::vector<Call> group_calls;
@@ -49,13 +54,14 @@ ncclResult_t Defer(Lock& lock, ncclComm_t comm, std::function<bool()> finish) {
   }
   if (comm->blocking || (Random() % 2 == 0 && finish())) return comm->member->error;
   comm->pending = std::move(finish);
+  comm->has_job = true;
+  comm->foreign_polls = 0;
   comm->caller = std::this_thread::get_id();
   return ncclInProgress;
 }
 
 // Returns a function that fills in `member` once all `size` ranks have arrived.
-std::function<bool(Member&)> Arrive(std::pair<const void*, int64_t> place, size_t size,
-                                    Arrival own) {
+std::function<bool(Member&)> Arrive(const Place& place, size_t size, Arrival own) {
   if (!gatherings.contains(place)) gatherings[place] = std::make_shared<Gathering>();
   const std::shared_ptr<Gathering> gathering = gatherings[place];
   gathering->arrivals.push_back(own);
@@ -73,6 +79,7 @@ std::function<bool(Member&)> Arrive(std::pair<const void*, int64_t> place, size_
     }
     member.clique =
         gathering->cliques.emplace(own.color, std::make_shared<Clique>(count)).first->second;
+    member.clique->gpus[member.rank] = own.gpu;
     if (std::ssize(gpus) != count) member.error = ncclInvalidUsage;
     return true;
   };
@@ -80,8 +87,13 @@ std::function<bool(Member&)> Arrive(std::pair<const void*, int64_t> place, size_
 
 ncclResult_t Flush(Lock& lock) {
   if (group_depth > 0 || group_calls.empty()) return ncclSuccess;
-  return Defer(lock, group_comm, [calls = std::exchange(group_calls, {})] {
-    if (QueueKernel(calls) != cudaSuccess) calls.front().member->error = ncclUnhandledCudaError;
+  const std::vector<Call> calls = std::exchange(group_calls, {});
+  return Defer(lock, group_comm, [calls, connect = StartConnecting(calls)] {
+    Member& member = *calls.front().member;
+    if (!connect() || DriverIsLocked(member.gpu)) return false;
+    if (member.error == ncclSuccess && QueueKernel(calls) != cudaSuccess) {
+      member.error = ncclUnhandledCudaError;
+    }
     return true;
   });
 }
@@ -89,6 +101,7 @@ ncclResult_t Flush(Lock& lock) {
 ncclResult_t Issue(ncclComm_t comm, Call call) {
   Lock lock;
   if (comm->pending || comm->member->stopped) return ncclInvalidUsage;
+  if (comm->member->error != ncclSuccess) return comm->member->error;
   call.member = comm->member;
   if (!IsValid(call)) return ncclInvalidArgument;
   group_comm = comm;
@@ -108,10 +121,20 @@ void Stop(ncclComm_t comm) {
 
 const char* ncclGetErrorString(ncclResult_t result) {
   if (result == ncclRemoteError) return "remote process exited or there was a network error";
+  if (result == ncclUnhandledCudaError) return "unhandled cuda error";
+  if (result == ncclInternalError) return "internal error";
   return result == ncclInvalidUsage ? "invalid usage" : "invalid argument";
 }
 
-const char* ncclGetLastError(ncclComm_t /*comm*/) { return ""; }
+const char* ncclGetLastError(ncclComm_t comm) {
+  const Lock lock;
+  return comm == nullptr ? "" : comm->member->warning;
+}
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   const Lock lock;
@@ -135,12 +158,14 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* chil
   Lock lock;
   if (comm->pending) return ncclInvalidUsage;
   const Member& parent = *comm->member;
-  const auto join = Arrive({parent.clique.get(), comm->splits++}, parent.clique->size,
+  const auto join = Arrive({parent.clique, comm->splits++}, parent.clique->size,
                            {color, key, parent.rank, parent.gpu});
   *child = nullptr;
+  comm->child = child;
   return Defer(lock, comm, [=, blocking = config->blocking != 0] {
     const auto member = std::make_shared<Member>();
     if (!join(*member)) return false;
+    comm->child = nullptr;
     if (color != NCCL_SPLIT_NOCOLOR) *child = new ncclComm{member, blocking};
     return true;
   });
@@ -148,12 +173,14 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* chil
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   const Lock lock;
-  // A watchdog's poll does not complete a call, or it would hide a caller that forgot to poll.
-  if (comm->pending && comm->caller == std::this_thread::get_id() && Random() % 2 == 0 &&
-      comm->pending()) {
+  // A watchdog's few polls do not complete a call, or they would hide a caller that forgot to poll.
+  if (comm->pending &&
+      (comm->caller == std::this_thread::get_id() || ++comm->foreign_polls > 100) &&
+      Random() % 2 == 0 && comm->pending()) {
     comm->pending = nullptr;
   }
   *state = comm->pending ? ncclInProgress : comm->member->error;
+  if (*state == ncclSuccess) comm->has_job = false;
   return ncclSuccess;
 }
 
@@ -183,7 +210,9 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
 
 ncclResult_t ncclCommRevoke(ncclComm_t comm, int /*flags*/) {
   Lock lock;
+  if (comm->has_job) Fault("revoking an NCCL communicator during a call reads freed memory");
   Stop(comm);
+  comm->member->error = ncclSuccess;
   // Never at once, so that a caller which does not poll is always caught.
   return Defer(lock, comm, [comm, polls = 0]() mutable { return comm->blocking || ++polls > 1; });
 }
@@ -191,6 +220,8 @@ ncclResult_t ncclCommRevoke(ncclComm_t comm, int /*flags*/) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   const Lock lock;
   Stop(comm);
+  // As the job of a split that is cut short does.
+  if (comm->child != nullptr) *comm->child = nullptr;
   delete comm;
   return ncclSuccess;
 }

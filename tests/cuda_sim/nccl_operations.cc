@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <list>
+#include <optional>
+#include <string>
 #include <utility>
 
 #include "tests/cuda_sim/machine.h"
@@ -18,15 +21,28 @@ struct Match {
   size_t started = 0;
   bool done = false;
   bool broken = false;
+  std::optional<std::string> buffered;  // What a send left for a receive that had not started.
 };
 
 namespace {
+
+// Real buffers hold 8 sends too, but of up to several MiB. Small tests need to meet both cases.
+constexpr int kBufferSlots = 8;
+constexpr size_t kMaxBufferedBytes = 1024;
 
 struct Kernel {
   std::shared_ptr<Member> member;
   std::vector<std::shared_ptr<Match>> matches;
 };
 
+// A call that the driver holds up.
+struct HeldCall {
+  int gpu;
+  std::vector<std::shared_ptr<Kernel>> awaited;
+};
+
+std::list<std::shared_ptr<Kernel>> unfinished;
+std::list<HeldCall> held_calls;
 std::map<int, std::shared_ptr<Kernel>> running;  // By GPU.
 std::map<int, int> operations_until_failure;
 
@@ -57,13 +73,14 @@ uint64_t Combine(const Call& call, uint64_t a, uint64_t b) {
   return testing::Encode(dtype, call.op == ncclSum ? x + y : std::fmax(x, y));
 }
 
+std::string Sent(const Call& call) {
+  return {call.send == nullptr ? "" : static_cast<const char*>(call.send), SendBytes(call)};
+}
+
 void Execute(const std::vector<Call>& calls) {
   std::vector<std::string> sent;
   sent.reserve(calls.size());
-  for (const Call& call : calls) {
-    sent.emplace_back(call.send == nullptr ? "" : static_cast<const char*>(call.send),
-                      SendBytes(call));
-  }
+  for (const Call& call : calls) sent.push_back(Sent(call));
   const Call& first = calls.front();
   const size_t width = SizeOf(kTypes.at(first.type));
   const size_t piece = PieceBytes(first);
@@ -100,7 +117,7 @@ void Break(Match& match, const std::string& why) {
 
 std::shared_ptr<Match> Join(const Call& call) {
   Member& member = *call.member;
-  const bool transfer = call.kind == Kind::kSend || call.kind == Kind::kReceive;
+  const bool transfer = IsTransfer(call);
   const int seat = transfer ? (call.kind == Kind::kSend ? 0 : 1) : member.rank;
   std::pair<int, int> channel = {-1, -1};
   if (transfer) {
@@ -126,6 +143,30 @@ std::shared_ptr<Match> Join(const Call& call) {
   return match;
 }
 
+// Does what can be done for a match, and returns whether that completes the member's call in it.
+bool Progress(Match& match, const Member& member) {
+  if (match.done) return true;
+  const Call& first = match.calls.front();
+  const bool sends = first.kind == Kind::kSend && first.member.get() == &member;
+  if (sends && match.buffered.has_value()) return true;
+  if (match.broken) return false;
+  if (match.started < match.calls.size()) {
+    if (!sends || SendBytes(first) > kMaxBufferedBytes) return false;
+    int& slots_used = member.clique->buffered_sends[{member.rank, first.peer}];
+    if (slots_used == kBufferSlots) return false;
+    ++slots_used;
+    match.buffered = Sent(first);
+    return true;
+  }
+  if (match.buffered.has_value()) {
+    --member.clique->buffered_sends[{first.member->rank, first.peer}];
+    match.buffered->copy(static_cast<char*>(match.calls.back().receive), SendBytes(first));
+  } else {
+    Execute(match.calls);
+  }
+  return match.done = true;
+}
+
 bool Step(const std::shared_ptr<Kernel>& kernel) {
   std::shared_ptr<Kernel>& current = running[kernel->member->gpu];
   if (kernel->member->stopped) {
@@ -144,14 +185,47 @@ bool Step(const std::shared_ptr<Kernel>& kernel) {
     }
   }
   if (current != kernel) return false;
-  for (const auto& match : kernel->matches) {
-    if (match->done || match->broken || match->started < match->calls.size()) continue;
-    Execute(match->calls);
-    match->done = true;
+  bool complete = true;
+  for (const auto& match : kernel->matches) complete &= Progress(*match, *kernel->member);
+  if (complete) current = nullptr;
+  return complete;
+}
+
+bool ShareDriver(int gpu, int other) { return gpu == other || !machine.process_per_gpu; }
+
+// Whether a kernel cannot end until the thread of this GPU issues a call.
+bool NeedsCallFrom(const Kernel& kernel, int gpu) {
+  const Member& member = *kernel.member;
+  return !member.stopped && std::ranges::any_of(kernel.matches, [&](const auto& match) {
+    if (match->issued == match->calls.size()) return false;
+    const Call& own = *std::ranges::find(match->calls, kernel.member, &Call::member);
+    if (IsTransfer(own)) {
+      const bool may_buffer = own.kind == Kind::kSend && SendBytes(own) <= kMaxBufferedBytes;
+      return !may_buffer && member.clique->gpus.at(own.peer) == gpu;
+    }
+    return std::ranges::any_of(member.clique->gpus, [&](const auto& place) {
+      return place.second == gpu && match->calls[place.first].member == nullptr;
+    });
+  });
+}
+
+// A call that waits for a kernel on its own GPU does so with the lock of the whole process.
+bool LocksOut(const HeldCall& call, int gpu) {
+  return call.gpu != gpu && ShareDriver(call.gpu, gpu) &&
+         std::ranges::any_of(call.awaited,
+                             [&](const auto& kernel) { return kernel->member->gpu == call.gpu; });
+}
+
+bool IsDeadlocked(const HeldCall& call) {
+  for (int gpu = 0; gpu < machine.gpus; ++gpu) {
+    if (gpu != call.gpu && !LocksOut(call, gpu)) continue;
+    for (const auto& kernel : call.awaited) {
+      if (NeedsCallFrom(*kernel, gpu) && (gpu == call.gpu || kernel->member->gpu == call.gpu)) {
+        return true;
+      }
+    }
   }
-  if (!std::ranges::all_of(kernel->matches, &Match::done)) return false;
-  current = nullptr;
-  return true;
+  return false;
 }
 
 }  // namespace
@@ -186,7 +260,32 @@ bool IsValid(const Call& call) {
 cudaError_t QueueKernel(const std::vector<Call>& calls) {
   const auto kernel = std::make_shared<Kernel>(calls.front().member);
   for (const Call& call : calls) kernel->matches.push_back(Join(call));
-  return Enqueue(calls.front().stream, [kernel] { return Step(kernel); });
+  const cudaError_t result = Enqueue(calls.front().stream, [kernel] {
+    if (!Step(kernel)) return false;
+    unfinished.remove(kernel);
+    for (HeldCall& call : held_calls) std::erase(call.awaited, kernel);
+    return true;
+  });
+  if (result == cudaSuccess) unfinished.push_back(kernel);
+  return result;
+}
+
+bool DriverIsLocked(int gpu) {
+  return std::ranges::any_of(held_calls, [&](const HeldCall& call) { return LocksOut(call, gpu); });
+}
+
+// After reporting a deadlock the call goes on, so that the test can end.
+void WaitForNccl(Lock& lock, std::string_view call) {
+  const auto held = held_calls.insert(held_calls.end(), {CurrentGpu()});
+  for (const auto& kernel : unfinished) {
+    if (ShareDriver(kernel->member->gpu, held->gpu)) held->awaited.push_back(kernel);
+  }
+  if (IsDeadlocked(*held)) {
+    Fault("deadlock: " + std::string(call) + " waits for an NCCL kernel, and holds up its peer");
+  } else {
+    lock.RunUntil([&] { return held->awaited.empty(); });
+  }
+  held_calls.erase(held);
 }
 
 // If every kernel that holds a GPU waits for calls that have all been issued, no host can free
@@ -196,7 +295,7 @@ bool ReportNcclDeadlock() {
   for (const auto& [gpu, kernel] : running) {
     if (kernel == nullptr) continue;
     for (const auto& match : kernel->matches) {
-      if (match->done) continue;
+      if (match->done || match->buffered.has_value()) continue;
       const auto stopped = [](const Call& call) { return call.member->stopped; };
       if (match->issued < match->calls.size() || match->broken ||
           std::ranges::any_of(match->calls, stopped)) {

@@ -8,7 +8,9 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 namespace shard8::sim {
@@ -23,11 +25,23 @@ enum class Kind : uint8_t {
   kReceive
 };
 
+enum class Algorithm : uint8_t { kRing, kTree };
+
+// Those that one rank wants to connect with a peer.
+struct Directions {
+  bool send = false;
+  bool receive = false;
+};
+
 struct Match;
 
 // What the ranks of one communicator share.
 struct Clique {
   int size = 0;
+  std::map<int, int> gpus;                   // By rank.
+  std::map<Algorithm, std::set<int>> users;  // The ranks that have made their first call with it.
+  std::map<std::pair<int, int>, std::vector<Directions>> offers;  // By rank and peer, in order.
+  std::map<std::pair<int, int>, int> buffered_sends;              // By sender and receiver.
   // By sender, receiver and sequence number. Collectives have -1 for both ranks.
   std::map<std::tuple<int, int, int64_t>, std::shared_ptr<Match>> unmatched;
 };
@@ -37,8 +51,10 @@ struct Member {
   int rank = 0;
   int gpu = 0;
   std::map<std::pair<int, int>, int64_t> issued;
-  bool stopped = false;  // Aborted or revoked.
+  std::set<std::pair<int, bool>> connected;  // A peer, and whether for sending.
+  bool stopped = false;                      // Aborted or revoked.
   ncclResult_t error = ncclSuccess;
+  const char* warning = "";
 };
 
 struct Call {
@@ -53,10 +69,18 @@ struct Call {
   cudaStream_t stream = nullptr;
 };
 
+inline bool IsTransfer(const Call& call) {
+  return call.kind == Kind::kSend || call.kind == Kind::kReceive;
+}
+
 // Whether the real NCCL would take these arguments and give a defined result.
 bool IsValid(const Call& call);
 
-// Queues one kernel for calls on one stream. It holds the GPU until all of them are matched.
+// Whether another thread of this GPU's process is held up in the driver, and keeps its lock.
+bool DriverIsLocked(int gpu);
+
+// Queues one kernel for calls on one stream. It holds the GPU until all of them are matched, except
+// for small sends that find room in the peer's buffer.
 cudaError_t QueueKernel(const std::vector<Call>& calls);
 
 }  // namespace shard8::sim

@@ -12,6 +12,7 @@
 #include "device/cuda/cuda_device.h"
 #include "tests/cuda/bare_product.h"
 #include "tests/cuda_sim/device_code.h"
+#include "tests/cuda_sim/processes.h"
 #include "tests/cuda_sim/sim.h"
 #include "tests/support/bench.h"
 
@@ -85,9 +86,13 @@ TEST_CASE("A misaligned scale is caught") {
 // Both ranks issue two operations, and rank 1 swaps them if `planted`.
 bool SwapFails(bool planted, bool two_communicators) {
   std::atomic<bool> failed = false;
-  OnRanks(2, [&](Rank& rank) {
+  sim::SetProcessPerGpu();
+  OnConnectedRanks(2, [&](Rank& rank) {
     const auto other = Must(rank.ranks().Split(0));
     const View data = rank.Put({1, 2, 3});
+    for (comm::Communicator* ranks : {&rank.ranks(), other.get()}) {  // First calls would block.
+      Must(rank.Complete(ranks->AllReduceInPlace(rank.stream(), data, comm::ReduceOp::kSum)));
+    }
     absl::Status status;
     std::vector<absl::StatusOr<comm::Future>> futures;
     for (int turn = 0; turn < 2; ++turn) {

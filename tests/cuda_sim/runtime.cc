@@ -37,8 +37,6 @@ namespace {
 std::mutex mutex;
 std::condition_variable changed;
 std::mt19937 generator;
-int gpu_count = 4;
-std::pair<int, int> capability = {9, 0};
 std::vector<cudaStream_t> streams;  // The first that can move always does.
 std::map<const char*, size_t> pinned;
 std::vector<std::string> faults;
@@ -101,7 +99,12 @@ void Lock::RunUntil(const std::function<bool()>& done) {
 uint32_t Random() { return generator(); }
 void Fault(const std::string& message) { faults.push_back(message); }
 int CurrentGpu() { return current_gpu; }
-bool IsHopper() { return capability.first == 9; }
+
+void LoadKernel(Lock& lock, std::string name) {
+  if (machine.loaded_kernels.emplace(current_gpu, std::move(name)).second) {
+    WaitForNccl(lock, "a kernel's first launch");
+  }
+}
 
 cudaError_t Enqueue(cudaStream_t stream, Work work) {
   if (std::ranges::count(streams, stream) == 0 || stream->gpu != current_gpu) {
@@ -114,13 +117,22 @@ cudaError_t Enqueue(cudaStream_t stream, Work work) {
 void Reset(uint32_t seed, int gpus) {
   const Lock lock;
   generator.seed(seed);
-  gpu_count = gpus;
-  capability = {9, 0};
+  machine = {.gpus = gpus};
 }
 
 void SetCapability(int major, int minor) {
   const Lock lock;
-  capability = {major, minor};
+  machine.capability = {major, minor};
+}
+
+void SetProcessPerGpu() {
+  const Lock lock;
+  machine.process_per_gpu = true;
+}
+
+void HidePeerGpus() {
+  const Lock lock;
+  machine.peers_hidden = true;
 }
 
 std::vector<std::string> TakeFaults() {
@@ -149,17 +161,23 @@ const char* cudaGetErrorString(cudaError_t error) {
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
+cudaError_t cudaDriverGetVersion(int* version) { return cudaRuntimeGetVersion(version); }
+
+cudaError_t cudaRuntimeGetVersion(int* version) {
+  *version = CUDART_VERSION;
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
   const Lock lock;
-  *count = gpu_count;
-  return gpu_count == 0 ? cudaErrorInsufficientDriver : cudaSuccess;
+  *count = machine.gpus;
+  return machine.gpus == 0 ? cudaErrorInsufficientDriver : cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
   *properties = {.name = "Simulated GPU"};
   const Lock lock;
-  properties->major = capability.first;
-  properties->minor = capability.second;
+  std::tie(properties->major, properties->minor) = machine.capability;
   return cudaSuccess;
 }
 
@@ -169,7 +187,8 @@ cudaError_t cudaSetDevice(int gpu) {
 }
 
 cudaError_t cudaMalloc(void** data, size_t bytes) {
-  const Lock lock;
+  Lock lock;
+  WaitForNccl(lock, "cudaMalloc");
   ++counts.allocations;
   *data = AllocateOnGpu(bytes, current_gpu);
   return *data == nullptr ? cudaErrorMemoryAllocation : cudaSuccess;
@@ -181,14 +200,16 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return cudaSuccess;
 }
 
-// Unlike the real one, this does not wait for the GPU, so freeing memory in use shows.
+// Unlike the real one, this waits for nothing but NCCL, so freeing memory in use shows.
 cudaError_t cudaFree(void* data) {
-  const Lock lock;
+  Lock lock;
+  WaitForNccl(lock, "cudaFree");
   return FreeOnGpu(data) ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaMallocHost(void** data, size_t bytes) {
-  const Lock lock;
+  Lock lock;
+  WaitForNccl(lock, "cudaMallocHost");
   ++counts.allocations;
   *data = std::memset(std::aligned_alloc(256, bytes), 0xFF, bytes);
   pinned[static_cast<char*>(*data)] = bytes;
@@ -196,7 +217,8 @@ cudaError_t cudaMallocHost(void** data, size_t bytes) {
 }
 
 cudaError_t cudaFreeHost(void* data) {
-  const Lock lock;
+  Lock lock;
+  WaitForNccl(lock, "cudaFreeHost");
   if (pinned.erase(static_cast<char*>(data)) == 0) return cudaErrorInvalidValue;
   std::free(data);
   return cudaSuccess;
@@ -224,6 +246,10 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
+  {
+    Lock lock;
+    WaitForNccl(lock, "cudaDeviceSynchronize");
+  }
   return HostWait([] {
     return std::ranges::all_of(streams, [](cudaStream_t stream) {
       return stream->gpu != current_gpu || stream->queue.empty();

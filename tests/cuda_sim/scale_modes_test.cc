@@ -5,12 +5,22 @@
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
+#include "tests/cuda/bare_product.h"
+#include "tests/cuda/contracts.h"
 #include "tests/cuda_sim/sim.h"
 #include "tests/fp8/lab.h"
 #include "tests/train/run.h"
 
 namespace shard8::testing {
 namespace {
+
+TEST_CASE("The table of cuBLASLt's contracts depends on the compute capability") {
+  const auto [major, minor] = GENERATE(std::pair(8, 9), std::pair(10, 0), std::pair(12, 0));
+  sim::SetCapability(major, minor);
+  CheckCublasLtContracts();
+  const Bench bench;
+  CHECK(BareProduct(bench.stream(), {.transpose_a = false}).Run() == (major == 10));
+}
 
 TEST_CASE("A GPU that lacks a scale mode refuses it at set-up, and runs it emulated") {
   const auto [major, minor] = GENERATE(std::pair(8, 9), std::pair(9, 0), std::pair(10, 0));

@@ -3,7 +3,8 @@
 //
 // Streams are queues that run only when the host waits, in a seeded random order that only events
 // constrain. Device memory is poisoned when allocated and freed, and is inaccessible to the host.
-// A GPU runs one NCCL operation at a time. Nothing here says anything about speed.
+// A GPU runs one NCCL operation at a time, and the driver holds up allocations and first launches
+// while a process has any queued. Nothing here says anything about speed.
 
 #ifndef SHARD8_TESTS_CUDA_SIM_SIM_H_
 #define SHARD8_TESTS_CUDA_SIM_SIM_H_
@@ -18,8 +19,12 @@ namespace shard8::sim {
 
 void Reset(uint32_t seed, int gpus = 4);
 
-// Of the GPUs, until the next `Reset` makes it 9.0 again.
+// These three last until the next `Reset`, which gives one process with GPUs of capability 9.0.
 void SetCapability(int major, int minor);
+// The threads that use different GPUs play different processes, which share no driver.
+void SetProcessPerGpu();
+// As Slurm's cgroups do under --gpus-per-task.
+void HidePeerGpus();
 
 // What went wrong since the last call, other than calls that returned an error.
 std::vector<std::string> TakeFaults();

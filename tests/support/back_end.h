@@ -25,6 +25,9 @@ bool IsSlow();
 // The error that summing `k` FP8 products may add, as a share of the largest result.
 double Fp8SumTolerance(int64_t k);
 
+// Whether those sums are as precise as FP32's. On Hopper they are not.
+bool HasExactFp8Sums();
+
 // A timeout for tests that wait it out. It is long enough to set the communicators up.
 absl::Duration ShortTimeout();
 

@@ -48,6 +48,8 @@ bool IsSlow() { return kSanitized; }
 
 double Fp8SumTolerance(int64_t /*k*/) { return 2e-6; }
 
+bool HasExactFp8Sums() { return true; }
+
 absl::Duration ShortTimeout() { return absl::Milliseconds(50); }
 
 bool ComparesCalls(int /*ranks*/) { return true; }

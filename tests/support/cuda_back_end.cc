@@ -28,6 +28,8 @@ bool IsSlow() {
 // Hopper's tensor cores keep about 14 bits of their partial sums.
 double Fp8SumTolerance(int64_t k) { return static_cast<double>(k) * 0x1p-15; }
 
+bool HasExactFp8Sums() { return std::getenv("SHARD8_SIM_EXACT_SUMS") != nullptr; }
+
 absl::Duration ShortTimeout() { return absl::Seconds(IsSlow() ? 2 : 20); }
 
 bool ComparesCalls(int ranks) { return !UsesNccl(ranks); }

@@ -71,6 +71,11 @@ suites(
         suite(
             name = "recipes",
             srcs = ["recipes_test.cc"],
+            back_ends = [
+                "cpu",
+                "sim",
+                "exact_sim",
+            ],
             sim_tags = ["no_asan"],
         ),
         suite(

@@ -11,6 +11,7 @@
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
 #include "fsdp/shard_manager.h"
+#include "tests/support/back_end.h"
 #include "tests/support/bench.h"
 #include "tests/train/run.h"
 #include "tools/train/rank_trainer.h"
@@ -88,6 +89,15 @@ TEST_CASE("All three products of every eligible layer get FP8 bytes and the reci
          std::pair(Counts{{kTensor, 18}, {kRow, 3}}, 7)));
 }
 
+// Hopper's sums move a curve as far as another recipe does, so only exact ones can tell recipes
+// apart. Its tolerances are twice the worst that tests/cuda/training_test.cc measures.
+void ExpectSameFp8Curve(const std::vector<json>& actual, const std::vector<json>& expected,
+                        double exact_norm_tolerance, Where where = Where::current()) {
+  const bool exact = back_end::HasExactFp8Sums();
+  ExpectSameCurve(actual, expected, exact ? 1e-3 : 1.4e-2, exact ? exact_norm_tolerance : 8e-2,
+                  where);
+}
+
 TEST_CASE(
     "Every recipe, and a mix of them, follows its emulation in PyTorch and reports every slot") {
   const TempFolder folder;
@@ -102,11 +112,13 @@ TEST_CASE(
   // Sums differ in their order, so now and then a value rounds to another FP8 code.
   const auto follow = [&](std::vector<json> steps) {
     steps.resize(options.steps);
-    ExpectSameCurve(run.Lines(), steps, 1e-3, 1e-2);
+    ExpectSameFp8Curve(run.Lines(), steps, 1e-2);
   };
   follow(emulated[index]["steps"]);
-  CHECK_THROWS(follow(emulated[(index + 1) % emulated.size()]["steps"]));
-  CHECK_THROWS(follow(FixtureSteps("even")));
+  if (back_end::HasExactFp8Sums()) {
+    CHECK_THROWS(follow(emulated[(index + 1) % emulated.size()]["steps"]));
+    CHECK_THROWS(follow(FixtureSteps("even")));
+  }
   const std::vector<json> slots = run.Lines("fp8.jsonl");
   CHECK(slots.size() == 3 * 3 * (config.contains("layers") ? 13 : 14));
   CHECK(std::ranges::all_of(slots, [](const json& slot) {
@@ -125,9 +137,11 @@ TEST_CASE("With powers of two and E4M3, all recipes agree on a step") {
   };
   const std::vector<json> expected = first_step("current", true);
   for (const std::string_view recipe : {"rowwise", "blockwise", "mxfp8"}) {
-    ExpectSameCurve(first_step(recipe, true), expected, 1e-3, 2e-2);
+    ExpectSameFp8Curve(first_step(recipe, true), expected, 2e-2);
   }
-  CHECK_THROWS(ExpectSameCurve(first_step("current", false), expected, 1e-3, 2e-2));
+  if (back_end::HasExactFp8Sums()) {
+    CHECK_THROWS(ExpectSameFp8Curve(first_step("current", false), expected, 2e-2));
+  }
 }
 
 TEST_CASE("Under a mix of recipes too, only the first step allocates") {

@@ -1,0 +1,224 @@
+#include "comm/nccl/nccl_transport.h"
+
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_join.h"
+#include "comm/kernels.h"
+#include "device/cuda/cuda_device.h"
+
+namespace shard8::comm::nccl {
+namespace {
+
+constexpr size_t kMaxKnownShapes = 4096;  // Against sizes that never repeat.
+
+// Only reductions need a type. All else travels as bytes.
+ncclDataType_t TypeOf(DType dtype) {
+  switch (dtype) {
+    case DType::kF32:
+      return ncclFloat32;
+    case DType::kBF16:
+      return ncclBfloat16;
+    case DType::kF16:
+      return ncclFloat16;
+    case DType::kU32:
+      return ncclUint32;
+    case DType::kU64:
+      return ncclUint64;
+    default:
+      return ncclUint8;
+  }
+}
+
+ncclConfig_t NonBlocking() {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  return config;
+}
+
+ncclResult_t Issue(const Collective& call, int size, ncclComm_t comm, cudaStream_t stream) {
+  const auto& [kind, send, receive, op, root, divisor] = call;
+  const ncclRedOp_t reduction = op == ReduceOp::kSum ? ncclSum : ncclMax;
+  switch (kind) {
+    case Collective::Kind::kAllGather:
+      return ncclAllGather(send.data, receive.data, send.bytes(), ncclUint8, comm, stream);
+    case Collective::Kind::kReduceScatter:
+      return ncclReduceScatter(send.data, receive.data, receive.count, TypeOf(send.dtype),
+                               reduction, comm, stream);
+    case Collective::Kind::kAllReduce:
+      return ncclAllReduce(send.data, receive.data, send.count, TypeOf(send.dtype), reduction, comm,
+                           stream);
+    case Collective::Kind::kBroadcast:
+      return ncclBroadcast(send.data, receive.data, send.bytes(), ncclUint8, root.value(), comm,
+                           stream);
+    case Collective::Kind::kAllToAll:
+      break;
+  }
+  return ncclAlltoAll(send.data, receive.data, send.bytes() / size, ncclUint8, comm, stream);
+}
+
+ncclResult_t Issue(absl::Span<const Message> messages, ncclComm_t comm, cudaStream_t stream) {
+  ncclResult_t result = ncclGroupStart();
+  if (result != ncclSuccess) return result;
+  for (const auto& [direction, view, peer, label] : messages) {
+    result = direction == Message::Direction::kSend
+                 ? ncclSend(view.data, view.bytes(), ncclUint8, peer.value(), comm, stream)
+                 : ncclRecv(view.data, view.bytes(), ncclUint8, peer.value(), comm, stream);
+    if (result != ncclSuccess && result != ncclInProgress) break;
+  }
+  const ncclResult_t ended = ncclGroupEnd();
+  return result == ncclSuccess || result == ncclInProgress ? ended : result;
+}
+
+class NcclWork final : public Work {
+ public:
+  NcclWork(std::shared_ptr<Supervisor> supervisor, std::shared_ptr<Event> done)
+      : supervisor_(std::move(supervisor)), done_(std::move(done)) {}
+
+  absl::Status Wait(Stream& stream) override {
+    ABSL_RETURN_IF_ERROR(stream.WaitFor(*done_));
+    return supervisor_->status();
+  }
+
+ private:
+  std::shared_ptr<Supervisor> supervisor_;
+  std::shared_ptr<Event> done_;
+};
+
+std::string SignatureOf(absl::Span<const std::shared_ptr<Record>> records) {
+  return absl::StrJoin(records, " and ", [](std::string* out, const auto& record) {
+    out->append(record->operation.Signature());
+  });
+}
+
+}  // namespace
+
+NcclTransport::NcclTransport(std::shared_ptr<Supervisor> supervisor, Handle handle,
+                             std::shared_ptr<LocalGroup> local)
+    : supervisor_(std::move(supervisor)),
+      handle_(supervisor_->Add(handle)),
+      local_(std::move(local)) {}
+
+absl::Status NcclTransport::Initialize(const ncclUniqueId& id, Rank rank, int size) {
+  ncclConfig_t config = NonBlocking();
+  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, "connecting", [&] {
+    return ncclCommInitRankConfig(&handle_.comm, size, id, rank.value(), &config);
+  }));
+  return ReadPlace();
+}
+
+absl::Status NcclTransport::ReadPlace() {
+  // Polls until a split's communicator is ready.
+  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, "connecting", [&] {
+    handle_.awaits_split = false;
+    return ncclSuccess;
+  }));
+  return supervisor_->Call(handle_, "connecting", [&] {
+    const ncclResult_t result = ncclCommUserRank(handle_.comm, &rank_);
+    return result == ncclSuccess ? ncclCommCount(handle_.comm, &size_) : result;
+  });
+}
+
+// A borrowed communicator cannot be revoked during a call. If one were stuck behind work that waits
+// for the same absent peer, nothing of ours could free the GPU.
+void NcclTransport::PrepareToBlock() {
+  if (!handle_.owned) supervisor_->WaitForOperations();
+}
+
+absl::StatusOr<std::unique_ptr<Work>> NcclTransport::Start(Stream& stream, const Collective& call,
+                                                           std::shared_ptr<Record> record) {
+  // NCCL can only multiply first, which rounds differently.
+  if (call.divisor != 1 && !call.send.empty()) {
+    ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(device()));
+    ABSL_RETURN_IF_ERROR(
+        kernels->Reduce(stream, {call.send.data}, ReduceOp::kSum, call.divisor, call.send));
+  }
+  if (known_shapes_.size() == kMaxKnownShapes) known_shapes_.clear();
+  if (!handle_.owned &&
+      known_shapes_.emplace(call.kind, call.op, call.send.dtype, call.send.count).second) {
+    PrepareToBlock();
+  }
+  return Enqueue(stream,
+                 {SignatureOf({record}), {record}, local_ ? &local_->collectives() : nullptr},
+                 [&] { return Issue(call, size_, handle_.comm, cuda::NativeStream(stream)); });
+}
+
+absl::StatusOr<std::unique_ptr<Work>> NcclTransport::Exchange(
+    Stream& stream, absl::Span<const Message> messages,
+    absl::Span<const std::shared_ptr<Record>> records) {
+  if (local_ != nullptr && !messages.empty()) return ExchangeInParts(stream, messages, records);
+  std::string what = SignatureOf(records);
+  ABSL_RETURN_IF_ERROR(ConnectPeers(stream, messages, what));
+  return Enqueue(stream, {std::move(what), {records.begin(), records.end()}},
+                 [&] { return Issue(messages, handle_.comm, cuda::NativeStream(stream)); });
+}
+
+// NCCL connects a peer in the first transfer in each direction, and fails unless both sides group
+// theirs alike. So each pair begins with an empty swap. Taking the peers in rising order keeps the
+// ranks of a ring from waiting for each other in a circle.
+absl::Status NcclTransport::ConnectPeers(Stream& stream, absl::Span<const Message> messages,
+                                         const std::string& what) {
+  std::set<Rank> peers;
+  for (const Message& message : messages) {
+    if (connected_peers_.insert(message.peer).second) peers.insert(message.peer);
+  }
+  for (const Rank peer : peers) {
+    PrepareToBlock();
+    const auto swap = [&] {
+      return Issue(
+          {{Message::Direction::kSend, {}, peer}, {Message::Direction::kReceive, {}, peer}},
+          handle_.comm, cuda::NativeStream(stream));
+    };
+    ABSL_RETURN_IF_ERROR(Enqueue(stream, {what}, swap).status());
+  }
+  return absl::OkStatus();
+}
+
+// Both ranks of a part group its messages alike, so they need no `ConnectPeers`.
+absl::StatusOr<std::unique_ptr<Work>> NcclTransport::ExchangeInParts(
+    Stream& stream, absl::Span<const Message> messages,
+    absl::Span<const std::shared_ptr<Record>> records) {
+  ABSL_RETURN_IF_ERROR(status());
+  const auto keep_waiting = supervisor_->StartDeadline(SignatureOf(records));
+  local_->Offer(rank(), messages);
+  std::unique_ptr<Work> last;  // It follows the other parts on the stream.
+  for (size_t issued = 0; issued < messages.size();) {
+    ABSL_ASSIGN_OR_RETURN(const LocalGroup::Part part, local_->TakePart(rank(), keep_waiting));
+    std::vector<Message> some;
+    Supervisor::Launch launch = {.barrier = part.barrier.get()};
+    for (const int index : part.messages) {
+      some.push_back(messages[index]);
+      launch.records.push_back(records[index]);
+    }
+    launch.what = SignatureOf(launch.records);
+    const auto issue = [&] { return Issue(some, handle_.comm, cuda::NativeStream(stream)); };
+    ABSL_ASSIGN_OR_RETURN(last, Enqueue(stream, std::move(launch), issue));
+    issued += some.size();
+  }
+  return last;
+}
+
+absl::StatusOr<std::unique_ptr<Transport>> NcclTransport::Split(int color, int key) {
+  auto child = std::make_unique<NcclTransport>(supervisor_, Handle{.awaits_split = true}, nullptr);
+  ncclConfig_t config = NonBlocking();
+  PrepareToBlock();
+  // With NCCL_SPLIT_NOCOLOR, NCCL 2.28 crashes if the split fails. Those ranks get a spare color.
+  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, "split", [&] {
+    return ncclCommSplit(handle_.comm, color < 0 ? kMaxColor + 1 : color, key, &child->handle_.comm,
+                         &config);
+  }));
+  ABSL_RETURN_IF_ERROR(child->ReadPlace());
+  const int64_t split = splits_++;
+  if (color < 0) return nullptr;
+  if (local_ != nullptr) child->local_ = local_->Child(split, color, child->size_);
+  return child;
+}
+
+absl::StatusOr<std::unique_ptr<Work>> NcclTransport::Enqueue(
+    Stream& stream, Supervisor::Launch launch, absl::FunctionRef<ncclResult_t()> call) {
+  ABSL_ASSIGN_OR_RETURN(auto done, supervisor_->Enqueue(handle_, stream, std::move(launch), call));
+  return std::make_unique<NcclWork>(supervisor_, std::move(done));
+}
+
+}  // namespace shard8::comm::nccl
