@@ -1,8 +1,9 @@
 #include "tools/gpu_check/benchmarks.h"
 
-#include <sstream>
+#include <cstdint>
+#include <string>
+#include <utility>
 
-#include "absl/strings/match.h"
 #include "catch2/catch_test_macros.hpp"
 #include "tests/train/run.h"
 
@@ -11,16 +12,28 @@ namespace {
 
 // The times mean nothing here. This shows only that the code will run when it meets a GPU.
 TEST_CASE("The GPU benchmarks run to their end") {
-  std::ostringstream out;
+  nlohmann::json figures;
   gpu_check::RunBenchmarks(
       {.side = 32,
        .repeats = 1,
        .llama = Must(models::ReadConfig(FixtureOptions("even").model + "/config.json")),
        .seq_len = 8,
        .microbatch_size = 1},
-      out);
-  CHECK(absl::StrContains(out.str(), "Simulated GPU"));
-  CHECK(absl::StrContains(out.str(), "FP8 over BF16"));
+      [&](const std::string& /*text*/, const nlohmann::json& more) { figures.update(more); });
+  CHECK(figures["cast_over_copy"] > 0);
+  CHECK(figures["llama_fp8_over_bf16"] > 0);
+}
+
+TEST_CASE("The benchmarks' Llama shrinks to fit the GPU, in its microbatch first") {
+  const auto fit = [](int64_t gibibytes) {
+    const gpu_check::Sizes sizes = gpu_check::FitToMemory({}, gibibytes << 30);
+    return std::pair(sizes.microbatch_size, sizes.llama.num_hidden_layers);
+  };
+  CHECK(fit(78) == std::pair<int64_t, int64_t>(8, 22));
+  CHECK(fit(32).first < 8);
+  CHECK(fit(32).second == 22);
+  CHECK(fit(8).second < 11);
+  CHECK_THROWS(fit(1));
 }
 
 }  // namespace

@@ -16,7 +16,23 @@ shard8_library(
         "//tests/cuda:bare_product",
         "//tests/support:expect",
         "//third_party:absl",
+        "//third_party:json",
         "//tools/train:parts",
+    ],
+)
+
+shard8_library(
+    name = "command_line",
+    srcs = ["command_line.cc"],
+    hdrs = ["command_line.h"],
+    visibility = ["//tests/gpu_check:__pkg__"],
+    deps = [
+        ":benchmarks",
+        "//device/cuda:unlinked",
+        "//tests/support:expect",
+        "//third_party:absl",
+        "//third_party:cuda_headers",
+        "//third_party:nccl_headers",
     ],
 )
 
@@ -24,8 +40,8 @@ shard8_binary(
     name = "gpu_benchmarks",
     srcs = ["main.cc"],
     deps = [
-        ":benchmarks",
-        "//device/cuda",
+        ":command_line",
+        "//comm/nccl",
     ],
 )
 
@@ -56,6 +72,12 @@ shard8_binary(
     deps = ["//tools/train:command_line"],
 )
 
+filegroup(
+    name = "scripts",
+    srcs = glob(["*.py"]) + ["run.sh"],
+    visibility = ["//tests/gpu_check:__pkg__"],
+)
+
 BINARIES = [
     ":gpu_benchmarks",
     ":gpu_tests",
@@ -66,14 +88,14 @@ genrule(
     name = "archive",
     srcs = BINARIES + [
         "pack.sh",
-        "run.sh",
+        ":scripts",
         "//tests/fp8:fixtures",
         "//tests/pipeline:deferred_receives",
         "//tests/fsdp/checkpoint:fixtures",
         "//tests/train:fixtures",
     ],
     outs = ["gpu_check.tar.gz"],
-    cmd = "$(location pack.sh) $@ $(location run.sh) " +
+    cmd = "$(location pack.sh) $@ " +
           " ".join(["$(location %s)" % binary for binary in BINARIES]),
     visibility = ["//tools:__pkg__"],
 )
@@ -82,7 +104,13 @@ sh_test(
     name = "archive_test",
     size = "small",
     srcs = ["archive_test.sh"],
-    args = ["$(rootpath :archive)"],
-    data = [":archive"],
+    args = [
+        "$(rootpath :archive)",
+        "$(rootpath @shard8_compare//:prefix)",
+    ],
+    data = [
+        ":archive",
+        "@shard8_compare//:prefix",
+    ],
     tags = ["cuda"],
 )

@@ -2,6 +2,7 @@
 # The archive is small, complete and honest. The GPUs are hidden, so this runs the same anywhere.
 set -euo pipefail
 
+PATH=$(<"$2")/bin:$PATH
 (($(stat -Lc %s "$1") < 60000000))
 tar -C "$TEST_TMPDIR" -xzf "$1"
 cd "$TEST_TMPDIR/gpu_check"
@@ -12,6 +13,17 @@ for library in $(ldd bin/* | awk '$2 == "=>" { print $1 }' | sort -u); do
   [[ -e lib/$library || $library =~ ^lib(cu|nccl|(c|m|dl|rt|pthread)\.so) ]] ||
     { echo "$library is missing" && exit 1; }
 done
+
+grep -x libnccl.so.2 nvidia_libraries.txt
+
+# The stages run each test once, and none of them names a file that has no tests.
+count() { bin/gpu_tests --filenames-as-tags --list-tests "$1" | grep -oE '^[1-9][0-9]* matching' | cut -d' ' -f1; }
+constant() { PYTHONPATH=python python3 -B -c "from gpu_check.stages import *; print($1)"; }
+export LD_LIBRARY_PATH=$PWD/lib
+set -f
+for file in $(constant '*KERNEL_FILES'); do count "$file"; done
+all=$(count "$(constant NEVER)")
+((all == $(count '[#contracts_test]') + $(count "$(constant KERNELS)") + $(count "$(constant OTHERS)")))
 
 code=0
 output=$(CUDA_VISIBLE_DEVICES='' ./run) || code=$?

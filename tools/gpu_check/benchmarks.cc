@@ -16,11 +16,14 @@
 #include "tests/cuda/bare_product.h"
 #include "tests/support/expect.h"
 #include "tools/train/rank_trainer.h"
+#include "tools/train/run_plan.h"
 
 namespace shard8::gpu_check {
 namespace {
 
 using testing::Must;
+
+constexpr int kMicrobatches = 4;
 
 // The median of five timings of `repeats` calls, after one that warms up.
 double SecondsPerCall(Stream& stream, int repeats, absl::FunctionRef<void()> call) {
@@ -96,7 +99,7 @@ class Layer {
   Buffer out_, dw_, scale_;
 };
 
-void MeasureKernels(const Sizes& sizes, std::ostream& out) {
+void MeasureKernels(const Sizes& sizes, Report report) {
   const auto device = Must(cuda::CreateDevice());
   const auto stream = Must(device->CreateStream());
   const Layer layer(*stream, sizes.side);
@@ -104,46 +107,57 @@ void MeasureKernels(const Sizes& sizes, std::ostream& out) {
     return SecondsPerCall(*stream, sizes.repeats, call);
   };
   const auto side = static_cast<double>(sizes.side);
-  out << absl::StrFormat("%s, matrices of %d x %d\n", device->description(), sizes.side,
-                         sizes.side);
+  report(absl::StrFormat("Matrices of %d x %d", sizes.side, sizes.side), {{"side", sizes.side}});
 
   // Both read two bytes of each element and write two.
-  const double copy = time([&] { layer.Copy(); });
-  const double cast = time([&] { layer.Cast(Layer::kX); });
-  out << absl::StrFormat("Cast + transpose + amax: %.0f GB/s; device copy: %.0f GB/s; ratio %s\n",
-                         4e-9 * side * side / cast, 4e-9 * side * side / copy,
-                         Verdict(copy / cast, 0.8));
+  const double copy = 4e-9 * side * side / time([&] { layer.Copy(); });
+  const double cast = 4e-9 * side * side / time([&] { layer.Cast(Layer::kX); });
+  report(absl::StrFormat("Cast + transpose + amax: %.0f GB/s; device copy: %.0f GB/s; ratio %s",
+                         cast, copy, Verdict(cast / copy, 0.8)),
+         {{"cast_gb_per_s", cast}, {"copy_gb_per_s", copy}, {"cast_over_copy", cast / copy}});
 
   const double tera_flop = 2e-12 * side * side * side;
-  const double fp8 = time([&] { layer.Fp8Step(); });
-  const double bf16 = time([&] { layer.Bf16Step(); });
-  out << absl::StrFormat(
-      "Linear, forward and backward: FP8 with casts %.0f TFLOP/s; BF16 %.0f TFLOP/s; ratio %s\n",
-      3 * tera_flop / fp8, 3 * tera_flop / bf16, Verdict(bf16 / fp8, 1.5));
+  const double fp8 = 3 * tera_flop / time([&] { layer.Fp8Step(); });
+  const double bf16 = 3 * tera_flop / time([&] { layer.Bf16Step(); });
+  report(
+      absl::StrFormat(
+          "Linear, forward and backward: FP8 with casts %.0f TFLOP/s; BF16 %.0f TFLOP/s; ratio %s",
+          fp8, bf16, Verdict(fp8 / bf16, 1.5)),
+      {{"linear_fp8_tflops", fp8},
+       {"linear_bf16_tflops", bf16},
+       {"linear_fp8_over_bf16", fp8 / bf16}});
 
   const testing::BareProduct bare(
       *stream, {.out = DType::kBF16, .m = sizes.side, .n = sizes.side, .k = sizes.side});
   Must(stream->Copy(layer.cast(Layer::kW).bytes, bare.a()));
   Must(stream->Copy(layer.cast(Layer::kX).bytes, bare.b()));
-  const double ours = time([&] { layer.Fp8Forward(); });
-  const double theirs = time([&] { testing::Expect(bare.Run()); });
-  out << absl::StrFormat(
-      "One FP8 product: ours %.0f TFLOP/s; bare cuBLASLt %.0f TFLOP/s; ratio %.2f\n",
-      tera_flop / ours, tera_flop / theirs, theirs / ours);
+  const double ours = tera_flop / time([&] { layer.Fp8Forward(); });
+  const double theirs = tera_flop / time([&] { testing::Expect(bare.Run()); });
+  report(
+      absl::StrFormat("One FP8 product: ours %.0f TFLOP/s; bare cuBLASLt %.0f TFLOP/s; ratio %.2f",
+                      ours, theirs, ours / theirs),
+      {{"product_tflops", ours},
+       {"bare_product_tflops", theirs},
+       {"product_over_bare", ours / theirs}});
 }
 
-double TokensPerSecond(const Sizes& sizes, const std::string& precision) {
-  const train::Options options = {.seq_len = sizes.seq_len,
+train::Job LlamaJob(const Sizes& sizes, const std::string& precision) {
+  const train::Options options = {.device = "cuda",
+                                  .ranks = 1,
+                                  .threads = 1,
+                                  .seq_len = sizes.seq_len,
                                   .microbatch_size = sizes.microbatch_size,
-                                  .global_batch = 4 * sizes.microbatch_size,
+                                  .global_batch = kMicrobatches * sizes.microbatch_size,
                                   .lr = 1e-4,
                                   .precision = precision};
   std::string text(1 << 20, ' ');
   for (size_t i = 0; i < text.size(); ++i) text[i] = static_cast<char>(SplitMix(0, i) % 128);
-  const train::Job job = {
-      options,
-      {sizes.llama, models::LlamaUnits(sizes.llama, PrecisionOf(options), 0)},
-      Must(train::Dataset::Create("text", text, sizes.seq_len, sizes.llama.vocab_size))};
+  return {options,
+          {sizes.llama, models::LlamaUnits(sizes.llama, PrecisionOf(options), 0)},
+          Must(train::Dataset::Create("text", text, sizes.seq_len, sizes.llama.vocab_size))};
+}
+
+double TokensPerSecond(const train::Job& job) {
   const auto device = Must(cuda::CreateDevice());
   const auto ranks = Must(comm::threads::CreateCommunicators({device.get()}));
   const auto trainer = Must(train::RankTrainer::Create(job, *ranks[0]));
@@ -159,15 +173,40 @@ double TokensPerSecond(const Sizes& sizes, const std::string& precision) {
 
 }  // namespace
 
-void RunBenchmarks(const Sizes& sizes, std::ostream& out) {
-  MeasureKernels(sizes, out);
-  out.flush();
-  const double bf16 = TokensPerSecond(sizes, "bf16");
-  const double fp8 = TokensPerSecond(sizes, "fp8");
-  out << absl::StrFormat(
-      "Llama of %.2fB parameters on one GPU: BF16 %.0f tokens/s; FP8 %.0f tokens/s; FP8 over BF16 "
-      "%.2f\n",
-      1e-9 * static_cast<double>(sizes.llama.parameter_count()), bf16, fp8, fp8 / bf16);
+Sizes FitToMemory(Sizes sizes, int64_t free_bytes) {
+  // The plan leaves out what CUDA takes for itself, and PyTorch has to fit the same model.
+  const int64_t usable = free_bytes / 4 * 3;
+  while (true) {
+    absl::Status fits;
+    for (const char* precision : {"bf16", "fp8"}) {
+      fits.Update(train::CheckMemory(LlamaJob(sizes, precision), usable));
+    }
+    if (fits.ok()) return sizes;
+    int64_t& halved =
+        sizes.microbatch_size > 1 ? sizes.microbatch_size : sizes.llama.num_hidden_layers;
+    if (halved == 1) Must(fits);
+    halved /= 2;
+  }
+}
+
+void RunBenchmarks(const Sizes& wanted, Report report) {
+  MeasureKernels(wanted, report);
+  const Sizes sizes = FitToMemory(wanted, Must(cuda::FreeMemoryBytes(0)));
+  const int64_t parameters = sizes.llama.parameter_count();
+  report(absl::StrFormat("Llama of %.2fB parameters, %d microbatches of %d x %d tokens",
+                         1e-9 * static_cast<double>(parameters), kMicrobatches,
+                         sizes.microbatch_size, sizes.seq_len),
+         {{"llama",
+           {{"config", nlohmann::json::parse(models::ConfigText(sizes.llama))},
+            {"parameters", parameters},
+            {"microbatches", kMicrobatches},
+            {"microbatch_size", sizes.microbatch_size},
+            {"seq_len", sizes.seq_len}}}});
+  const double bf16 = TokensPerSecond(LlamaJob(sizes, "bf16"));
+  report(absl::StrFormat("  BF16: %.0f tokens/s", bf16), {{"llama_bf16_tokens_per_s", bf16}});
+  const double fp8 = TokensPerSecond(LlamaJob(sizes, "fp8"));
+  report(absl::StrFormat("  FP8: %.0f tokens/s, %.2f times BF16's", fp8, fp8 / bf16),
+         {{"llama_fp8_tokens_per_s", fp8}, {"llama_fp8_over_bf16", fp8 / bf16}});
 }
 
 }  // namespace shard8::gpu_check

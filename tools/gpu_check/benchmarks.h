@@ -2,9 +2,11 @@
 #define SHARD8_TOOLS_GPU_CHECK_BENCHMARKS_H_
 
 #include <cstdint>
-#include <ostream>
+#include <string>
 
+#include "absl/functional/function_ref.h"
 #include "models/llama_config.h"
+#include "nlohmann/json.hpp"
 
 namespace shard8::gpu_check {
 
@@ -23,8 +25,14 @@ struct Sizes {
   int64_t microbatch_size = 8;
 };
 
-// Measures the first GPU. Throws on a failure.
-void RunBenchmarks(const Sizes& sizes, std::ostream& out);
+// Takes each result as a line for people, and as an object of named figures.
+using Report = absl::FunctionRef<void(const std::string&, const nlohmann::json&)>;
+
+// Halves the microbatch, and then the layers, until the Llama trains in this much memory.
+Sizes FitToMemory(Sizes sizes, int64_t free_bytes);
+
+// Measures the first GPU. Both functions throw on a failure.
+void RunBenchmarks(const Sizes& wanted, Report report);
 
 }  // namespace shard8::gpu_check
 

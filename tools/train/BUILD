@@ -13,7 +13,10 @@ shard8_binary(
 
 exports_files(
     ["main.cc"],
-    visibility = ["//tools/gpu_check:__pkg__"],
+    visibility = [
+        "//tests/gpu_check:__pkg__",
+        "//tools/gpu_check:__pkg__",
+    ],
 )
 
 # Lets the trainer run under mpirun.

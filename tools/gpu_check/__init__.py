@@ -1,0 +1,1 @@
+"""Checks shard8 on real GPUs. docs/gpu.md describes it."""

@@ -1,0 +1,174 @@
+"""What each stage runs, and which figures it gives."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import shutil
+import statistics
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from . import libraries
+
+Figures = dict[str, Any]
+
+# The files of the tests that compare one kernel with the CPU back end or a scalar reference.
+KERNEL_FILES = [
+    f"[#{name}_test]"
+    for name in ("device", "matmul", "cast", "vendor", "recipes", "kernels", "adamw", "agreement")
+]
+NEVER = "~[cpu]~[measure]"
+KERNELS = ",".join(tag + NEVER for tag in KERNEL_FILES)
+OTHERS = "".join(f"~{tag}" for tag in [*KERNEL_FILES, "[#contracts_test]"]) + NEVER
+
+
+class Skipped(Exception):
+    """The machine lacks what a stage needs."""
+
+
+class Unsound(Exception):
+    """A stage's program succeeded, but its figures show that it went wrong."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    root: Path  # Of the archive, in which all commands run.
+    scratch: Path
+    gpus: int
+    env: dict[str, str]  # For the archive's programs.
+
+
+@dataclass(frozen=True)
+class Command:
+    words: list[str]
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    checks: str
+    # Of the budget. It is stopped after that, so that one which hangs leaves time for the next.
+    share: float
+    command: Callable[[Machine], Command]
+    # Called however the command ended. It returns what there is.
+    figures: Callable[[Machine], Figures] = lambda _: {}
+    verify: Callable[[Figures], None] = lambda _: None
+    needs: str | None = None
+
+
+def _tests(machine: Machine, choice: str, share_gpu: bool = True) -> Command:
+    words = ["bin/gpu_tests", "--filenames-as-tags", "--order=decl", "--durations=yes", choice]
+    return Command(words, {**machine.env, **({"SHARD8_TEST_SHARE_GPU": "1"} if share_gpu else {})})
+
+
+def _nccl(machine: Machine) -> Command:
+    if machine.gpus < 2:
+        raise Skipped("there is one GPU")
+    return _tests(machine, OTHERS + "~[#threads_test]", share_gpu=False)
+
+
+def _sanitized(machine: Machine, tool: str) -> Command:
+    folders = os.pathsep.join([os.environ.get("PATH", ""), str(libraries.toolkit() / "bin")])
+    sanitizer = shutil.which("compute-sanitizer", path=folders)
+    if sanitizer is None:
+        raise Skipped("there is no compute-sanitizer")
+    tests = _tests(machine, KERNELS)
+    # Some tests make CUDA calls fail on purpose.
+    flags = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+    return Command([os.path.abspath(sanitizer), *flags, *tests.words], tests.env)
+
+
+def _read_lines(path: Path) -> list[Figures]:
+    """A program that was stopped may have written no file, or only a part of its last line."""
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def _merged_lines(path: Path) -> Figures:
+    return {key: value for line in _read_lines(path) for key, value in line.items()}
+
+
+def _training(machine: Machine) -> Command:
+    return Command(["bin/train", "--device=cuda", f"--out={machine.scratch / 'run'}"], machine.env)
+
+
+def _training_figures(machine: Machine) -> Figures:
+    steps = _read_lines(machine.scratch / "run/metrics.jsonl")
+    if not steps:
+        return {}
+    return {
+        "steps": len(steps),
+        "first_loss": steps[0]["loss"],
+        "last_loss": steps[-1]["loss"],
+        "tokens_per_s": statistics.median(step["tokens_per_s"] for step in steps),
+    }
+
+
+def _verify_learning(figures: Figures) -> None:
+    first, last = (figures.get(key) or math.nan for key in ("first_loss", "last_loss"))
+    if not last < 0.75 * first:
+        raise Unsound(f"the loss went from {first} to {last}; it should fall by over a quarter")
+
+
+def _benchmarks(machine: Machine) -> Command:
+    figures = machine.scratch / "benchmarks.jsonl"
+    return Command(["bin/gpu_benchmarks", f"--figures={figures}"], machine.env)
+
+
+def _benchmark_figures(machine: Machine) -> Figures:
+    return _merged_lines(machine.scratch / "benchmarks.jsonl")
+
+
+def _pytorch(machine: Machine) -> Command:
+    ours = _benchmark_figures(machine)
+    if "llama_bf16_tokens_per_s" not in ours:
+        raise Skipped("the benchmarks gave nothing to compare with")
+    peer = Path(__file__).with_name("peer.py")
+    words = [sys.executable, "-u", str(peer), json.dumps(ours), str(machine.scratch / "peer.jsonl")]
+    return Command(words, dict(os.environ))  # PyTorch brings its own libraries.
+
+
+STAGES = [
+    Stage(
+        "contracts",
+        "what cuBLASLt accepts and refuses",
+        1 / 8,
+        lambda machine: _tests(machine, "[#contracts_test]"),
+    ),
+    Stage("kernels", "each kernel against the CPU", 1 / 4, lambda m: _tests(m, KERNELS)),
+    Stage(
+        "training",
+        "that the default run learns in FP8",
+        1 / 4,
+        _training,
+        _training_figures,
+        _verify_learning,
+    ),
+    Stage(
+        "benchmarks",
+        "the speed of casts, products and a Llama",
+        1 / 4,
+        _benchmarks,
+        _benchmark_figures,
+    ),
+    Stage(
+        "pytorch",
+        "PyTorch's speed on the same Llama",
+        1 / 3,
+        _pytorch,
+        lambda machine: _merged_lines(machine.scratch / "peer.jsonl"),
+        needs="benchmarks",
+    ),
+    Stage(
+        "suites", "the other tests, with all ranks on one GPU", 1 / 2, lambda m: _tests(m, OTHERS)
+    ),
+    Stage("nccl", "NCCL between GPUs", 1 / 2, _nccl),
+    Stage("memcheck", "the kernels' memory accesses", 1 / 2, lambda m: _sanitized(m, "memcheck")),
+    Stage("racecheck", "races in shared memory", 1 / 2, lambda m: _sanitized(m, "racecheck")),
+]
