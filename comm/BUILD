@@ -36,6 +36,7 @@ shard8_library(
         "transport.cc",
     ],
     hdrs = [
+        "alarm.h",
         "operation.h",
         "start_thread.h",
         "transport.h",

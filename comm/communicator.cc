@@ -276,6 +276,16 @@ std::vector<Operation> Communicator::RecentOperations() const { return history_-
 
 absl::Status Communicator::status() const { return transport_->status(); }
 
+void Communicator::JoinFailures(absl::Span<Communicator* const> groups) {
+  for (const Communicator* group : groups) {
+    for (const Communicator* other : groups) {
+      Alarm* const own = group->transport_->alarm();
+      const Alarm* const followed = other->transport_->alarm();
+      if (own != nullptr && followed != nullptr) own->Follow(*followed);
+    }
+  }
+}
+
 absl::Status Communicator::Await(Stream& stream) { return transport_->Await(stream); }
 
 void Communicator::Abort(const absl::Status& cause) { transport_->Abort(cause); }

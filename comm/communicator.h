@@ -88,8 +88,7 @@ class Communicator {
   absl::StatusOr<Future> Receive(Stream& stream, View data, Rank peer, Label label = {});
 
   // Sends and receives that progress together, as two ranks that swap buffers need. The peers may
-  // group theirs differently. On NCCL, none starts until each new peer has reached its first
-  // transfer with this rank.
+  // group theirs differently; nccl_communicator.h has a limit for the first transfer with a peer.
   absl::StatusOr<Future> Exchange(Stream& stream, absl::Span<const Message> messages);
 
   // Blocks until all ranks have called it. Those with one `color` form a new communicator, ordered
@@ -124,6 +123,10 @@ class Communicator {
 
   // The first failure that this rank knows of.
   absl::Status status() const;
+
+  // Not public. On NCCL, which reports failures late, makes these fail together as splits do. Else
+  // one could take the undefined result of another for a good one.
+  static void JoinFailures(absl::Span<Communicator* const> groups);
 
  private:
   struct Result;

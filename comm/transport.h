@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "comm/alarm.h"
 #include "comm/operation.h"
 #include "comm/types.h"
 #include "device/device.h"
@@ -70,6 +71,8 @@ class Transport {
   virtual Rank rank() const = 0;
   virtual int size() const = 0;
   virtual absl::Status status() const = 0;
+  // Null unless a failure can come after a future's `Wait` has returned.
+  virtual Alarm* alarm() const = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream, const Collective& collective,
                                                       std::shared_ptr<Record> record) = 0;

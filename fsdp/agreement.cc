@@ -13,15 +13,6 @@ namespace {
 
 constexpr int kOtherFacts = 16;  // Room for those of the mesh and the options.
 
-std::vector<comm::Communicator*> GroupsOf(const comm::Mesh& mesh, const Options& options) {
-  std::vector<comm::Communicator*> groups = {mesh.shard};
-  if (mesh.replicate != nullptr) groups.push_back(mesh.replicate);
-  if (mesh.data != mesh.shard) groups.push_back(mesh.data);
-  if (mesh.pipeline != nullptr) groups.insert(groups.end(), {mesh.pipeline, mesh.world});
-  for (const SharedUnit& shared : options.shared_units) groups.push_back(shared.holders);
-  return groups;
-}
-
 std::string Describe(const fp8::Recipe& recipe) {
   std::string text = recipe.custom ? recipe.custom->name() : std::string(Name(recipe.scaling));
   for (const fp8::Role role : {fp8::Role::kInput, fp8::Role::kWeight, fp8::Role::kGradOutput}) {
@@ -55,6 +46,15 @@ void AddFacts(const UnitSpec& unit, int index, std::vector<comm::Fact>& facts) {
 }
 
 }  // namespace
+
+std::vector<comm::Communicator*> GroupsOf(const comm::Mesh& mesh, const Options& options) {
+  std::vector<comm::Communicator*> groups = {mesh.shard};
+  if (mesh.replicate != nullptr) groups.push_back(mesh.replicate);
+  if (mesh.data != mesh.shard) groups.push_back(mesh.data);
+  if (mesh.pipeline != nullptr) groups.insert(groups.end(), {mesh.pipeline, mesh.world});
+  for (const SharedUnit& shared : options.shared_units) groups.push_back(shared.holders);
+  return groups;
+}
 
 absl::Status ShareRefusal(comm::Communicator& world, const absl::Status& refusal) {
   std::string verdict = refusal.ok() ? "none" : std::string(refusal.message());

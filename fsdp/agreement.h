@@ -3,6 +3,8 @@
 #ifndef SHARD8_FSDP_AGREEMENT_H_
 #define SHARD8_FSDP_AGREEMENT_H_
 
+#include <vector>
+
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "comm/mesh.h"
@@ -10,6 +12,9 @@
 #include "fsdp/options.h"
 
 namespace shard8::fsdp {
+
+// All that a shard manager uses, each once.
+std::vector<comm::Communicator*> GroupsOf(const comm::Mesh& mesh, const Options& options);
 
 // Collective. Returns this rank's `refusal` of its own model, or else quotes another rank's.
 absl::Status ShareRefusal(comm::Communicator& world, const absl::Status& refusal);

@@ -87,6 +87,7 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(const comm::Mesh& mesh,
 }
 
 absl::Status Runtime::Allocate() {
+  comm::Communicator::JoinFailures(GroupsOf(mesh_, options_));
   ABSL_RETURN_IF_ERROR(CheckSameModel(mesh_, layout_, options_));
   for (Stream** stream : {&options_.gather_stream, &options_.reduce_stream}) {
     if (*stream != nullptr) continue;

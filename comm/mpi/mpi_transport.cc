@@ -82,6 +82,7 @@ class MpiTransport final : public Transport {
   Rank rank() const override { return Rank(rank_); }
   int size() const override { return size_; }
   absl::Status status() const override { return session_->status(); }
+  Alarm* alarm() const override { return nullptr; }
 
   absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream, const Collective& call,
                                               std::shared_ptr<Record> record) override {

@@ -18,7 +18,6 @@ shard8_library(
 shard8_library(
     name = "unlinked",
     srcs = [
-        "alarm.h",
         "device_order.cc",
         "device_order.h",
         "event_pool.cc",

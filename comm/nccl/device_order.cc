@@ -2,47 +2,45 @@
 
 #include <utility>
 
+#include "absl/status/status_macros.h"
 #include "device/cuda/attachment.h"
 
 namespace shard8::comm::nccl {
 
 std::shared_ptr<DeviceOrder> DeviceOrder::Of(Device& device) {
   return std::static_pointer_cast<DeviceOrder>(
-      cuda::Attach(device, std::make_shared<DeviceOrder>()));
+      cuda::Attach(device, std::make_shared<DeviceOrder>(device)));
 }
 
-std::shared_ptr<DeviceOrder::Member> DeviceOrder::Join(std::shared_ptr<Alarm> alarm) {
-  SpreadFailure();  // An earlier failure is not the new member's.
+void DeviceOrder::AddHolder(const void* holder, std::function<void()> drop_complete) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(members_, [](const auto& member) { return member.expired(); });
-  auto member = std::make_shared<Member>(std::move(alarm));
-  members_.push_back(member);
-  return member;
+  holders_[holder] = std::move(drop_complete);
 }
 
-absl::Status DeviceOrder::WaitForLatest(Stream& stream) {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Event> latest = latest_;
-  lock.unlock();  // A CUDA call may block, and the deadlines need the lock.
-  return latest == nullptr ? absl::OkStatus() : stream.WaitFor(*latest);
-}
-
-void DeviceOrder::SetLatest(std::shared_ptr<Event> done) {
+void DeviceOrder::RemoveHolder(const void* holder) {
   const std::lock_guard lock(mutex_);
-  latest_.swap(done);
+  holders_.erase(holder);
 }
 
-void DeviceOrder::SpreadFailure() {
+absl::StatusOr<std::shared_ptr<Event>> DeviceOrder::BeginOperation(Stream& stream) {
   const std::lock_guard lock(mutex_);
-  absl::Status failure;
-  for (const std::weak_ptr<Member>& entry : members_) {
-    const auto member = entry.lock();
-    if (member != nullptr && member->in_flight > 0) failure.Update(member->alarm->status());
+  if (latest_ != nullptr) {
+    ABSL_RETURN_IF_ERROR(stream.WaitFor(*latest_));
   }
-  if (failure.ok()) return;
-  for (const std::weak_ptr<Member>& entry : std::exchange(members_, {})) {
-    if (const auto member = entry.lock()) member->alarm->Raise(failure);
-  }
+  return events_.Take();
+}
+
+absl::Status DeviceOrder::EndOperation(Stream& stream, std::shared_ptr<Event> done) {
+  ABSL_RETURN_IF_ERROR(stream.Record(*done));
+  const std::lock_guard lock(mutex_);
+  latest_ = std::move(done);
+  return absl::OkStatus();
+}
+
+absl::Status DeviceOrder::ReclaimEvents() {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [holder, drop_complete] : holders_) drop_complete();
+  return events_.Reclaim();
 }
 
 }  // namespace shard8::comm::nccl

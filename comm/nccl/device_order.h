@@ -1,13 +1,13 @@
 #ifndef SHARD8_COMM_NCCL_DEVICE_ORDER_H_
 #define SHARD8_COMM_NCCL_DEVICE_ORDER_H_
 
-#include <atomic>
+#include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
 
-#include "absl/status/status.h"
-#include "comm/nccl/alarm.h"
+#include "absl/status/statusor.h"
+#include "comm/nccl/event_pool.h"
 #include "device/device.h"
 
 namespace shard8::comm::nccl {
@@ -15,31 +15,29 @@ namespace shard8::comm::nccl {
 // Thread-safe.
 //
 // The one order that NCCL requires of all operations on a device, whether or not their
-// communicators are related.
+// communicators are related, and the events that mark their ends.
 class DeviceOrder {
  public:
-  // A communicator and its splits.
-  struct Member {
-    std::shared_ptr<Alarm> alarm;
-    std::atomic<int> in_flight = 0;  // Operations that are not known to be complete.
-  };
-
   static std::shared_ptr<DeviceOrder> Of(Device& device);
+  explicit DeviceOrder(Device& device) : events_(device) {}
 
-  // Membership ends with the result, or when a failure spreads.
-  std::shared_ptr<Member> Join(std::shared_ptr<Alarm> alarm);
+  // `drop_complete` makes `holder` let go of the events that have been reached.
+  void AddHolder(const void* holder, std::function<void()> drop_complete);
+  void RemoveHolder(const void* holder);
 
-  absl::Status WaitForLatest(Stream& stream);
-  void SetLatest(std::shared_ptr<Event> done);
+  // Makes `stream` wait for the latest operation. Returns an event for the end of the next one.
+  absl::StatusOr<std::shared_ptr<Event>> BeginOperation(Stream& stream);
+  // Records that event, and makes its operation the latest.
+  absl::Status EndOperation(Stream& stream, std::shared_ptr<Event> done);
 
-  // An operation that is cut short leaves wrong data to those after it. So if a member has failed
-  // with some in flight, this fails all the others.
-  void SpreadFailure();
+  // Lets later operations reuse the events of those that are complete.
+  absl::Status ReclaimEvents();
 
  private:
   std::mutex mutex_;
+  EventPool events_;
   std::shared_ptr<Event> latest_;
-  std::vector<std::weak_ptr<Member>> members_;
+  std::map<const void*, std::function<void()>> holders_;
 };
 
 }  // namespace shard8::comm::nccl

@@ -3,8 +3,7 @@
 // The driver may hold a thread up until NCCL's kernels have ended: in a kernel's first launch, an
 // allocation or `cublasLtCreate`. If one of those kernels waits for that thread's next NCCL call,
 // neither ends. So the ranks of an operation meet on the host before they launch it, and again
-// afterwards. Whatever they do outside, each kernel that they may wait for has all its peers
-// queued.
+// afterwards. Whatever they do outside, each kernel of theirs has all its peers queued.
 
 #ifndef SHARD8_COMM_NCCL_LOCAL_GROUP_H_
 #define SHARD8_COMM_NCCL_LOCAL_GROUP_H_

@@ -34,7 +34,8 @@ struct Process {
   std::unique_ptr<NcclTransport> NewTransport(Device& device, Rank rank, Handle handle,
                                               const Options& options) const {
     return std::make_unique<NcclTransport>(
-        std::make_shared<Supervisor>(device, rank, options.timeout, alarm), handle, local);
+        std::make_shared<Supervisor>(device, rank, options.timeout, alarm), handle, local,
+        options.check_collectives);
   }
 
   std::shared_ptr<LocalGroup> local;

@@ -5,7 +5,12 @@
 // reaches ranks in other processes as an NCCL error, or at their deadline.
 //
 // After a failure, `Communicator::Await` returns the error and the data of recent operations is
-// undefined. So a failure with operations in flight also fails the device's other communicators.
+// undefined, on the other ranks too. The groups of a shard manager's mesh fail together, even if
+// they are not related.
+//
+// Between processes, an exchange starts none of its messages until it has connected to all its new
+// peers. So a peer must not wait for one of those messages, directly or through other ranks, before
+// its own first transfer with this rank. An `AllToAll` that is not empty connects all peers.
 //
 // NCCL needs one order of all operations on a GPU. Those of all communicators on one `Device` run
 // in the order in which they were issued, whatever their streams.
@@ -32,6 +37,7 @@ namespace shard8::comm::nccl {
 //
 // The ranks of each operation wait for each other on the host, before and after they launch it. So
 // a thread may allocate, or launch a kernel for the first time, without deadlocking with NCCL.
+// That covers the operation's own ranks; docs/gpu.md has a limit for threads outside a split.
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> CreateCommunicators(
     absl::Span<Device* const> devices, const Options& options = {});
 
@@ -45,7 +51,9 @@ absl::StatusOr<std::unique_ptr<Communicator>> Connect(Device& device, const nccl
 
 // Wraps a communicator of yours, in a process with one GPU, and never destroys it. If it is a
 // blocking one, deadlines cover its work on the GPU but not the calls on the host. The first
-// collective of each size waits on the host for the operations before it.
+// collective of each size waits on the host for the operations before it. Two ranks must group
+// their first transfer in each direction alike, unless an `AllToAll` came before;
+// `check_collectives` checks that.
 //
 // A failure revokes it, which stops its work on the GPU, and waits up to 2 seconds for NCCL to
 // finish. Destroy the result of this call, and then abort yours; do not finalize it. NCCL cannot

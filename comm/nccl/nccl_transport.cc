@@ -1,9 +1,12 @@
 #include "comm/nccl/nccl_transport.h"
 
+#include <array>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "comm/kernels.h"
 #include "device/cuda/cuda_device.h"
@@ -12,6 +15,7 @@ namespace shard8::comm::nccl {
 namespace {
 
 constexpr size_t kMaxKnownShapes = 4096;  // Against sizes that never repeat.
+constexpr uint8_t kSending = 1, kReceiving = 2, kBothWays = kSending | kReceiving;
 
 // Only reductions need a type. All else travels as bytes.
 ncclDataType_t TypeOf(DType dtype) {
@@ -95,14 +99,15 @@ std::string SignatureOf(absl::Span<const std::shared_ptr<Record>> records) {
 }  // namespace
 
 NcclTransport::NcclTransport(std::shared_ptr<Supervisor> supervisor, Handle handle,
-                             std::shared_ptr<LocalGroup> local)
+                             std::shared_ptr<LocalGroup> local, bool checks)
     : supervisor_(std::move(supervisor)),
       handle_(supervisor_->Add(handle)),
-      local_(std::move(local)) {}
+      local_(std::move(local)),
+      checks_(checks) {}
 
 absl::Status NcclTransport::Initialize(const ncclUniqueId& id, Rank rank, int size) {
   ncclConfig_t config = NonBlocking();
-  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, "connecting", [&] {
+  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, supervisor_->StartTimeout("connecting"), [&] {
     return ncclCommInitRankConfig(&handle_.comm, size, id, rank.value(), &config);
   }));
   return ReadPlace();
@@ -110,11 +115,12 @@ absl::Status NcclTransport::Initialize(const ncclUniqueId& id, Rank rank, int si
 
 absl::Status NcclTransport::ReadPlace() {
   // Polls until a split's communicator is ready.
-  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, "connecting", [&] {
+  const Supervisor::Timed timed = supervisor_->StartTimeout("connecting");
+  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, timed, [&] {
     handle_.awaits_split = false;
     return ncclSuccess;
   }));
-  return supervisor_->Call(handle_, "connecting", [&] {
+  return supervisor_->Call(handle_, timed, [&] {
     const ncclResult_t result = ncclCommUserRank(handle_.comm, &rank_);
     return result == ncclSuccess ? ncclCommCount(handle_.comm, &size_) : result;
   });
@@ -134,13 +140,15 @@ absl::StatusOr<std::unique_ptr<Work>> NcclTransport::Start(Stream& stream, const
     ABSL_RETURN_IF_ERROR(
         kernels->Reduce(stream, {call.send.data}, ReduceOp::kSum, call.divisor, call.send));
   }
+  Supervisor::Timed timed = supervisor_->StartTimeout(SignatureOf({record}));
+  all_connected_ |= call.kind == Collective::Kind::kAllToAll && !call.send.empty();
   if (known_shapes_.size() == kMaxKnownShapes) known_shapes_.clear();
   if (!handle_.owned &&
       known_shapes_.emplace(call.kind, call.op, call.send.dtype, call.send.count).second) {
     PrepareToBlock();
   }
   return Enqueue(stream,
-                 {SignatureOf({record}), {record}, local_ ? &local_->collectives() : nullptr},
+                 {std::move(timed), {std::move(record)}, local_ ? &local_->collectives() : nullptr},
                  [&] { return Issue(call, size_, handle_.comm, cuda::NativeStream(stream)); });
 }
 
@@ -148,31 +156,66 @@ absl::StatusOr<std::unique_ptr<Work>> NcclTransport::Exchange(
     Stream& stream, absl::Span<const Message> messages,
     absl::Span<const std::shared_ptr<Record>> records) {
   if (local_ != nullptr && !messages.empty()) return ExchangeInParts(stream, messages, records);
-  std::string what = SignatureOf(records);
-  ABSL_RETURN_IF_ERROR(ConnectPeers(stream, messages, what));
-  return Enqueue(stream, {std::move(what), {records.begin(), records.end()}},
+  Supervisor::Timed timed = supervisor_->StartTimeout(SignatureOf(records));
+  ABSL_RETURN_IF_ERROR(ConnectPeers(stream, messages, timed));
+  return Enqueue(stream, {std::move(timed), {records.begin(), records.end()}},
                  [&] { return Issue(messages, handle_.comm, cuda::NativeStream(stream)); });
 }
 
 // NCCL connects a peer in the first transfer in each direction, and fails unless both sides group
 // theirs alike. So each pair begins with an empty swap. Taking the peers in rising order keeps the
 // ranks of a ring from waiting for each other in a circle.
+//
+// The peer of a borrowed communicator may use NCCL directly, and would take a swap for a message.
 absl::Status NcclTransport::ConnectPeers(Stream& stream, absl::Span<const Message> messages,
-                                         const std::string& what) {
-  std::set<Rank> peers;
+                                         const Supervisor::Timed& exchange) {
+  if (all_connected_) return absl::OkStatus();
+  std::map<Rank, uint8_t> missing;
   for (const Message& message : messages) {
-    if (connected_peers_.insert(message.peer).second) peers.insert(message.peer);
+    const uint8_t own = message.direction == Message::Direction::kSend ? kSending : kReceiving;
+    if ((connected_[message.peer] & own) == 0) missing[message.peer] |= own;
   }
-  for (const Rank peer : peers) {
+  for (const auto& [peer, directions] : missing) {
+    const Supervisor::Timed timed = {
+        absl::StrCat("connecting to rank ", peer, " for the first ", exchange.what),
+        exchange.deadline};
     PrepareToBlock();
-    const auto swap = [&] {
-      return Issue(
-          {{Message::Direction::kSend, {}, peer}, {Message::Direction::kReceive, {}, peer}},
-          handle_.comm, cuda::NativeStream(stream));
-    };
-    ABSL_RETURN_IF_ERROR(Enqueue(stream, {what}, swap).status());
+    if (handle_.owned) {
+      ABSL_RETURN_IF_ERROR(Swap(stream, peer, {}, {}, timed));
+    } else if (checks_) {
+      const absl::Status alike = CompareDirections(stream, peer, directions, timed);
+      if (!alike.ok()) return handle_.in_call ? alike : supervisor_->Fail(alike);
+    }
+    connected_[peer] |= handle_.owned ? kBothWays : directions;
   }
   return absl::OkStatus();
+}
+
+absl::Status NcclTransport::CompareDirections(Stream& stream, Rank peer, uint8_t own,
+                                              const Supervisor::Timed& timed) {
+  ABSL_ASSIGN_OR_RETURN(const Buffer buffer, device().Allocate(DType::kU8, 2, Purpose::kWorkspace));
+  const View out = buffer.view().First(1), in = buffer.view().Slice(1, 1);
+  uint8_t theirs = 0;
+  ABSL_RETURN_IF_ERROR(stream.Upload(&own, out));
+  ABSL_RETURN_IF_ERROR(Swap(stream, peer, out, in, timed));
+  ABSL_RETURN_IF_ERROR(stream.Download(in, &theirs));
+  ABSL_RETURN_IF_ERROR(status());
+  if (theirs == (own == kBothWays ? own : own ^ kBothWays)) return absl::OkStatus();
+  constexpr std::array kVerbs = {"does nothing", "sends", "receives", "sends and receives"};
+  return absl::FailedPreconditionError(absl::StrCat(
+      "ranks of a borrowed NCCL communicator must group their first transfers alike, but rank ",
+      rank_, " ", kVerbs[own], " where rank ", peer, " ", kVerbs[theirs & kBothWays],
+      "; an AllToAll beforehand lifts this rule"));
+}
+
+absl::Status NcclTransport::Swap(Stream& stream, Rank peer, View out, View in,
+                                 const Supervisor::Timed& timed) {
+  using enum Message::Direction;
+  const auto issue = [&] {
+    return Issue({{kSend, out, peer}, {kReceive, in, peer}}, handle_.comm,
+                 cuda::NativeStream(stream));
+  };
+  return Enqueue(stream, {timed}, issue).status();
 }
 
 // Both ranks of a part group its messages alike, so they need no `ConnectPeers`.
@@ -180,7 +223,8 @@ absl::StatusOr<std::unique_ptr<Work>> NcclTransport::ExchangeInParts(
     Stream& stream, absl::Span<const Message> messages,
     absl::Span<const std::shared_ptr<Record>> records) {
   ABSL_RETURN_IF_ERROR(status());
-  const auto keep_waiting = supervisor_->StartDeadline(SignatureOf(records));
+  const Supervisor::Timed timed = supervisor_->StartTimeout(SignatureOf(records));
+  const auto keep_waiting = [&] { return supervisor_->CheckTimeout(timed); };
   local_->Offer(rank(), messages);
   std::unique_ptr<Work> last;  // It follows the other parts on the stream.
   for (size_t issued = 0; issued < messages.size();) {
@@ -191,7 +235,7 @@ absl::StatusOr<std::unique_ptr<Work>> NcclTransport::ExchangeInParts(
       some.push_back(messages[index]);
       launch.records.push_back(records[index]);
     }
-    launch.what = SignatureOf(launch.records);
+    launch.timed = {SignatureOf(launch.records), timed.deadline};
     const auto issue = [&] { return Issue(some, handle_.comm, cuda::NativeStream(stream)); };
     ABSL_ASSIGN_OR_RETURN(last, Enqueue(stream, std::move(launch), issue));
     issued += some.size();
@@ -202,9 +246,10 @@ absl::StatusOr<std::unique_ptr<Work>> NcclTransport::ExchangeInParts(
 absl::StatusOr<std::unique_ptr<Transport>> NcclTransport::Split(int color, int key) {
   auto child = std::make_unique<NcclTransport>(supervisor_, Handle{.awaits_split = true}, nullptr);
   ncclConfig_t config = NonBlocking();
+  const Supervisor::Timed timed = supervisor_->StartTimeout("split");
   PrepareToBlock();
   // With NCCL_SPLIT_NOCOLOR, NCCL 2.28 crashes if the split fails. Those ranks get a spare color.
-  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, "split", [&] {
+  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, timed, [&] {
     return ncclCommSplit(handle_.comm, color < 0 ? kMaxColor + 1 : color, key, &child->handle_.comm,
                          &config);
   }));

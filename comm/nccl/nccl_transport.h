@@ -4,9 +4,9 @@
 #include <nccl.h>
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <set>
-#include <string>
 #include <tuple>
 
 #include "comm/nccl/local_group.h"
@@ -17,9 +17,10 @@ namespace shard8::comm::nccl {
 
 class NcclTransport final : public Transport {
  public:
-  // `local` is null unless all ranks are threads of this process.
+  // `local` is null unless all ranks are threads of this process. `checks` matters only for a
+  // borrowed communicator.
   NcclTransport(std::shared_ptr<Supervisor> supervisor, Handle handle,
-                std::shared_ptr<LocalGroup> local);
+                std::shared_ptr<LocalGroup> local, bool checks = false);
   ~NcclTransport() override { supervisor_->Release(handle_); }
 
   // Call the first for an empty handle, or the second for one that has a communicator.
@@ -30,6 +31,7 @@ class NcclTransport final : public Transport {
   Rank rank() const override { return Rank(rank_); }
   int size() const override { return size_; }
   absl::Status status() const override { return supervisor_->status(); }
+  Alarm* alarm() const override { return &supervisor_->alarm(); }
 
   absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream, const Collective& call,
                                               std::shared_ptr<Record> record) override;
@@ -44,7 +46,10 @@ class NcclTransport final : public Transport {
   // Before a call in which NCCL may wait for other ranks on the host.
   void PrepareToBlock();
   absl::Status ConnectPeers(Stream& stream, absl::Span<const Message> messages,
-                            const std::string& what);
+                            const Supervisor::Timed& exchange);
+  absl::Status CompareDirections(Stream& stream, Rank peer, uint8_t own,
+                                 const Supervisor::Timed& timed);
+  absl::Status Swap(Stream& stream, Rank peer, View out, View in, const Supervisor::Timed& timed);
   absl::StatusOr<std::unique_ptr<Work>> ExchangeInParts(
       Stream& stream, absl::Span<const Message> messages,
       absl::Span<const std::shared_ptr<Record>> records);
@@ -57,7 +62,9 @@ class NcclTransport final : public Transport {
   int rank_ = 0;
   int size_ = 0;
   int64_t splits_ = 0;
-  std::set<Rank> connected_peers_;
+  const bool checks_;
+  std::map<Rank, uint8_t> connected_;  // For each peer, a bit for each direction.
+  bool all_connected_ = false;
   // Of a borrowed communicator's collectives. NCCL chooses an algorithm by these, and connects each
   // algorithm when it first uses it.
   std::set<std::tuple<Collective::Kind, ReduceOp, DType, int64_t>> known_shapes_;

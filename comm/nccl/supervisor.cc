@@ -14,9 +14,17 @@ namespace {
 
 constexpr std::chrono::milliseconds kWatchInterval(10);
 
-constexpr std::string_view kHiddenPeers =
-    ". NCCL must see every GPU that the job uses on a host; under Slurm, ask for them with "
-    "--gpus-per-node, not --gpus-per-task or --gpu-bind";
+// What to do about one of NCCL's messages.
+std::string_view HintFor(std::string_view message) {
+  if (absl::StrContains(message, "invalid device ordinal")) {
+    return ". NCCL must see every GPU that the job uses on a host; under Slurm, ask for them with "
+           "--gpus-per-node, not --gpus-per-task or --gpu-bind";
+  }
+  return absl::StrContains(message, "Message truncated")
+             ? ". Two ranks may have issued different first calls; set check_collectives to find "
+               "out"
+             : "";
+}
 
 }  // namespace
 
@@ -27,9 +35,8 @@ Supervisor::Supervisor(Device& device, Rank rank, absl::Duration timeout,
       rank_(rank),
       timeout_(timeout),
       alarm_(std::move(alarm)),
-      order_(DeviceOrder::Of(device)),
-      membership_(order_->Join(alarm_)),
-      events_(device) {
+      order_(DeviceOrder::Of(device)) {
+  order_->AddHolder(this, [this] { alarm_->Raise(NoteProgress()); });
   alarm_->Raise(StartThread(progress_, [this] {
     while (Pause()) alarm_->Raise(NoteProgress());
   }));
@@ -37,6 +44,7 @@ Supervisor::Supervisor(Device& device, Rank rank, absl::Duration timeout,
 }
 
 Supervisor::~Supervisor() {
+  order_->RemoveHolder(this);
   {
     const std::lock_guard lock(mutex_);
     stopping_ = true;
@@ -59,7 +67,8 @@ void Supervisor::WaitForOperations() {
 }
 
 void Supervisor::Release(Handle& handle) {
-  WaitForOperations();
+  // What is queued on a communicator that could not be revoked may never end.
+  if (handle.owned || !handle.in_call) WaitForOperations();
   if (!handle.owned && !status().ok()) EndAll();
   const std::lock_guard lock(nccl_mutex_);
   if (!handle.owned) handle.comm = nullptr;
@@ -75,9 +84,8 @@ void Supervisor::Abort(const absl::Status& cause) { alarm_->Raise(AbortedBy(rank
 absl::Status Supervisor::Failure(std::string_view what, ncclResult_t result,
                                  ncclComm_t comm) const {
   const std::string detail = ncclGetLastError(comm);
-  return absl::InternalError(absl::StrFormat(
-      "rank %v, %s: NCCL: %s. %s%s", rank_, what, ncclGetErrorString(result), detail,
-      absl::StrContains(detail, "invalid device ordinal") ? kHiddenPeers : ""));
+  return absl::InternalError(absl::StrFormat("rank %v, %s: NCCL: %s. %s%s", rank_, what,
+                                             ncclGetErrorString(result), detail, HintFor(detail)));
 }
 
 absl::Status Supervisor::Late(std::string_view what) const {
@@ -85,16 +93,17 @@ absl::Status Supervisor::Late(std::string_view what) const {
       absl::StrFormat("rank %v waited %v in %s", rank_, timeout_, what));
 }
 
-std::function<absl::Status()> Supervisor::StartDeadline(std::string what) {
-  const auto deadline = Clock::now() + absl::ToChronoNanoseconds(timeout_);
-  return [this, deadline, what = std::move(what)] {
-    return Clock::now() < deadline ? status() : Fail(Late(what));
-  };
+Supervisor::Timed Supervisor::StartTimeout(std::string what) const {
+  return {std::move(what), Clock::now() + absl::ToChronoNanoseconds(timeout_)};
 }
 
-absl::Status Supervisor::CallAndPoll(Handle& handle, std::string_view what,
+absl::Status Supervisor::CheckTimeout(const Timed& timed) {
+  return Clock::now() < timed.deadline ? status() : Fail(Late(timed.what));
+}
+
+absl::Status Supervisor::CallAndPoll(Handle& handle, const Timed& timed,
                                      absl::FunctionRef<ncclResult_t()> call) {
-  const auto deadline = Clock::now() + absl::ToChronoNanoseconds(timeout_);
+  const auto& [what, deadline] = timed;
   for (bool called = false; Clock::now() < deadline || !called; called = true) {
     if (called) std::this_thread::yield();
     const std::lock_guard lock(nccl_mutex_);
@@ -115,10 +124,10 @@ absl::Status Supervisor::CallAndPoll(Handle& handle, std::string_view what,
   return Fail(Late(what));
 }
 
-absl::Status Supervisor::Call(Handle& handle, std::string_view what,
+absl::Status Supervisor::Call(Handle& handle, const Timed& timed,
                               absl::FunctionRef<ncclResult_t()> call) {
-  ABSL_RETURN_IF_ERROR(cuda::Activate(ordinal_));
-  absl::Status result = CallAndPoll(handle, what, call);
+  alarm_->Raise(cuda::Activate(ordinal_));
+  absl::Status result = CallAndPoll(handle, timed, call);
   if (result.ok() || handle.owned) return result;
   EndAll();  // So that the owner may act on the error at once.
   if (!handle.in_call) return result;
@@ -132,31 +141,27 @@ absl::StatusOr<std::shared_ptr<Event>> Supervisor::Enqueue(Handle& handle, Strea
                                                            Launch launch,
                                                            absl::FunctionRef<ncclResult_t()> call) {
   ABSL_RETURN_IF_ERROR(status());
-  const auto deadline = Clock::now() + absl::ToChronoNanoseconds(timeout_);
   const auto meet = [&] {
-    return launch.barrier == nullptr ? absl::OkStatus()
-                                     : launch.barrier->ArriveAndWait(StartDeadline(launch.what));
+    return launch.barrier == nullptr
+               ? absl::OkStatus()
+               : launch.barrier->ArriveAndWait([&] { return CheckTimeout(launch.timed); });
   };
-  ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Event> done, events_.Take());
-  ABSL_RETURN_IF_ERROR(order_->WaitForLatest(stream));
+  absl::StatusOr<std::shared_ptr<Event>> done = order_->BeginOperation(stream);
+  if (!done.ok()) return Fail(done.status());
   ABSL_RETURN_IF_ERROR(meet());
-  ABSL_RETURN_IF_ERROR(Call(handle, launch.what, call));
-  ++membership_->in_flight;
+  ABSL_RETURN_IF_ERROR(Call(handle, launch.timed, call));
   ABSL_RETURN_IF_ERROR(meet());
-  if (const absl::Status recorded = stream.Record(*done); !recorded.ok()) return Fail(recorded);
-  order_->SetLatest(latest_ = done);
+  const absl::Status ended = order_->EndOperation(stream, *done);
+  if (!ended.ok()) return Fail(ended);
+  latest_ = *done;
   const std::lock_guard lock(mutex_);
-  in_flight_.push_back({done, deadline, std::move(launch.what), std::move(launch.records)});
+  in_flight_.push_back({*done, std::move(launch.timed), std::move(launch.records)});
   return done;
 }
 
 absl::Status Supervisor::Await(Stream& stream) {
   absl::Status synchronized = stream.Synchronize();
-  order_->SpreadFailure();
-  if (synchronized.ok()) {
-    alarm_->Raise(NoteProgress());  // `in_flight_` lets go of its events.
-    synchronized = events_.Reclaim();
-  }
+  if (synchronized.ok()) synchronized = order_->ReclaimEvents();
   ABSL_RETURN_IF_ERROR(status());
   return synchronized;
 }
@@ -183,7 +188,7 @@ absl::Status Supervisor::NoteProgress() {
         const ncclResult_t state =
             handle.owned && !handle.awaits_split ? Poll(handle.comm) : ncclSuccess;
         if (state != ncclSuccess && state != ncclInProgress) {
-          return Failure(oldest->what, state, handle.comm);
+          return Failure(oldest->timed.what, state, handle.comm);
         }
       }
       break;
@@ -193,7 +198,6 @@ absl::Status Supervisor::NoteProgress() {
     for (const auto& record : oldest->records) record->complete = true;
     const std::lock_guard lock(mutex_);
     in_flight_.pop_front();
-    --membership_->in_flight;
   }
   return absl::OkStatus();
 }
@@ -202,15 +206,12 @@ void Supervisor::KeepDeadlines() {
   while (status().ok()) {
     if (!Pause()) return;
     const std::lock_guard lock(mutex_);
-    if (!in_flight_.empty() && Clock::now() > in_flight_.front().deadline) {
-      alarm_->Raise(Late(in_flight_.front().what));
-    }
+    if (!in_flight_.empty()) CheckTimeout(in_flight_.front().timed).IgnoreError();
   }
   EndAll();
 }
 
 void Supervisor::EndAll() {
-  order_->SpreadFailure();
   const std::lock_guard lock(nccl_mutex_);
   EndHandles(handles_, /*failed=*/!status().ok());
 }

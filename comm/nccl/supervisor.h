@@ -6,7 +6,6 @@
 #include <chrono>
 #include <condition_variable>
 #include <deque>
-#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -18,9 +17,8 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "comm/nccl/alarm.h"
+#include "comm/alarm.h"
 #include "comm/nccl/device_order.h"
-#include "comm/nccl/event_pool.h"
 #include "comm/nccl/handle.h"
 #include "comm/nccl/local_group.h"
 #include "comm/transport.h"
@@ -36,8 +34,16 @@ namespace shard8::comm::nccl {
 // communicators, which frees the streams that wait for them.
 class Supervisor {
  public:
-  struct Launch {
+  using Clock = std::chrono::steady_clock;
+
+  // Something that must end within the timeout, in all its waits on the host and on the GPU.
+  struct Timed {
     std::string what;  // For messages.
+    Clock::time_point deadline;
+  };
+
+  struct Launch {
+    Timed timed;
     std::vector<std::shared_ptr<Record>> records;
     HostBarrier* barrier = nullptr;  // Where its ranks meet, if they are in one process.
   };
@@ -51,6 +57,13 @@ class Supervisor {
   Device& device() const { return device_; }
   // An aborted rank's peers may complete with wrong data, so this is the alarm of them all.
   absl::Status status() const { return alarm_->status(); }
+  Alarm& alarm() const { return *alarm_; }
+  // Returns the first failure.
+  absl::Status Fail(const absl::Status& error);
+
+  Timed StartTimeout(std::string what) const;
+  // For a wait on the host. Returns the first failure, and causes one after the deadline.
+  absl::Status CheckTimeout(const Timed& timed);
 
   Handle& Add(Handle handle);
   // Waits for the operations in flight, and lets go of the communicator if it is borrowed. After a
@@ -58,14 +71,11 @@ class Supervisor {
   void Release(Handle& handle);
 
   // Makes a call on `handle`, and polls until NCCL has finished with it on the host.
-  absl::Status Call(Handle& handle, std::string_view what, absl::FunctionRef<ncclResult_t()> call);
+  absl::Status Call(Handle& handle, const Timed& timed, absl::FunctionRef<ncclResult_t()> call);
 
   // The same for a call that queues work on `stream`. Returns the event at that work's end.
   absl::StatusOr<std::shared_ptr<Event>> Enqueue(Handle& handle, Stream& stream, Launch launch,
                                                  absl::FunctionRef<ncclResult_t()> call);
-
-  // For a wait on the host. The result returns the first failure, and causes one at the deadline.
-  std::function<absl::Status()> StartDeadline(std::string what);
 
   // Blocks the host until the operations in flight are complete, or cut short by a failure.
   void WaitForOperations();
@@ -76,20 +86,15 @@ class Supervisor {
   void Abort(const absl::Status& cause);
 
  private:
-  using Clock = std::chrono::steady_clock;
-
   struct InFlight {
     std::shared_ptr<Event> done;
-    Clock::time_point deadline;
-    std::string what;
+    Timed timed;
     std::vector<std::shared_ptr<Record>> records;
   };
 
-  absl::Status CallAndPoll(Handle& handle, std::string_view what,
+  absl::Status CallAndPoll(Handle& handle, const Timed& timed,
                            absl::FunctionRef<ncclResult_t()> call);
 
-  // Returns the first failure.
-  absl::Status Fail(const absl::Status& error);
   absl::Status Failure(std::string_view what, ncclResult_t result, ncclComm_t comm) const;
   absl::Status Late(std::string_view what) const;
 
@@ -106,8 +111,6 @@ class Supervisor {
   const absl::Duration timeout_;
   const std::shared_ptr<Alarm> alarm_;
   const std::shared_ptr<DeviceOrder> order_;
-  const std::shared_ptr<DeviceOrder::Member> membership_;
-  EventPool events_;
   std::shared_ptr<Event> latest_;
 
   std::mutex progress_mutex_;  // Held by the one thread that takes operations off `in_flight_`.

@@ -68,6 +68,7 @@ class ThreadTransport final : public Transport {
   Rank rank() const override { return Rank(rank_); }
   int size() const override { return group_.size(); }
   absl::Status status() const override { return group_.status(); }
+  Alarm* alarm() const override { return nullptr; }
 
   absl::StatusOr<std::unique_ptr<Work>> Start(Stream& stream, const Collective& collective,
                                               std::shared_ptr<Record> record) override {

@@ -60,7 +60,7 @@ suites(
         suite(
             name = "cuda",
             srcs = [
-                "agreement_test.cc",
+                "against_cpu_test.cc",
                 "contracts_test.cc",
                 "own_kernels.h",
                 "own_model_test.cc",

@@ -103,6 +103,7 @@ suites(
         suite(
             name = "nccl",
             srcs = [
+                "borrowed_test.cc",
                 "nccl_test.cc",
                 "processes.cc",
                 "processes.h",

@@ -16,13 +16,13 @@ ncclConfig_t NonBlockingConfig() {
   return config;
 }
 
+}  // namespace
+
 void PollToSuccess(ncclComm_t comm) {
   ncclResult_t state = ncclInProgress;
   for (; state == ncclInProgress; std::this_thread::yield()) ncclCommGetAsyncError(comm, &state);
   Expect(state == ncclSuccess);
 }
-
-}  // namespace
 
 ncclComm_t ConnectOwn(const ncclUniqueId& id, int rank, int size) {
   ncclComm_t comm = nullptr;

@@ -13,6 +13,13 @@
 
 namespace shard8::testing {
 
+// More than the simulated NCCL buffers, and what it reduces on a ring and not on a tree.
+inline constexpr int kLargeCount = 2000;
+
+inline absl::Status SumOver(const Rank& rank, comm::Communicator& group, View data) {
+  return rank.Complete(group.AllReduceInPlace(rank.stream(), data, comm::ReduceOp::kSum));
+}
+
 // Each rank calls `Connect`, as a process would.
 void OnConnectedRanks(int count, const std::function<void(Rank&)>& body,
                       const comm::Options& options = {.timeout = kLongTimeout});
@@ -27,6 +34,8 @@ struct AbortOwn {
   void operator()(ncclComm_t comm) const { ncclCommAbort(comm); }
 };
 using OwnCommunicator = std::unique_ptr<ncclComm, AbortOwn>;
+
+void PollToSuccess(ncclComm_t comm);
 
 // Non-blocking communicators on the current GPU, which are ready when these return.
 ncclComm_t ConnectOwn(const ncclUniqueId& id, int rank, int size);

@@ -30,7 +30,8 @@ double Fp8SumTolerance(int64_t k) { return static_cast<double>(k) * 0x1p-15; }
 
 bool HasExactFp8Sums() { return std::getenv("SHARD8_SIM_EXACT_SUMS") != nullptr; }
 
-absl::Duration ShortTimeout() { return absl::Seconds(IsSlow() ? 2 : 20); }
+// A real NCCL takes seconds to connect.
+absl::Duration ShortTimeout() { return absl::Seconds(IsSlow() || !UsesNccl(2) ? 2 : 20); }
 
 bool ComparesCalls(int ranks) { return !UsesNccl(ranks); }
 

@@ -70,7 +70,7 @@ suites(
         ),
         suite(
             name = "recipes",
-            srcs = ["recipes_test.cc"],
+            srcs = ["recipe_runs_test.cc"],
             back_ends = [
                 "cpu",
                 "sim",
