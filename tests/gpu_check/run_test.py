@@ -19,7 +19,9 @@ STAGES = [
     "training",
     "benchmarks",
     "pytorch",
+    "parity",
     "suites",
+    "borrowing",
     "nccl",
     "memcheck",
     "racecheck",
@@ -112,7 +114,7 @@ class WithMocks(Case):
         self.mock_training(LEARNS)
 
     def mock_gpus(self, count):
-        facts = json.dumps({"gpus": [{"name": "mock"}] * count, "llama_bf16_tokens_per_s": 6})
+        facts = json.dumps({"gpus": [{}] * count, "versions": {}, "llama_bf16_tokens_per_s": 6})
         self.program(
             "gpu_benchmarks",
             f"""file=${{*: -1}}; echo '{facts}' >"${{file#*=}}"; echo "path=$LD_LIBRARY_PATH" """,
@@ -145,19 +147,34 @@ class WithMocks(Case):
     def test_a_missing_library_is_named(self):
         shutil.rmtree(self.site / "nvidia/nccl")
         self.assertIn("nothing was checked: cannot find libmockccl.so.2 in", self.check(code=77))
-        self.assertIn("libmockccl.so.2", self.report()["error"])
+        self.assertIn("libmockccl.so.2", self.report()["verdict"])
 
     def test_with_no_gpu_nothing_runs(self):
-        self.program("gpu_benchmarks", "echo no GPU was found >&2; exit 1")
+        self.program("gpu_benchmarks", "echo no GPU was found >&2; exit 77")
         self.assertIn("SKIPPED, nothing was checked: no GPU was found", self.check(code=77))
         self.assertEqual(len(self.calls()), 1)
+
+    def test_a_crash_of_the_probe_is_a_failure(self):
+        self.program("gpu_benchmarks", "kill -SEGV $$")
+        self.assertIn("FAILED: bin/gpu_benchmarks --probe: ended by signal 11", self.check(code=1))
+
+    def test_a_command_can_be_run_with_the_libraries(self):
+        self.program("gpu_tests", 'echo "$1 $LD_LIBRARY_PATH"; exit 5')
+        self.assertRegex(self.check("--exec", "bin/gpu_tests", "--list", code=5), "^--list .*/nccl")
+
+    def test_an_error_in_pytorch_is_no_failure_of_ours(self):
+        self.write(self.site / "torch.py", "raise MemoryError('too large')")
+        self.assertIn("MemoryError: too large", self.check("pytorch"))
+        self.assertEqual(self.results()["pytorch"], "skipped")
 
     def test_one_gpu_repeats_nothing_and_does_not_pass_nccl(self):
         output = self.check()
         self.assertIn("NCCL between GPUs was not checked", output)
         self.assertNotIn("PASSED", output)
         programs = [call.split()[0].removeprefix("gpu_") for call in self.calls()]
-        self.assertEqual(programs, ["benchmarks", "tests", "tests", "train", "benchmarks", "tests"])
+        self.assertEqual(
+            programs, ["benchmarks", *["tests"] * 2, "train", "benchmarks", *["tests"] * 3]
+        )
         self.assertEqual(len(set(self.calls())), len(self.calls()))
         self.assertEqual(self.results()["nccl"], "skipped")
         self.assertEqual(self.report()["stages"]["training"]["figures"]["tokens_per_s"], 20)
@@ -184,7 +201,7 @@ class WithMocks(Case):
     def test_it_goes_on_after_a_failure(self):
         self.program(
             "gpu_tests",
-            r"""[[ ${*: -1} != '[#contracts_test]' ]] || { printf '"a\xff\n'; kill -SEGV $$; }""",
+            r"""[[ ${*: -1} != '[#contracts_test]'* ]] || { printf '"a\xff\n'; kill -SEGV $$; }""",
         )
         self.mock_training([LEARNS[0], {"loss": None, "tokens_per_s": 1}])
         output = self.check(code=1)
@@ -208,18 +225,28 @@ class WithMocks(Case):
             time.sleep(0.02)
         self.fail("the stage's process still runs")
 
-    def test_a_hang_takes_only_its_share_and_the_rest_is_listed(self):
+    def test_a_hang_leaves_time_for_the_next_stage(self):
         self.hang()
-        self.mock_gpus(2)
-        output = self.check("--minutes=0.07", code=3)
+        output = self.check("--minutes=0.1", "contracts", "training", "suites", code=3)
         self.assertIn("The last case that finished took 0.1 s: a case", output)
-        self.assertRegex(output, "Out of time for contracts, kernels, suites, nccl, memcheck, race")
+        self.assertIn("Out of time for contracts, suites.", output)
         results = self.results()
-        self.assertEqual(
-            [results[name] for name in ("contracts", "training", "racecheck")],
-            ["unfinished", "passed", "not reached"],
-        )
+        self.assertEqual([results["contracts"], results["training"]], ["unfinished", "passed"])
         self.assert_no_process_is_left()
+
+    def test_what_the_budget_does_not_reach_is_listed(self):
+        self.assertIn(
+            "Out of time for kernels.", self.check("--minutes=1e-9", "kernels", "nccl", code=3)
+        )
+        self.assertEqual(
+            [self.results()[name] for name in ("kernels", "nccl")], ["not reached", "skipped"]
+        )
+
+    def test_a_fault_counts_though_the_stage_runs_out_of_time(self):
+        self.program("gpu_tests", "echo first.cc:3: FAILED:; echo {1..99}$'\\n'; sleep 99")
+        output = self.check("--minutes=0.04", "suites", code=1)
+        self.assertIn("first.cc:3: FAILED:", output)
+        self.assertIn("FAILED: suites", output)
 
     def test_an_interrupted_check_leaves_its_report_and_no_process(self):
         self.hang()

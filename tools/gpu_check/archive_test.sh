@@ -17,15 +17,19 @@ done
 grep -x libnccl.so.2 nvidia_libraries.txt
 
 # The stages run each test once, and none of them names a file that has no tests.
-count() { bin/gpu_tests --filenames-as-tags --list-tests "$1" | grep -oE '^[1-9][0-9]* matching' | cut -d' ' -f1; }
-constant() { PYTHONPATH=python python3 -B -c "from gpu_check.stages import *; print($1)"; }
-export LD_LIBRARY_PATH=$PWD/lib
+count() {
+  ./run --exec bin/gpu_tests --filenames-as-tags --list-tests "$1" | grep -oP '^[1-9]\d*(?= matching)'
+}
+evaluate() { PYTHONPATH=python python3 -B -c "from gpu_check.stages import *; print($1)"; }
 set -f
-for file in $(constant '*KERNEL_FILES'); do count "$file"; done
-all=$(count "$(constant NEVER)")
-((all == $(count '[#contracts_test]') + $(count "$(constant KERNELS)") + $(count "$(constant OTHERS)")))
+for file in $(evaluate '*sum(FILES.values(), [])'); do count "[#${file}_test]"; done
+left=$(count "$(evaluate NEVER)")
+for choice in $(evaluate '*map(only, FILES), all_but(*FILES)'); do
+  left=$((left - $(count "$choice")))
+done
+((left == 0))
 
 code=0
 output=$(CUDA_VISIBLE_DEVICES='' ./run) || code=$?
 echo "$output"
-[[ $code == 77 && $output == "SKIPPED, nothing was checked: no GPU was found"* ]]
+[[ $code == 77 && $output == *"SKIPPED, nothing was checked: no GPU was found"* ]]

@@ -141,6 +141,21 @@ void MeasureKernels(const Sizes& sizes, Report report) {
        {"product_over_bare", ours / theirs}});
 }
 
+// Drawing a billion normal values would take a core longer than the benchmark takes the GPU.
+std::vector<fsdp::UnitSpec> WithRepeatingWeights(std::vector<fsdp::UnitSpec> units) {
+  constexpr int64_t kPeriod = 100003;  // A prime, so that rows differ.
+  for (fsdp::UnitSpec& unit : units) {
+    for (fsdp::ParamSpec& param : unit.params) {
+      param.init = [draw = param.init](int64_t offset, absl::Span<float> values) {
+        absl::Status status = draw(offset, values.subspan(0, kPeriod));
+        for (int64_t i = kPeriod; i < std::ssize(values); ++i) values[i] = values[i - kPeriod];
+        return status;
+      };
+    }
+  }
+  return units;
+}
+
 train::Job LlamaJob(const Sizes& sizes, const std::string& precision) {
   const train::Options options = {.device = "cuda",
                                   .ranks = 1,
@@ -152,9 +167,10 @@ train::Job LlamaJob(const Sizes& sizes, const std::string& precision) {
                                   .precision = precision};
   std::string text(1 << 20, ' ');
   for (size_t i = 0; i < text.size(); ++i) text[i] = static_cast<char>(SplitMix(0, i) % 128);
-  return {options,
-          {sizes.llama, models::LlamaUnits(sizes.llama, PrecisionOf(options), 0)},
-          Must(train::Dataset::Create("text", text, sizes.seq_len, sizes.llama.vocab_size))};
+  return {
+      options,
+      {sizes.llama, WithRepeatingWeights(models::LlamaUnits(sizes.llama, PrecisionOf(options), 0))},
+      Must(train::Dataset::Create("text", text, sizes.seq_len, sizes.llama.vocab_size))};
 }
 
 double TokensPerSecond(const train::Job& job) {

@@ -22,6 +22,8 @@ ABSL_FLAG(std::string, figures, "/dev/null", "A file for what is printed, as lin
 namespace shard8::gpu_check {
 namespace {
 
+constexpr int kNoUsableGpu = 77;
+
 std::string CudaVersion(cudaError_t (*get)(int*)) {
   int version = 0;
   testing::Expect(get(&version) == cudaSuccess);
@@ -64,7 +66,7 @@ int Main(int argc, char** argv, const Sizes& sizes) try {
   };
   if (const absl::Status probed = Probe(report); !probed.ok()) {
     std::cerr << probed.message() << '\n';
-    return EXIT_FAILURE;
+    return absl::IsFailedPrecondition(probed) ? kNoUsableGpu : EXIT_FAILURE;
   }
   if (!absl::GetFlag(FLAGS_probe)) RunBenchmarks(sizes, report);
   return EXIT_SUCCESS;

@@ -17,14 +17,24 @@ from . import libraries
 
 Figures = dict[str, Any]
 
-# The files of the tests that compare one kernel with the CPU back end or a scalar reference.
-KERNEL_FILES = [
-    f"[#{name}_test]"
-    for name in ("device", "matmul", "cast", "vendor", "recipes", "kernels", "adamw", "agreement")
-]
+# The files of tests that have stages of their own. Each stage is a process, so a crash or a hang in
+# one loses nothing of the others.
+FILES = {
+    "contracts": ["contracts"],
+    "kernels": ["device", "matmul", "cast", "vendor", "recipes", "kernels", "adamw", "against_cpu"],
+    "parity": ["parity", "recipe_runs", "training"],
+    "borrowing": ["own_model"],
+}
 NEVER = "~[cpu]~[measure]"
-KERNELS = ",".join(tag + NEVER for tag in KERNEL_FILES)
-OTHERS = "".join(f"~{tag}" for tag in [*KERNEL_FILES, "[#contracts_test]"]) + NEVER
+
+
+def only(stage: str) -> str:
+    """A choice of tests for Catch2."""
+    return ",".join(f"[#{file}_test]{NEVER}" for file in FILES[stage])
+
+
+def all_but(*stages: str) -> str:
+    return "".join(f"~[#{file}_test]" for stage in stages for file in FILES[stage]) + NEVER
 
 
 class Skipped(Exception):
@@ -53,13 +63,14 @@ class Command:
 class Stage:
     name: str
     checks: str
-    # Of the budget. It is stopped after that, so that one which hangs leaves time for the next.
+    # The part of the budget that it may always use, if that much is left.
     share: float
     command: Callable[[Machine], Command]
     # Called however the command ended. It returns what there is.
     figures: Callable[[Machine], Figures] = lambda _: {}
     verify: Callable[[Figures], None] = lambda _: None
     needs: str | None = None
+    runs_shard8: bool = True  # If not, a failure says nothing about it.
 
 
 def _tests(machine: Machine, choice: str, share_gpu: bool = True) -> Command:
@@ -70,7 +81,8 @@ def _tests(machine: Machine, choice: str, share_gpu: bool = True) -> Command:
 def _nccl(machine: Machine) -> Command:
     if machine.gpus < 2:
         raise Skipped("there is one GPU")
-    return _tests(machine, OTHERS + "~[#threads_test]", share_gpu=False)
+    choice = all_but("contracts", "kernels", "borrowing") + "~[#threads_test]"
+    return _tests(machine, choice, share_gpu=False)
 
 
 def _sanitized(machine: Machine, tool: str) -> Command:
@@ -78,9 +90,10 @@ def _sanitized(machine: Machine, tool: str) -> Command:
     sanitizer = shutil.which("compute-sanitizer", path=folders)
     if sanitizer is None:
         raise Skipped("there is no compute-sanitizer")
-    tests = _tests(machine, KERNELS)
-    # Some tests make CUDA calls fail on purpose.
-    flags = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+    tests = _tests(machine, only("kernels"))
+    flags = [f"--tool={tool}", "--error-exitcode=1"]
+    # NVIDIA's own kernels are not ours to check, and some tests make CUDA calls fail on purpose.
+    flags += ["--kernel-name=kns=shard8", "--report-api-errors=no"]
     return Command([os.path.abspath(sanitizer), *flags, *tests.words], tests.env)
 
 
@@ -139,9 +152,9 @@ STAGES = [
         "contracts",
         "what cuBLASLt accepts and refuses",
         1 / 8,
-        lambda machine: _tests(machine, "[#contracts_test]"),
+        lambda machine: _tests(machine, only("contracts")),
     ),
-    Stage("kernels", "each kernel against the CPU", 1 / 4, lambda m: _tests(m, KERNELS)),
+    Stage("kernels", "each kernel against the CPU", 1 / 4, lambda m: _tests(m, only("kernels"))),
     Stage(
         "training",
         "that the default run learns in FP8",
@@ -164,9 +177,22 @@ STAGES = [
         _pytorch,
         lambda machine: _merged_lines(machine.scratch / "peer.jsonl"),
         needs="benchmarks",
+        runs_shard8=False,
     ),
     Stage(
-        "suites", "the other tests, with all ranks on one GPU", 1 / 2, lambda m: _tests(m, OTHERS)
+        "parity", "training against PyTorch and the CPU", 1 / 4, lambda m: _tests(m, only("parity"))
+    ),
+    Stage(
+        "suites",
+        "the other tests, with all ranks on one GPU",
+        1 / 2,
+        lambda m: _tests(m, all_but(*FILES)),
+    ),
+    Stage(
+        "borrowing",
+        "a program's own streams and NCCL",
+        1 / 4,
+        lambda m: _tests(m, only("borrowing")),
     ),
     Stage("nccl", "NCCL between GPUs", 1 / 2, _nccl),
     Stage("memcheck", "the kernels' memory accesses", 1 / 2, lambda m: _sanitized(m, "memcheck")),
