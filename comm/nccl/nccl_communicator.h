@@ -56,8 +56,9 @@ absl::StatusOr<std::unique_ptr<Communicator>> Connect(Device& device, const nccl
 // `check_collectives` checks that.
 //
 // A failure revokes it, which stops its work on the GPU, and waits up to 2 seconds for NCCL to
-// finish. Destroy the result of this call, and then abort yours; do not finalize it. NCCL cannot
-// revoke during a call. If one is stuck, its error says so: abort yours before anything else.
+// finish. Destroy the result of this call. Then abort yours, or destroy it once it polls as
+// `ncclSuccess`; do not finalize it. NCCL cannot revoke during a call. If one is stuck, its error
+// says so: abort yours before anything else.
 //
 // To place your own operations in the GPU's order, issue them on a stream that has waited for our
 // latest future, and order our next operation's stream after them; or set

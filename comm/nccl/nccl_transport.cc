@@ -184,7 +184,8 @@ absl::Status NcclTransport::ConnectPeers(Stream& stream, absl::Span<const Messag
       ABSL_RETURN_IF_ERROR(Swap(stream, peer, {}, {}, timed));
     } else if (checks_) {
       const absl::Status alike = CompareDirections(stream, peer, directions, timed);
-      if (!alike.ok()) return handle_.in_call ? alike : supervisor_->Fail(alike);
+      alarm()->Raise(alike);
+      ABSL_RETURN_IF_ERROR(alike);
     }
     connected_[peer] |= handle_.owned ? kBothWays : directions;
   }

@@ -67,11 +67,15 @@ void Supervisor::WaitForOperations() {
 }
 
 void Supervisor::Release(Handle& handle) {
+  std::unique_lock lock(nccl_mutex_);
   // What is queued on a communicator that could not be revoked may never end.
-  if (handle.owned || !handle.in_call) WaitForOperations();
-  if (!handle.owned && !status().ok()) EndAll();
-  const std::lock_guard lock(nccl_mutex_);
-  if (!handle.owned) handle.comm = nullptr;
+  const bool revocable = handle.owned || !handle.in_call;
+  lock.unlock();
+  if (revocable) WaitForOperations();
+  if (handle.owned) return;
+  if (!status().ok()) EndAll();
+  lock.lock();
+  handle.comm = nullptr;
 }
 
 absl::Status Supervisor::Fail(const absl::Status& error) {
@@ -130,6 +134,7 @@ absl::Status Supervisor::Call(Handle& handle, const Timed& timed,
   absl::Status result = CallAndPoll(handle, timed, call);
   if (result.ok() || handle.owned) return result;
   EndAll();  // So that the owner may act on the error at once.
+  const std::lock_guard lock(nccl_mutex_);
   if (!handle.in_call) return result;
   return absl::Status(
       result.code(),

@@ -130,9 +130,14 @@ TEST_CASE("A borrowed communicator sends nothing but its messages, so a peer can
     const auto group = Must(comm::nccl::Borrow(device, all, {.timeout = kLongTimeout}));
     Rank place(*group);
     const View data = place.Put({rank == 0 ? 7.0F : 0.0F});
-    if (rank == 0) return Must(place.Complete(group->Send(place.stream(), data, comm::Rank(1))));
-    ncclRecv(data.data, data.bytes(), ncclUint8, 0, all, cuda::NativeStream(place.stream()));
-    PollToSuccess(all);
+    if (rank == 0) {
+      Must(place.Complete(group->Send(place.stream(), data, comm::Rank(1))));
+    } else {
+      ncclRecv(data.data, data.bytes(), ncclUint8, 0, all, cuda::NativeStream(place.stream()));
+      PollToSuccess(all);
+    }
+    // The send may be buffered, so its rank must not abort the communicator before this.
+    Must(SumOver(place, *group, place.Put({1})));
     ExpectEqual(place.Get(data), {7});
   });
 }
