@@ -51,7 +51,11 @@ bool Revoke(const Handle& handle, steady_clock::time_point start) {
 
 bool End(const Handle& handle, bool failed, steady_clock::time_point start) {
   if (!handle.owned) return !failed || Revoke(handle, start);
-  failed ? void(ncclCommAbort(handle.comm)) : Destroy(handle.comm);
+  if (failed) {
+    ncclCommAbort(handle.comm);
+  } else {
+    Destroy(handle.comm);
+  }
   return true;
 }
 
@@ -61,6 +65,24 @@ ncclResult_t Poll(ncclComm_t comm) {
   ncclResult_t state = ncclInProgress;
   const ncclResult_t result = comm == nullptr ? ncclSuccess : ncclCommGetAsyncError(comm, &state);
   return result == ncclSuccess ? state : result;
+}
+
+ncclResult_t StartCall(Handle& handle, absl::FunctionRef<ncclResult_t()> call) {
+  if (!handle.owned) {
+    // An error that is found before the call leaves the communicator in a state that can be
+    // revoked.
+    const ncclResult_t earlier = Poll(handle.comm);
+    if (earlier != ncclSuccess && earlier != ncclInProgress) return earlier;
+  }
+  handle.in_call = true;
+  const ncclResult_t result = call();
+  return result == ncclSuccess ? PollCall(handle) : result;
+}
+
+ncclResult_t PollCall(Handle& handle) {
+  const ncclResult_t result = Poll(handle.comm);
+  if (result == ncclSuccess) handle.in_call = false;
+  return result;
 }
 
 // Ending a parent also ends its split, so children that await one come second.

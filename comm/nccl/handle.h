@@ -7,6 +7,8 @@
 
 #include <list>
 
+#include "absl/functional/function_ref.h"
+
 namespace shard8::comm::nccl {
 
 struct Handle {
@@ -21,6 +23,10 @@ struct Handle {
 
 // The state of the latest call. A null communicator is in progress.
 ncclResult_t Poll(ncclComm_t comm);
+
+// Start a call of ours, and poll it while they return `ncclInProgress`. They keep `in_call`.
+ncclResult_t StartCall(Handle& handle, absl::FunctionRef<ncclResult_t()> call);
+ncclResult_t PollCall(Handle& handle);
 
 // Destroys the owned communicators. If they have `failed`, it aborts them instead, and revokes the
 // borrowed ones. Either way it lets go of all, after a bounded wait.

@@ -231,12 +231,11 @@ absl::StatusOr<std::unique_ptr<Work>> NcclTransport::ExchangeInParts(
   for (size_t issued = 0; issued < messages.size();) {
     ABSL_ASSIGN_OR_RETURN(const LocalGroup::Part part, local_->TakePart(rank(), keep_waiting));
     std::vector<Message> some;
-    Supervisor::Launch launch = {.barrier = part.barrier.get()};
+    Supervisor::Launch launch = {.timed = timed, .barrier = part.barrier.get()};
     for (const int index : part.messages) {
       some.push_back(messages[index]);
       launch.records.push_back(records[index]);
     }
-    launch.timed = {SignatureOf(launch.records), timed.deadline};
     const auto issue = [&] { return Issue(some, handle_.comm, cuda::NativeStream(stream)); };
     ABSL_ASSIGN_OR_RETURN(last, Enqueue(stream, std::move(launch), issue));
     issued += some.size();

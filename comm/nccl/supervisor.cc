@@ -112,17 +112,8 @@ absl::Status Supervisor::CallAndPoll(Handle& handle, const Timed& timed,
     if (called) std::this_thread::yield();
     const std::lock_guard lock(nccl_mutex_);
     ABSL_RETURN_IF_ERROR(status());  // After a failure the communicator may be gone.
-    // An error from before the call leaves a borrowed communicator in a state that can be revoked.
-    ncclResult_t result = called || handle.owned ? ncclSuccess : Poll(handle.comm);
-    if (!called && (result == ncclSuccess || result == ncclInProgress)) {
-      handle.in_call = true;
-      result = call();
-    }
-    if (result == ncclSuccess) result = Poll(handle.comm);
-    if (result == ncclSuccess) {
-      handle.in_call = false;
-      return absl::OkStatus();
-    }
+    const ncclResult_t result = called ? PollCall(handle) : StartCall(handle, call);
+    if (result == ncclSuccess) return absl::OkStatus();
     if (result != ncclInProgress) return Fail(Failure(what, result, handle.comm));
   }
   return Fail(Late(what));

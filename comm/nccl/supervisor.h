@@ -58,8 +58,6 @@ class Supervisor {
   // An aborted rank's peers may complete with wrong data, so this is the alarm of them all.
   absl::Status status() const { return alarm_->status(); }
   Alarm& alarm() const { return *alarm_; }
-  // Returns the first failure.
-  absl::Status Fail(const absl::Status& error);
 
   Timed StartTimeout(std::string what) const;
   // For a wait on the host. Returns the first failure, and causes one after the deadline.
@@ -95,6 +93,8 @@ class Supervisor {
   absl::Status CallAndPoll(Handle& handle, const Timed& timed,
                            absl::FunctionRef<ncclResult_t()> call);
 
+  // Returns the first failure.
+  absl::Status Fail(const absl::Status& error);
   absl::Status Failure(std::string_view what, ncclResult_t result, ncclComm_t comm) const;
   absl::Status Late(std::string_view what) const;
 

@@ -67,8 +67,8 @@ TEST_CASE("Stochastic rounding and statistics are the same on both back ends, in
 
 // The error of a 16 x k x 16 product, as a share of its largest result. Odd seeds have values of
 // very different sizes, as gradients do.
-double Fp8ProductError(Stream& stream, int64_t k, uint32_t seed) {
-  Bench bench(stream.device());
+double Fp8ProductError(Device& device, int64_t k, uint32_t seed) {
+  Bench bench(device);
   const auto values = [&](uint32_t own_seed) {
     Floats raw = seed % 2 == 0 ? Random(16 * k, own_seed) : Uneven(16, k, own_seed);
     const auto [low, high] = std::ranges::minmax(raw);
@@ -77,13 +77,12 @@ double Fp8ProductError(Stream& stream, int64_t k, uint32_t seed) {
   const Floats a = values(2 * seed), b = values(2 * seed + 1);
   const View out = bench.New(DType::kF32, 256);
   const float* one = bench.Put({1}).as<float>();
-  Must(stream.Matmul({.a = {bench.Put(a, DType::kE4M3), 16, k},
-                      .b = Matrix{bench.Put(b, DType::kE4M3), 16, k}.T(),
-                      .out = out,
-                      .a_scale = {one},
-                      .b_scale = {one},
-                      .fast_accumulation = true}));
-  Must(stream.Synchronize());
+  Must(bench.stream().Matmul({.a = {bench.Put(a, DType::kE4M3), 16, k},
+                              .b = Matrix{bench.Put(b, DType::kE4M3), 16, k}.T(),
+                              .out = out,
+                              .a_scale = {one},
+                              .b_scale = {one},
+                              .fast_accumulation = true}));
   const Floats actual = bench.Get(out), exact = Product(a, Transposed(b, 16, k), k);
   double error = 0, largest = 0;
   for (size_t i = 0; i < exact.size(); ++i) {
@@ -98,7 +97,7 @@ TEST_CASE("FP8 products of any length are within their tolerance") {
   const Bench gpu;
   const int64_t k = GENERATE(16, 128, 4096);
   for (uint32_t seed = 0; seed < 4; ++seed) {
-    CHECK(Fp8ProductError(gpu.stream(), k, seed) <= back_end::Fp8SumTolerance(k));
+    CHECK(Fp8ProductError(gpu.device(), k, seed) <= back_end::Fp8SumTolerance(k));
   }
 }
 
@@ -108,7 +107,7 @@ TEST_CASE("Measure the error of FP8 products", "[.][measure]") {
   for (const int64_t k : {16, 32, 48, 64, 128, 400, 4096}) {
     double worst = 0;
     for (uint32_t seed = 0; seed < 1000; ++seed) {
-      worst = std::max(worst, Fp8ProductError(gpu.stream(), k, seed));
+      worst = std::max(worst, Fp8ProductError(gpu.device(), k, seed));
     }
     std::cout << absl::StrFormat("k = %d, worst of 1000 seeds: %.1e, or %.2f of the tolerance\n", k,
                                  worst, worst / back_end::Fp8SumTolerance(k));

@@ -23,6 +23,7 @@ from .stages import STAGES, Command, Machine, Skipped, Stage, Unsound
 
 Result = dict[str, Any]
 
+# Of the archive, in which all commands run.
 ROOT = Path(__file__).absolute().parents[2]
 DRIVER = Path("/proc/driver/nvidia/version")
 CANNOT_RUN = 77
@@ -87,7 +88,7 @@ def _probe(scratch: Path, report: Result) -> Machine:
     report.update(json.loads(facts.read_text()))
     with contextlib.suppress(OSError):
         report["versions"]["kernel_module"] = DRIVER.read_text().partition("\n")[0]
-    return Machine(ROOT, scratch, len(report["gpus"]), env)
+    return Machine(scratch, len(report["gpus"]), env)
 
 
 def _can_run(stage: Stage, machine: Machine) -> bool:
@@ -101,7 +102,7 @@ def _run_stage(stage: Stage, machine: Machine, seconds: float) -> Result:
     result: Result = {}
     start = time.monotonic()
     try:
-        code, output = process.run(stage.command(machine), machine.root, seconds)
+        code, output = process.run(stage.command(machine), ROOT, seconds)
         if code == CANNOT_RUN:
             raise Skipped(output.strip().rpartition("\n")[2])
         result.update(seconds=round(time.monotonic() - start, 1), output=output)

@@ -42,12 +42,11 @@ class Skipped(Exception):
 
 
 class Unsound(Exception):
-    """A stage's program succeeded, but its figures show that it went wrong."""
+    """One of the archive's programs failed, or its figures show that it went wrong."""
 
 
 @dataclass(frozen=True)
 class Machine:
-    root: Path  # Of the archive, in which all commands run.
     scratch: Path
     gpus: int
     env: dict[str, str]  # For the archive's programs.
