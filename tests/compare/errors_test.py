@@ -36,11 +36,30 @@ class Input(Case):
             (options % '{"steps":"9"}', "steps is not an integer"),
             (options % f'{{"x":{"[" * 20}{"]" * 20}}}', "nested"),
             (options % f'{{"x":{"[" * 100_000}}}', "recursion"),
-            (" " * (16 << 20) + "{}", "larger than 16 MiB"),
+            (" " * (64 << 20) + "{}", "larger than 64 MiB"),
         ):
             with self.subTest(reason):
                 path.write_text(text)
                 self.assert_refused(f"a/run.json.*{reason}", "a")
+
+    def test_phases(self):
+        sound = {"first_step": 1, "options": {}}
+        for index, (phases, reason) in enumerate(
+            (
+                (None, "Expected `array`.*phases"),
+                ([], "phases is empty"),
+                ([sound, 3], r"Expected `object`.*phases\[1\]"),
+                ([{"options": {}}], r"missing.*first_step.*phases\[0\]"),
+                ([{"first_step": 1}], r"missing.*options.*phases\[0\]"),
+                ([sound | {"first_step": 0}], r">= 1.*phases\[0\].first_step"),
+                ([sound | {"first_step": "1"}], r"got `str`.*phases\[0\].first_step"),
+                ([sound | {"data": {}}], r"missing.*hash.*phases\[0\].data"),
+                ([sound, sound | {"options": {"seed": []}}], r"phases\[1\]: options.seed is not"),
+            )
+        ):
+            with self.subTest(reason):
+                self.write_run(str(index), [1], record={"phases": phases})
+                self.assert_refused(f"{index}/run.json: .*{reason}", str(index))
 
     def test_metrics(self):
         path = self.write_run("a", [1]) / "metrics.jsonl"

@@ -33,6 +33,10 @@ def write_lines(path: Path, records: Iterable[Json]) -> None:
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
+def column(report: Json, key: str) -> list[Any]:
+    return [run[key] for run in report["runs"]]
+
+
 def _refuse_constant(name: str) -> None:
     raise AssertionError(f"{name} is not JSON")
 
@@ -75,6 +79,22 @@ class Case(unittest.TestCase):
         )
         write_lines(folder / "metrics.jsonl", lines)
         return folder
+
+    def write_phases(self, name: str, logged: int, *starts: Json) -> None:
+        """Each of `starts` replaces a phase's `first_step`, `fp8`, data or options, by key."""
+        path = self.write_run(name, [1] * logged) / "run.json"
+        run = json.loads(path.read_text())
+        phases = []
+        for start in starts:
+            phase = {"first_step": 1, "version": "1", "given": {}}
+            phase |= {key: run[key] for key in ("fp8", "data", "val_data")}
+            options = run["options"] | {key: start[key] for key in start if key not in phase}
+            phase |= {key: start[key] for key in start if key in phase}
+            if phase["version"] is None:
+                del phase["version"], phase["given"]
+            phases.append(phase | {"options": options})
+        latest = {key: value for key, value in phases[-1].items() if key != "first_step"}
+        path.write_text(json.dumps(run | latest | {"phases": phases}))
 
     def start(self, *args: str, **how: Any) -> subprocess.CompletedProcess[str]:
         usual: Json = {"cwd": self.folder, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -82,6 +82,19 @@ class PageTest(Case):
             self.assertNotRegex(entry["label"], "[<>%]")
             self.assertEqual(html.unescape(entry["label"]), name)
 
+    def test_phases_show_and_stay_text(self):
+        self.write_phases("a", 3, {"freeze": "x"}, {"first_step": 3, "freeze": "<img src=x>"})
+        page = self.page("a")
+        self.assertIn("x, <img src=x> from step 3", page.text)
+        self.assertIn("Warning: a was resumed with other settings", page.text)
+        self.assertNotIn("img", [tag for tag, _ in page.tags])
+
+    def test_long_names_that_differ_in_the_middle_have_different_labels(self):
+        names = [f"{'x' * 30}{middle}{'x' * 30}" for middle in "ab"]
+        for name in names:
+            self.write_run(name, [1])
+        self.assertEqual([run["label"] for run in self.page(*names).runs], names)
+
     def test_curves_hold_the_losses_and_the_gaps_as_they_stood(self):
         self.write_run("a0", [4, 4, 4, 4])
         self.write_run("a1", [2, 2, 2, 2], seed=1)

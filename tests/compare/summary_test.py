@@ -3,11 +3,7 @@
 import json
 import unittest
 
-from harness import Case, recipe
-
-
-def column(report, key):
-    return [run[key] for run in report["runs"]]
+from harness import Case, column, recipe
 
 
 class Figures(Case):
@@ -144,7 +140,7 @@ class Settings(Case):
         self.write_run("b", [1], recipe("current", layers=rules))
         self.write_run("c", [1], recipe("current", custom="mine"))
         table = self.table("a", "b", "c")
-        self.assertRegex(table[2], "^b current down_proj:bf16 1 ")
+        self.assertRegex(table[2], "^b current down_proj:precision=bf16 1 ")
         self.assertRegex(table[3], r"^c current\+mine - 1 ")
 
     def test_the_config_shows_only_where_the_model_name_does_not_explain_it(self):

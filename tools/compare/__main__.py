@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from . import json_report, page, plots, runs, summary, tables
+from . import json_report, labels, page, plots, runs, summary, tables
 from .records import CompareError
 
 _SLOW_BYTES = 1 << 30
@@ -40,7 +40,7 @@ def _put(descriptor: int, text: str) -> None:
 
 def _say(message: str) -> None:
     with contextlib.suppress(OSError):
-        _put(2, f"compare: {tables.printable(message)}\n")
+        _put(2, f"compare: {labels.printable(message)}\n")
 
 
 def _compare(flags: argparse.Namespace) -> None:

@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 
 from . import settings
+from .runs import Run
 from .summary import Summary
 
 
@@ -17,14 +18,25 @@ def _strict(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def _phases(run: Run, without: Collection[str]) -> list[dict[str, object]]:
+    return [
+        {
+            "first_step": phase.first_step,
+            "settings": {k: v for k, v in phase.settings.items() if k not in without},
+        }
+        for phase in run.phases
+    ]
+
+
 def render(summary: Summary, warnings: Sequence[str]) -> str:
     rows = summary.rows
-    common = settings.common([row.run.settings for row in rows])
+    common = settings.common([phase.settings for row in rows for phase in row.run.phases])
     own = [{k: v for k, v in row.run.settings.items() if k not in common} for row in rows]
     runs = [
         {
             "name": row.run.name,
             "settings": own[index],
+            "phases": _phases(row.run, common),
             "group": row.group,
             "steps": len(row.run.steps),
             "unfinished": row.run.unfinished,
@@ -43,6 +55,7 @@ def render(summary: Summary, warnings: Sequence[str]) -> str:
             "runs": [rows[index].run.name for index in group.members],
             "seeds": [rows[index].run.settings.get("seed") for index in group.members],
             "settings": {k: v for k, v in own[group.members[0]].items() if k != "seed"},
+            "phases": _phases(rows[group.members[0]].run, {*common, "seed"}),
             "last_step": group.last_step,
             "final_loss": asdict(group.loss) if group.loss else None,
             "pairs": group.pairs,

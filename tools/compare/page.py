@@ -13,9 +13,10 @@ from string import Template
 
 from plotly.offline import get_plotlyjs
 
+from .labels import printable
 from .plots import Json
 from .records import CompareError
-from .tables import Table, printable
+from .tables import Table
 
 # How page.html starts. Only a file that starts so is ever replaced.
 _SIGNATURE = b"<!DOCTYPE html>\n<!-- Made by shard8's //tools/compare, which may replace it. -->\n"

@@ -5,16 +5,15 @@ import os
 from collections.abc import Iterable, Sequence
 
 from . import fp8_stats
+from .labels import of_names, printable
 from .records import Warn
 from .runs import Run
 from .summary import Summary, mean, relative_gap, shared_steps
-from .tables import printable, shorten
 
 MAX_CURVE_BUCKETS = 500
 # Of tensors and buckets of steps, shared by all runs. A cell takes up to about 30 bytes.
 MAX_CELLS = 750_000
 
-_LABEL_WIDTH = 48
 # Scales are rounded to FP32, so an amax that sits on its limit may seem just above it.
 _ROUNDING = 1 + 1e-6
 
@@ -117,7 +116,8 @@ def collect(summary: Summary, warn: Warn) -> list[Json]:
     first = summary.rows[0].run
     files = fp8_files([row.run for row in summary.rows])
     entries: list[Json] = []
-    for row in summary.rows:
+    names = of_names([row.run.name for row in summary.rows])
+    for row, name in zip(summary.rows, names, strict=True):
         run = row.run
         grid = None
         if run.name in files:
@@ -125,7 +125,7 @@ def collect(summary: Summary, warn: Warn) -> list[Json]:
         entries.append(
             {
                 "name": printable(run.name),
-                "label": _label(shorten(printable(run.name), _LABEL_WIDTH)),
+                "label": _label(name),
                 "group": row.group,
                 "loss": _loss_curve(run),
                 "gap": None if run is first else _gap_curve(run, first, summary.last),

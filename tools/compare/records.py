@@ -8,7 +8,7 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-MAX_DOCUMENT_BYTES = 16 << 20
+MAX_DOCUMENT_BYTES = 64 << 20
 MAX_LINE_BYTES = 1 << 20
 
 Record = TypeVar("Record")

@@ -9,8 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from . import settings
+from . import phases
+from .phases import History, Phase
 from .records import CompareError, Warn, read_document, read_lines
+from .settings import Settings
 
 FORMAT_VERSION = 1
 MAX_RUNS = 256
@@ -22,11 +24,17 @@ MAX_STEP_NUMBER = 2**53
 class Run:
     name: str
     folder: str
-    settings: settings.Settings
+    phases: list[Phase]  # At least one. Each differs from the one before.
+    may_hide_phases: bool
     steps: Sequence[int]  # Rising.
     losses: Sequence[float]  # One for each of `steps`; NaN where it was not finite.
     tokens_per_s: float | None  # The median.
     skipped: int
+
+    @property
+    def settings(self) -> Settings:
+        """Those of the last phase."""
+        return self.phases[-1].settings
 
     @property
     def last_step(self) -> int:
@@ -51,7 +59,7 @@ class _Metrics:
     skipped: bool = False
 
 
-def _load_settings(folder: str) -> settings.Settings:
+def _load_history(folder: str) -> History:
     if not os.path.isdir(folder):
         problem = "is not a folder" if os.path.exists(folder) else "does not exist"
         raise CompareError(f'"{folder}" {problem}; give the folders that //tools/train wrote')
@@ -65,10 +73,10 @@ def _load_settings(folder: str) -> settings.Settings:
             f"{path} has format_version {version}, and this tool reads {FORMAT_VERSION}; "
             "use the shard8 that wrote it"
         )
-    return settings.from_record(path, read_document(path, settings.RunRecord))
+    return phases.from_record(path, read_document(path, phases.RunRecord))
 
 
-def _load(name: str, folder: str, run_settings: settings.Settings, warn: Warn) -> Run:
+def _load(name: str, folder: str, history: History, warn: Warn) -> Run:
     steps, losses, speeds = array("q"), array("d"), array("d")
     skipped = previous = 0
     path = os.path.join(folder, "metrics.jsonl")
@@ -85,7 +93,8 @@ def _load(name: str, folder: str, run_settings: settings.Settings, warn: Warn) -
             speeds.append(line.tokens_per_s)
         skipped += line.skipped
     speed = statistics.median(speeds) if speeds else None
-    return Run(name, folder, run_settings, steps, losses, speed, skipped)
+    resolved = phases.resolve(history, steps)
+    return Run(name, folder, resolved, history.may_hide_phases, steps, losses, speed, skipped)
 
 
 def _names(folders: Sequence[str]) -> list[str]:
@@ -112,5 +121,5 @@ def load(folders: Sequence[str], warn: Warn) -> list[Run]:
     if len(folders) > MAX_RUNS:
         raise CompareError(f"{len(folders)} runs are too many; the limit is {MAX_RUNS}")
     # A mistyped folder is reported before any long file is read.
-    all_settings = [_load_settings(folder) for folder in folders]
-    return [_load(*run, warn) for run in zip(_names(folders), folders, all_settings, strict=True)]
+    histories = [_load_history(folder) for folder in folders]
+    return [_load(*run, warn) for run in zip(_names(folders), folders, histories, strict=True)]

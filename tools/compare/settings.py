@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
@@ -23,11 +23,10 @@ class Data:
 
 
 @dataclass
-class RunRecord:
-    """The parts of run.json that a comparison uses."""
+class Record:
+    """What run.json says of one start of a run, at its top level or in `phases`."""
 
     options: dict[str, object]
-    model: dict[str, object] = field(default_factory=dict)
     data: Data | None = None
     val_data: Data | None = None
     fp8: dict[str, object] | None | msgspec.UnsetType = msgspec.UNSET
@@ -57,7 +56,7 @@ def _check_depth(path: str, value: object, depth: int) -> None:
             _check_depth(path, part, depth + 1)
 
 
-def _recipe(record: RunRecord) -> dict[str, object]:
+def _recipe(record: Record) -> dict[str, object]:
     if record.fp8 is not msgspec.UNSET:
         return record.fp8 or {}
     # Without the resolved recipe, only the options tell FP8 runs apart.
@@ -68,7 +67,7 @@ def _recipe(record: RunRecord) -> dict[str, object]:
     return {"recipe": options.get("fp8_recipe", "delayed"), **dict.fromkeys(_ROLES, role)}
 
 
-def from_record(path: str, record: RunRecord) -> Settings:
+def from_record(path: str, record: Record, model: dict[str, object]) -> Settings:
     """Options, then `fp8.*` and `model.*`. `data` and `val_data` are hashes, not paths."""
     for key in ("seed", "steps"):
         if type(record.options.get(key, 0)) is not int:
@@ -78,7 +77,11 @@ def from_record(path: str, record: RunRecord) -> Settings:
     settings["data"] = record.data.hash if record.data else None
     settings["val_data"] = record.val_data.hash if record.val_data else None
     _flatten(path, "fp8", _recipe(record), settings)
-    _flatten(path, "model", record.model, settings)
+    for role in _ROLES:
+        # A shard8 that did not write the key had no cap.
+        if f"fp8.{role}.history" in settings:
+            settings.setdefault(f"fp8.{role}.max_headroom", None)
+    _flatten(path, "model", model, settings)
     return settings
 
 
@@ -111,6 +114,9 @@ def _shortened(runs: Sequence[Settings]) -> list[Settings]:
         rest = dict(run)
         recipe = rest.pop("fp8.recipe", rest.pop("precision", None))
         custom = rest.pop("fp8.custom", None)
+        # Having no validation data or no rules reads the same under every recipe.
+        rest["val_data"] = rest["val_data"] or ""
+        rest.setdefault("fp8.layers", [])
         short.append({"recipe": f"{recipe}+{custom}" if custom else recipe, **rest})
     prefix = f"fp8.{_ROLES[0]}."
     for option in [key.removeprefix(prefix) for key in _keys(runs) if key.startswith(prefix)]:
@@ -124,31 +130,28 @@ def _shortened(runs: Sequence[Settings]) -> list[Settings]:
 
 
 def _follows(key: str, leader: str, runs: Sequence[Settings]) -> bool:
-    """Whether runs with the same `leader` always agree on `key`."""
-    seen: dict[str, str] = {}
-    return all(
-        seen.setdefault(identity(run.get(leader)), identity(run[key])) == identity(run[key])
-        for run in runs
-        if key in run
-    )
+    """Whether runs with the same `leader` always agree on `key`, or all lack it."""
+    pairs = {(identity(run.get(leader)), key in run, identity(run.get(key))) for run in runs}
+    return len(pairs) == len({pair[0] for pair in pairs})
 
 
 @dataclass
 class Columns:
     keys: list[str]
-    values: list[Settings]  # For each run. It may lack some of `keys`.
+    values: list[Settings]  # For each of the given settings. It may lack some of `keys`.
     by_recipe: dict[str, Settings]  # What differs, but only from one recipe to another.
 
 
 def columns(runs: Sequence[Settings]) -> Columns:
-    """The settings worth a column. `steps` is not among them: tables show how far a run got."""
+    """The settings that tell `runs` apart, except `steps`: tables show how far a run got."""
     short = _shortened(runs)
     result = Columns([], short, {})
+    shared = common(short)
     for key in _keys(short):
-        if key == "steps" or not _varies(key, short):
+        if key == "steps" or key in shared:
             continue
         if key.startswith("fp8.") and _follows(key, "recipe", short):
-            for run in short:
+            for run in short if _varies(key, short) else ():
                 if key in run:
                     result.by_recipe.setdefault(str(run["recipe"]), {})[key] = run[key]
         elif not (key.startswith("model.") and _follows(key, "model", short)):

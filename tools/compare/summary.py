@@ -6,11 +6,11 @@ was not. Losses of different runs are only ever compared over the same steps.
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from . import settings
+from . import labels, phases
 from .records import Warn
 from .runs import Run
 
@@ -29,7 +29,7 @@ class Row:
     group: int  # An index of `Summary.groups`.
     final_loss: float | None
     gap: float | None  # To the first run.
-    partner: Run | None  # The other run of the first group that has the same seed.
+    partner: Run | None  # The other run of the first group that has the same `pair_key`.
     paired_gap: float | None
 
 
@@ -100,11 +100,11 @@ def _group(rows: Sequence[Row], index: int, last: int) -> Group:
 
 
 def _warn_if_different(
-    runs: Sequence[Run], value: Callable[[Run], object], message: str, warn: Warn
+    runs: Sequence[Run], values: Sequence[object], message: str, warn: Warn
 ) -> None:
-    names: dict[str, list[str]] = {}
-    for run in runs:
-        names.setdefault(str(value(run) or "none"), []).append(run.name)
+    names: dict[object, list[str]] = {}
+    for run, value in zip(runs, values, strict=True):
+        names.setdefault(value or "none", []).append(run.name)
     if len(names) > 1:
         parts = [
             f"{key} in {', '.join(some[:3])}" + (f" and {len(some) - 3} more" if some[3:] else "")
@@ -113,27 +113,45 @@ def _warn_if_different(
         warn(message.format("; ".join(parts)))
 
 
+def _check_phases(run: Run, warn: Warn) -> None:
+    if run.may_hide_phases:
+        warn(
+            f"{run.name} ran with --resume before run.json recorded phases, "
+            "so its earlier steps may have had other settings"
+        )
+    first, *later = run.phases
+    if first.first_step > 1:
+        warn(f"{run.name} has no record of its settings before step {first.first_step}")
+    if later:
+        warn(
+            f"{run.name} was resumed with other settings, first at step {later[0].first_step}; "
+            "it is grouped and paired only with runs whose phases start at the same steps"
+        )
+
+
 def _check(runs: Sequence[Run], warn: Warn) -> None:
     _warn_if_different(
         runs,
-        lambda run: run.settings["data"],
+        labels.of_setting("data", [run.phases for run in runs]),
         "the training data differ ({}), so the losses are not comparable",
         warn,
     )
+    validated = [run for run in runs if any(phase.settings["val_data"] for phase in run.phases)]
     _warn_if_different(
-        [run for run in runs if run.settings["val_data"]],
-        lambda run: run.settings["val_data"],
+        validated,
+        labels.of_setting("val_data", [run.phases for run in validated]),
         "the validation data differ ({})",
         warn,
     )
     _warn_if_different(
         runs,
-        lambda run: len(run.steps),
+        [len(run.steps) for run in runs],
         "the step counts differ ({}); gaps and spreads compare runs over the same steps, "
         "the last that they share",
         warn,
     )
     for run in runs:
+        _check_phases(run, warn)
         if not run.steps:
             warn(f"{run.name} has no steps yet, and counts in no gap or spread")
         elif run.unfinished:
@@ -151,10 +169,10 @@ def _check(runs: Sequence[Run], warn: Warn) -> None:
 def summarise(runs: Sequence[Run], last: int, warn: Warn) -> Summary:
     _check(runs, warn)
     groups: dict[str, int] = {}
-    first_group: dict[object, Run] = {}
+    first_group: dict[str, Run] = {}
     rows = []
     for run in runs:
-        key = settings.identity({**run.settings, "seed": None})
+        key = phases.group_key(run.phases)
         rows.append(
             Row(
                 run=run,
@@ -166,9 +184,9 @@ def summarise(runs: Sequence[Run], last: int, warn: Warn) -> Summary:
             )
         )
         if rows[-1].group == 0:
-            first_group.setdefault(run.settings.get("seed"), run)
+            first_group.setdefault(phases.pair_key(run.phases), run)
     for row in rows:
-        partner = first_group.get(row.run.settings.get("seed"))
+        partner = first_group.get(phases.pair_key(row.run.phases))
         if partner is not None and partner is not row.run:
             row.partner = partner
             row.paired_gap = _gap(row.run, partner, last)

@@ -1,16 +1,16 @@
 """The summary as tables of printable text, for the terminal and the page."""
 
-import json
 import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import settings
+from . import labels, settings
+from .labels import MISSING, printable
+from .phases import Phase, changes
+from .runs import Run
 from .summary import Spread, Summary
 
-_MAX_SETTING_WIDTH = 48
-_MISSING = "-"
 _NOT_FINITE = "non-finite"
 
 
@@ -31,34 +31,15 @@ class Table:
         return list(zip(*([column.title, *column.cells] for column in self.columns), strict=True))
 
 
-def printable(text: str) -> str:
-    """Spells out control and invisible characters, as in \\x1b."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def shorten(text: str, width: int) -> str:
-    """Cuts from the middle, since similar names tend to differ at an end."""
-    keep = (width - 3) // 2
-    return text if len(text) <= width else f"{text[:keep]}...{text[-keep:]}"
-
-
-def _setting(value: object) -> str:
-    if value is None or value == "" or value == []:
-        return _MISSING
-    if isinstance(value, list):
-        return ",".join(map(_setting, value))
-    if isinstance(value, dict):
-        return ":".join(map(_setting, value.values()))
-    return printable(value) if isinstance(value, str) else json.dumps(value)
-
-
 def _title(key: str) -> str:
-    return shorten(printable(key.removeprefix("fp8.")), _MAX_SETTING_WIDTH)
+    return (
+        "planned steps" if key == "steps" else labels.shorten(printable(key.removeprefix("fp8.")))
+    )
 
 
 def _number(value: float | None, form: str) -> str:
     if value is None:
-        return _MISSING
+        return MISSING
     if not math.isfinite(value):
         return _NOT_FINITE
     return format(value, form if abs(value) < 1e9 else ".2e")
@@ -66,36 +47,40 @@ def _number(value: float | None, form: str) -> str:
 
 def _range(spread: Spread | None, form: str) -> str:
     if spread is None or spread.stdev is None or not math.isfinite(spread.min):
-        return _MISSING
+        return MISSING
     return f"{_number(spread.min, form)} to {_number(spread.max, form)}"
 
 
-def _setting_columns(keys: Sequence[str], runs: Sequence[settings.Settings]) -> list[Column]:
-    return [
-        Column(
-            _title(key),
-            [shorten(_setting(run.get(key)), _MAX_SETTING_WIDTH) for run in runs],
-            numeric=all(type(run.get(key, 0)) in (int, float) for run in runs),
-        )
-        for key in keys
-    ]
+def _setting_columns(runs: Sequence[Run], shown: settings.Columns) -> dict[str, Column]:
+    """By key. `shown` has the values of every phase of every run, in order."""
+    values = iter(shown.values)
+    phases = [[Phase(phase.first_step, next(values)) for phase in run.phases] for run in runs]
+    replanned = any(len(changes(run.phases, "steps")) > 1 for run in runs)
+    columns = {}
+    for key in shown.keys + ["steps"] * replanned:
+        numeric = all(type(own.get(key, 0)) in (int, float) for own in shown.values)
+        columns[key] = Column(_title(key), labels.of_setting(key, phases), numeric)
+    first_steps = [str(run.phases[0].first_step) for run in runs]
+    if set(first_steps) != {"1"}:
+        columns["first_step"] = Column("first step", first_steps)
+    return columns
 
 
 def _recipe_notes(shown: settings.Columns) -> list[str]:
     recipes: dict[str, list[str]] = {}
     for recipe, implied in shown.by_recipe.items():
-        text = " ".join(f"{_title(key)}={_setting(value)}" for key, value in implied.items())
+        text = " ".join(f"{_title(key)}={labels.setting(value)}" for key, value in implied.items())
         recipes.setdefault(text, []).append(printable(recipe))
     return [f"{', '.join(names)}: {text}" for text, names in recipes.items()]
 
 
-def _run_table(summary: Summary, shown: settings.Columns, grouped: bool) -> Table:
+def _run_table(summary: Summary, by_key: dict[str, Column], grouped: bool) -> Table:
     rows = summary.rows
     runs = [row.run for row in rows]
     steps = [f"{r.last_step}/{r.settings['steps']}" if r.unfinished else r.last_step for r in runs]
     columns = [
         Column("run", [printable(run.name) for run in runs], numeric=False),
-        *_setting_columns(shown.keys, shown.values),
+        *by_key.values(),
         Column("steps", [str(count) for count in steps]),
         Column("final loss", [_number(row.final_loss, ".4f") for row in rows]),
         Column("gap", [_number(row.gap, "+.2%") for row in rows]),
@@ -106,16 +91,19 @@ def _run_table(summary: Summary, shown: settings.Columns, grouped: bool) -> Tabl
         notes.append("paired gap: to the run with the first run's settings and the same seed.")
     columns.append(Column("tokens/s", [_number(run.tokens_per_s, ",.0f") for run in runs]))
     columns.append(Column("skipped", [str(run.skipped) for run in runs]))
-    return Table(columns, notes + _recipe_notes(shown))
+    return Table(columns, notes)
 
 
-def _group_table(summary: Summary, shown: settings.Columns) -> Table:
+def _group_table(summary: Summary, by_key: dict[str, Column]) -> Table:
     groups = summary.groups
     firsts = [group.members[0] for group in groups]
-    keys = [key for key in shown.keys if key != "seed"]
-    columns = _setting_columns(keys, [shown.values[index] for index in firsts])
-    labels = {tuple(column.cells[row] for column in columns) for row in range(len(groups))}
-    if len(labels) < len(groups):
+    columns = [
+        Column(column.title, [column.cells[index] for index in firsts], column.numeric)
+        for key, column in by_key.items()
+        if key != "seed"
+    ]
+    distinct = {tuple(column.cells[row] for column in columns) for row in range(len(groups))}
+    if len(distinct) < len(groups):
         names = [printable(summary.rows[index].run.name) for index in firsts]
         columns.insert(0, Column("group of", names, numeric=False))
     losses = [group.loss for group in groups]
@@ -139,10 +127,13 @@ def _group_table(summary: Summary, shown: settings.Columns) -> Table:
 
 def build(summary: Summary) -> list[Table]:
     """The runs and, if some differ only by seed, their groups."""
-    shown = settings.columns([row.run.settings for row in summary.rows])
-    grouped = len(summary.groups) < len(summary.rows)
-    runs = _run_table(summary, shown, grouped)
-    return [runs, _group_table(summary, shown)] if grouped else [runs]
+    runs = [row.run for row in summary.rows]
+    shown = settings.columns([phase.settings for run in runs for phase in run.phases])
+    by_key = _setting_columns(runs, shown)
+    grouped = len(summary.groups) < len(runs)
+    table = _run_table(summary, by_key, grouped)
+    table.notes += _recipe_notes(shown)
+    return [table, _group_table(summary, by_key)] if grouped else [table]
 
 
 def _width(text: str) -> int:
