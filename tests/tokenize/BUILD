@@ -6,10 +6,8 @@ sh_test(
         "$(rootpath @shard8_tokenize//:prefix)",
         "$(rootpath //tools/tokenize)",
         "$(rootpath //tools/train)",
-        "$(rootpath tokenize_test.py)",
     ],
-    data = [
-        "tokenize_test.py",
+    data = glob(["*.py"]) + [
         "//tools/tokenize",
         "//tools/train",
         "@shard8_tokenize//:prefix",

@@ -1,9 +1,9 @@
 filegroup(
     name = "files",
-    srcs = [
-        "text_to_shards.py",
-        "tokenize.sh",
-    ],
+    srcs = glob(
+        ["*"],
+        exclude = ["BUILD"],
+    ),
     visibility = ["//tools/dist:__pkg__"],
 )
 

@@ -4,5 +4,7 @@ set -euo pipefail
 
 # Bazel's copy of this script is a link, to the file beside the Python one.
 here=$(dirname "$(realpath "${BASH_SOURCE[0]}")")
-# The flags keep out the caller's modules and locale.
-exec "$here/../env" --name=tokenize python -I -X utf8 "$here/text_to_shards.py" "$@"
+# With glibc's own threshold, each piece of a long document leaves 40 MB of holes in the heap.
+export MALLOC_MMAP_THRESHOLD_=1048576
+# The flags keep out the caller's modules and locale, and write no bytecode among the sources.
+exec "$here/../env" --name=tokenize python -E -s -B -X utf8 "$here/text_to_shards.py" "$@"
