@@ -1,12 +1,12 @@
 """The shards that //tools/tokenize writes, and the way from them to a training run."""
 
 import json
-import math
 import os
 import shlex
-import struct
 import subprocess
 
+import numpy
+import safetensors.numpy
 from tool_case import LETTERS, ToolCase, letter_tokenizer
 
 
@@ -45,7 +45,7 @@ class TokenizeTest(ToolCase):
         config = {"vocab_size": 6, "hidden_size": 2, "intermediate_size": 2}
         config |= {"num_hidden_layers": 1, "num_attention_heads": 1, "tie_word_embeddings": True}
         (self.model / "config.json").write_text(json.dumps(config))
-        self.save_zero_weights()
+        self.save_weights()
         (self.folder / "my text.txt").write_text("abc" * 10)
         flags = [f"--model={self.model}", "--steps=1", "--seq_len=4", "--global_batch=8"]
 
@@ -59,16 +59,14 @@ class TokenizeTest(ToolCase):
         self.call("--decode", *ids)
         self.assertTrue(self.output.startswith("<s> a b c a"), self.output)
 
-    def save_zero_weights(self):
+    def save_weights(self):
         shapes = {"embed_tokens": [6, 2], "norm": [2]}
         shapes |= {f"layers.0.{name}_layernorm": [2] for name in ("input", "post_attention")}
         shapes |= {f"layers.0.self_attn.{name}_proj": [2, 2] for name in "qkvo"}
         shapes |= {f"layers.0.mlp.{name}_proj": [2, 2] for name in ("gate", "up", "down")}
-        entries, end = {}, 0
-        for name, shape in shapes.items():
-            offsets = [end, end := end + 4 * math.prod(shape)]
-            entry = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
-            entries[f"model.{name}.weight"] = entry
-        header = json.dumps(entries).encode()
-        file = struct.pack("<Q", len(header)) + header + bytes(end)
-        (self.model / "model.safetensors").write_bytes(file)
+        random = numpy.random.default_rng(1)
+        weights = {
+            f"model.{name}.weight": random.random(shape, numpy.float32)
+            for name, shape in shapes.items()
+        }
+        safetensors.numpy.save_file(weights, self.model / "model.safetensors")
