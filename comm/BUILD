@@ -44,10 +44,18 @@ shard8_library(
     ],
     visibility = ["//comm:__subpackages__"],
     deps = [
+        ":wait_clock",
         "//device",
         "//device:split_mix",
         "//third_party:absl",
     ],
+)
+
+shard8_library(
+    name = "wait_clock",
+    hdrs = ["wait_clock.h"],
+    visibility = ["//:__subpackages__"],
+    deps = ["//third_party:absl"],
 )
 
 shard8_library(

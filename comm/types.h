@@ -50,8 +50,9 @@ struct Message {
 };
 
 struct Options {
-  // How long after it is issued an operation may wait for other ranks. Must be positive and finite.
-  // The default is below the 8 minutes after which mpirun gives up a host and reports success.
+  // How long an operation may wait for other ranks, not counting time in which this process is
+  // suspended. Must be positive and finite. The default is below the 8 minutes after which mpirun
+  // gives up a host and reports success.
   absl::Duration timeout = absl::Minutes(5);
   // Compares each collective among the ranks before it runs, and names both sides of a difference.
   // The host then waits for the other ranks at every call, so nothing overlaps. All ranks must

@@ -7,6 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "comm/start_thread.h"
+#include "comm/wait_clock.h"
 
 namespace shard8::comm::mpi {
 
@@ -51,8 +52,9 @@ std::optional<int> Deputy::Run(absl::Duration timeout, std::function<int()> call
   std::unique_lock lock(desk_->mutex);
   desk_->call = std::move(call);
   desk_->changed.notify_all();
-  desk_->changed.wait_for(lock, absl::ToChronoNanoseconds(timeout),
-                          [&] { return desk_->result.has_value(); });
+  for (WaitClock clock(timeout); !desk_->result.has_value() && !clock.TimedOut();) {
+    desk_->changed.wait_for(lock, clock.interval());
+  }
   return std::exchange(desk_->result, std::nullopt);
 }
 

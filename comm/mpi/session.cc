@@ -6,6 +6,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "comm/wait_clock.h"
 
 namespace shard8::comm::mpi {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 // A wait spins for this long, since MPI moves data only while it is called. Then it naps.
-constexpr std::chrono::milliseconds kSpin(200);
+constexpr absl::Duration kSpin = absl::Milliseconds(200);
 constexpr std::chrono::microseconds kNap(50);
 constexpr std::chrono::milliseconds kMaxAlarmTime(500);
 
@@ -138,13 +139,13 @@ absl::Status Session::Launch(std::shared_ptr<Flight> flight, int result) {
 
 absl::Status Session::Wait(const Flight& flight) {
   if (flight.done) return absl::OkStatus();
-  const auto start = Clock::now();
+  WaitClock clock(timeout_);
   while (true) {
     absl::Status status = Poll();
     if (flight.done) return absl::OkStatus();
     if (!status.ok()) return status;
-    const auto waited = Clock::now() - start;
-    if (absl::FromChrono(waited) > timeout_) return Fail(Late(flight.what));
+    const absl::Duration waited = clock.Elapsed();
+    if (waited > timeout_) return Fail(Late(flight.what));
     if (waited < kSpin) {
       std::this_thread::yield();
     } else {

@@ -34,6 +34,7 @@ Supervisor::Supervisor(Device& device, Rank rank, absl::Duration timeout,
       ordinal_(device.ordinal()),
       rank_(rank),
       timeout_(timeout),
+      clock_(timeout),
       alarm_(std::move(alarm)),
       order_(DeviceOrder::Of(device)) {
   order_->AddHolder(this, [this] { alarm_->Raise(NoteProgress()); });
@@ -98,17 +99,17 @@ absl::Status Supervisor::Late(std::string_view what) const {
 }
 
 Supervisor::Timed Supervisor::StartTimeout(std::string what) const {
-  return {std::move(what), Clock::now() + absl::ToChronoNanoseconds(timeout_)};
+  return {std::move(what), clock_.Elapsed() + timeout_};
 }
 
 absl::Status Supervisor::CheckTimeout(const Timed& timed) {
-  return Clock::now() < timed.deadline ? status() : Fail(Late(timed.what));
+  return clock_.Elapsed() < timed.deadline ? status() : Fail(Late(timed.what));
 }
 
 absl::Status Supervisor::CallAndPoll(Handle& handle, const Timed& timed,
                                      absl::FunctionRef<ncclResult_t()> call) {
   const auto& [what, deadline] = timed;
-  for (bool called = false; Clock::now() < deadline || !called; called = true) {
+  for (bool called = false; clock_.Elapsed() < deadline || !called; called = true) {
     if (called) std::this_thread::yield();
     const std::lock_guard lock(nccl_mutex_);
     ABSL_RETURN_IF_ERROR(status());  // After a failure the communicator may be gone.
@@ -201,6 +202,7 @@ absl::Status Supervisor::NoteProgress() {
 void Supervisor::KeepDeadlines() {
   while (status().ok()) {
     if (!Pause()) return;
+    clock_.Elapsed();
     const std::lock_guard lock(mutex_);
     if (!in_flight_.empty()) CheckTimeout(in_flight_.front().timed).IgnoreError();
   }

@@ -22,6 +22,7 @@
 #include "comm/nccl/handle.h"
 #include "comm/nccl/local_group.h"
 #include "comm/transport.h"
+#include "comm/wait_clock.h"
 #include "device/device.h"
 
 namespace shard8::comm::nccl {
@@ -34,12 +35,10 @@ namespace shard8::comm::nccl {
 // communicators, which frees the streams that wait for them.
 class Supervisor {
  public:
-  using Clock = std::chrono::steady_clock;
-
   // Something that must end within the timeout, in all its waits on the host and on the GPU.
   struct Timed {
-    std::string what;  // For messages.
-    Clock::time_point deadline;
+    std::string what;         // For messages.
+    absl::Duration deadline;  // On the supervisor's clock.
   };
 
   struct Launch {
@@ -109,6 +108,7 @@ class Supervisor {
   const int ordinal_;
   const Rank rank_;
   const absl::Duration timeout_;
+  mutable WaitClock clock_;  // The thread that keeps the deadlines reads it often enough.
   const std::shared_ptr<Alarm> alarm_;
   const std::shared_ptr<DeviceOrder> order_;
   std::shared_ptr<Event> latest_;

@@ -72,21 +72,17 @@ absl::StatusOr<Ticket> Group::Join(Channel& channel, int seat) {
   channel.Advance(seat);
   Ticket ticket = {.meeting = {&meeting, {&channel}}, .seat = seat};
   meeting.states[seat].store(State::kTaken, std::memory_order_relaxed);
-  if (++meeting.arrived < meeting.size()) {
-    ticket.deadline = Clock::now() + absl::ToChronoNanoseconds(family_->timeout);
-    return ticket;
-  }
+  if (++meeting.arrived < meeting.size()) return ticket;
   for (const Seat& taken : seats) MarkComplete(taken);
   family_->Wake();
   return ticket;
 }
 
 // An error if the ranks that are missing from a meeting will not come. Needs the family's mutex.
-absl::Status Group::Absence(const Ticket& ticket) const {
+absl::Status Group::Absence(const Ticket& ticket, bool late) const {
   const Meeting& meeting = *ticket.meeting;
   const int waiting = world_ranks_[ticket.channel().rank(ticket.seat)];
   const Seat& own = meeting.seats[ticket.seat];
-  const bool late = Clock::now() >= ticket.deadline;
   std::vector<int> missing;
   for (int seat = 0; seat < meeting.size(); ++seat) {
     if (meeting.states[seat] != State::kEmpty) continue;
@@ -122,16 +118,16 @@ void Group::RunTasks(const Ticket& ticket) {
 }
 
 // Until something changes, unless there is already something for `Complete` to do.
-void Group::Sleep(const Ticket& ticket) {
+void Group::Sleep(const Ticket& ticket, WaitClock& clock) {
   const Meeting& meeting = *ticket.meeting;
   std::unique_lock lock(family_->mutex);
   ++family_->sleepers;
   if (family_->failed || meeting.arrived == meeting.size()) {
     if (meeting.Count(State::kRunning) > 0) family_->changed.wait(lock);
-  } else if (const absl::Status absence = Absence(ticket); !absence.ok()) {
+  } else if (const absl::Status absence = Absence(ticket, clock.TimedOut()); !absence.ok()) {
     family_->Fail(absence);
   } else {
-    family_->changed.wait_until(lock, ticket.deadline);
+    family_->changed.wait_for(lock, clock.interval());
   }
   --family_->sleepers;
   family_->crowded = family_->waker_core == sched_getcpu();
@@ -140,6 +136,7 @@ void Group::Sleep(const Ticket& ticket) {
 absl::Status Group::Complete(const Ticket& ticket) {
   const Meeting& meeting = *ticket.meeting;
   std::optional<Clock::time_point> start;
+  std::optional<WaitClock> clock;
   while (true) {
     if (meeting.arrived == meeting.size()) RunTasks(ticket);
     const bool stopped = family_->failed && meeting.Count(State::kRunning) == 0;
@@ -147,7 +144,9 @@ absl::Status Group::Complete(const Ticket& ticket) {
     if (stopped) return status();
     const Clock::time_point now = Clock::now();
     if (!start.has_value()) start = now;
-    if (family_->crowded || now - *start >= family_->spin) Sleep(ticket);
+    if (!family_->crowded && now - *start < family_->spin) continue;
+    if (!clock.has_value()) clock.emplace(family_->timeout);
+    Sleep(ticket, *clock);
   }
 }
 

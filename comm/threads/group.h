@@ -14,6 +14,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "comm/threads/meeting.h"
+#include "comm/wait_clock.h"
 
 namespace shard8::comm::threads {
 
@@ -54,7 +55,6 @@ struct Ticket {
 
   std::unique_ptr<Meeting, GiveBack> meeting;
   int seat = 0;
-  std::chrono::steady_clock::time_point deadline;  // For the other ranks to arrive.
 };
 
 // Thread-safe.
@@ -88,9 +88,9 @@ class Group {
 
  private:
   absl::Status Fail(const absl::Status& error);
-  absl::Status Absence(const Ticket& ticket) const;
+  absl::Status Absence(const Ticket& ticket, bool late) const;
   void RunTasks(const Ticket& ticket);
-  void Sleep(const Ticket& ticket);
+  void Sleep(const Ticket& ticket, WaitClock& clock);
 
   const std::shared_ptr<Family> family_;
   const std::vector<int> world_ranks_;

@@ -1,5 +1,9 @@
 // NCCL's communicators, where NCCL and the driver differ from the other back ends.
 
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
 #include <memory>
 #include <string>
 #include <vector>
@@ -40,6 +44,28 @@ void AllocateAroundCollectives(Rank& rank) {
     }
   }
   Must(rank.ranks().Await(rank.stream()));
+}
+
+TEST_CASE("Time in which the process is suspended does not count towards a deadline") {
+  const auto body = [](Rank& rank) {
+    const View data = rank.Put({1});
+    for (const bool suspend : {false, true}) {
+      if (suspend && rank.index() == 1) {
+        absl::SleepFor(absl::Milliseconds(100));  // Until rank 0 waits.
+        const pid_t child = fork();
+        if (child == 0) {
+          kill(getppid(), SIGSTOP);
+          usleep(2'200'000);
+          _exit(kill(getppid(), SIGCONT));
+        }
+        Expect(child > 0 && waitpid(child, nullptr, 0) == child);
+        absl::SleepFor(absl::Milliseconds(100));  // Until rank 0 has looked at its clock.
+      }
+      Must(rank.Complete(rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kSum)));
+    }
+    ExpectEqual(rank.Get(data), {4});
+  };
+  OnRanks(2, body, {.timeout = absl::Seconds(2)});
 }
 
 TEST_CASE("Ranks of one process may allocate around collectives") {
