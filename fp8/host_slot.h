@@ -23,6 +23,8 @@ struct Scaler::HostSlot {
   float custom_scale = 0;  // Zero before the recipe's first answer.
   std::vector<double> custom_state;
   int64_t unread_step = 0;  // Of an update that `FinishUpdate` has yet to see.
+  // Each update moves this by one: up if the amax saturated, down if it starved, and else to zero.
+  int misfits = 0;
 };
 
 }  // namespace shard8::fp8

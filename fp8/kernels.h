@@ -81,8 +81,8 @@ struct UpdateArgs {
     return true;
   }
 
-  SHARD8_HOST_DEVICE void SetScale(int i, uint32_t amax) const {
-    scales[i] = rules[i].scale.For(amax);
+  SHARD8_HOST_DEVICE void SetScale(int i, uint32_t largest) const {
+    scales[i] = rules[i].NextScale(largest, records[i].amax);
   }
 };
 

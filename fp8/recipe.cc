@@ -16,6 +16,11 @@ absl::Status CheckRole(const Recipe& recipe, Role role) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "the FP8 margin must be from %d to %d, not %d", -kMaxMargin, kMaxMargin, options.margin));
   }
+  if (const int headroom = options.max_headroom.value_or(0);
+      headroom < 0 || headroom > kMaxHeadroom) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the FP8 max_headroom must be from 0 to %d, not %d", kMaxHeadroom, headroom));
+  }
   if (recipe.scaling == Scaling::kMxfp8 && !recipe.power_of_two(role)) {
     return absl::InvalidArgumentError("mxfp8 stores only exponents, so it needs power_of_two");
   }

@@ -20,6 +20,7 @@ namespace shard8::fp8 {
 
 inline constexpr int kMaxHistory = 1 << 16;
 inline constexpr int kMaxMargin = 32;
+inline constexpr int kMaxHeadroom = 64;
 
 enum class Scaling : uint8_t {
   kDelayed,    // One scale for a tensor, from the amaxes of earlier steps.
@@ -49,6 +50,9 @@ struct ScaleOptions {
   // A slot with no history scales each tensor by its own amax, and a sharded weight by the amax of
   // the whole. This uses 1 instead, which flushes small first gradients to zero.
   bool start_at_one = false;
+  // The amax is at most 2 to this power times the most recent one, so that one spike cannot flush a
+  // tensor to zero for a whole history. From 0 to kMaxHeadroom. None is Transformer Engine's rule.
+  std::optional<int> max_headroom = 10;
 
   friend bool operator==(const ScaleOptions&, const ScaleOptions&) = default;
 };

@@ -1,5 +1,6 @@
 #include "fp8/scaler.h"
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 #include <utility>
@@ -18,6 +19,10 @@ namespace {
 constexpr size_t kMaxProducts = 1 << 20;
 constexpr int64_t kRecordWords = sizeof(SlotRecord) / sizeof(uint32_t);
 constexpr int64_t kCountWords = sizeof(SlotCounts) / sizeof(uint64_t);
+// The bounds that `Fit` describes, and for how many more updates than not an amax must be past one.
+constexpr double kFarAbove = 4;
+constexpr double kFarBelow = 16;
+constexpr int kLastingMisfits = 5;
 
 absl::Status Check(absl::Span<const Product> products, const Device& device) {
   if (products.empty() || products.size() > kMaxProducts) {
@@ -40,6 +45,10 @@ ScaleRule RuleOf(const Recipe& recipe, Role role) {
   const float limit = std::ldexp(MaxValue(recipe.format(role)), -recipe.options(role).margin);
   if (recipe.scaling == Scaling::kMxfp8) return {limit, ScaleRule::kE8M0};
   return {limit, recipe.power_of_two(role) ? ScaleRule::kPowerOfTwo : ScaleRule::kExact};
+}
+
+float HeadroomOf(const ScaleOptions& options) {
+  return options.max_headroom.has_value() ? std::ldexp(1.0F, *options.max_headroom) : INFINITY;
 }
 
 Dither DitherFor(uint64_t seed, int64_t step, int microbatch, std::string_view product) {
@@ -76,7 +85,8 @@ Scaler::Scaler(const Kernels& kernels, absl::Span<const Product> products,
       const Recipe& recipe = products_[product].recipe;
       HostSlot& slot =
           slots_.emplace_back(Slot{ProductId(product), role}, &recipe,
-                              SlotRule{RuleOf(recipe, role), offset, recipe.history(role)});
+                              SlotRule{RuleOf(recipe, role), offset, recipe.history(role),
+                                       HeadroomOf(recipe.options(role))});
       slot.scale = slot.FirstScale();
       if (recipe.custom != nullptr && recipe.custom->needs_statistics()) options_.statistics = true;
       offset += recipe.history(role);
@@ -238,6 +248,19 @@ SlotReport Scaler::ReportOf(int index) const {
           .underflowed = Share(counts.underflowed, counts.elements)};
 }
 
+void Scaler::NoteFit(int index, const SlotReport& report) {
+  HostSlot& slot = slots_[index];
+  // Unless scales are delayed, the amax got the scale that the rule gives for it.
+  const float scale = slot.recipe->scaling == Scaling::kDelayed
+                          ? report.scale_min
+                          : slot.rule.scale.For(ToBits(report.amax));
+  const double scaled = double{report.amax} * scale;
+  int change = -std::clamp(slot.misfits, -1, 1);
+  if (scaled > kFarAbove * MaxValue(report.format)) change = 1;
+  if (scaled < kFarBelow * Dither::MinNormal(report.format)) change = -1;
+  slot.misfits = std::clamp(slot.misfits + change, -kLastingMisfits, kLastingMisfits);
+}
+
 absl::Status Scaler::AskCustomRecipe(int index, int64_t step, const SlotReport& report) {
   HostSlot& slot = slots_[index];
   const CustomRecipe& custom = *slot.recipe->custom;
@@ -270,9 +293,13 @@ absl::StatusOr<std::vector<SlotReport>> Scaler::FinishUpdate() {
     const bool custom = slot.recipe->custom != nullptr;
     SlotReport& report = reports.emplace_back(ReportOf(index));
     const int64_t step = std::exchange(slot.unread_step, 0);
+    const bool has_new_amax = step > 0 && report.ran && IsUsable(ToBits(report.amax));
+    if (has_new_amax) NoteFit(index, report);
+    if (slot.misfits == kLastingMisfits) report.fit = Fit::kSaturated;
+    if (slot.misfits == -kLastingMisfits) report.fit = Fit::kStarved;
     if (!custom) {
       slot.scale = host_scales_.as<const float>()[index];
-    } else if (step > 0 && report.ran && IsUsable(ToBits(report.amax))) {
+    } else if (has_new_amax) {
       ABSL_RETURN_IF_ERROR(AskCustomRecipe(index, step, report));
     }
     report.next_scale = slot.scale;

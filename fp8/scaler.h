@@ -119,6 +119,7 @@ class Scaler {
   CastArgs ArgsFor(int index, View source, const Tensor& to, const uint32_t* amax) const;
   absl::Status RecordRange(Stream& stream, int first, int count, const TensorState* states);
   SlotReport ReportOf(int index) const;
+  void NoteFit(int index, const SlotReport& report);
   absl::Status AskCustomRecipe(int index, int64_t step, const SlotReport& report);
 
   const Kernels& kernels_;

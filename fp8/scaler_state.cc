@@ -11,6 +11,9 @@
 namespace shard8::fp8 {
 namespace {
 
+// Histories pass through the host in pieces of about this many amaxes. A deep model has millions.
+constexpr int64_t kPieceAmaxes = 1 << 18;
+
 bool IsValid(const SlotState& state) {
   return (state.custom_scale == 0 || IsScale(state.custom_scale)) &&
          std::ranges::all_of(state.history, [](float amax) { return IsUsable(ToBits(amax)); });
@@ -29,9 +32,9 @@ absl::Status CheckState(const ScalerState& state) {
 }
 
 absl::StatusOr<ScalerState> Scaler::SaveState(Stream& stream) const {
-  std::vector<float> history(history_.count);
+  std::vector<float> piece;
+  int64_t first = 0;  // Of the piece.
   std::vector<uint32_t> cursors(cursors_.count);
-  ABSL_RETURN_IF_ERROR(stream.Download(history_, history.data()));
   ABSL_RETURN_IF_ERROR(stream.Download(cursors_, cursors.data()));
   ScalerState state = {.steps = steps_};
   for (size_t index = 0; index < slots_.size(); ++index) {
@@ -41,8 +44,14 @@ absl::StatusOr<ScalerState> Scaler::SaveState(Stream& stream) const {
     if (const auto& custom = slot.recipe->custom) {
       saved = {{}, custom->name(), slot.custom_scale, slot.custom_state};
     }
+    if (slot.rule.offset + slot.rule.length > first + std::ssize(piece)) {
+      first = slot.rule.offset;
+      piece.resize(std::min(kPieceAmaxes + slot.rule.length, history_.count - first));
+      ABSL_RETURN_IF_ERROR(stream.Download(history_.Slice(first, std::ssize(piece)), piece.data()));
+    }
     for (int64_t age = 0; age < slot.rule.length; ++age) {
-      const float amax = history[slot.rule.offset + (cursors[index] + age) % slot.rule.length];
+      const float amax =
+          piece[slot.rule.offset - first + (cursors[index] + age) % slot.rule.length];
       if (amax != 0) saved.history.push_back(amax);
     }
   }
@@ -52,7 +61,7 @@ absl::StatusOr<ScalerState> Scaler::SaveState(Stream& stream) const {
 absl::Status Scaler::LoadState(Stream& stream, const ScalerState& state) {
   ABSL_RETURN_IF_ERROR(CheckState(state));
   const SlotState fresh;
-  std::vector<float> history(history_.count);
+  std::vector<float> piece;
   std::vector<uint32_t> cursors(cursors_.count);
   std::vector<float> scales(scales_.count);
   for (size_t index = 0; index < slots_.size(); ++index) {
@@ -63,20 +72,27 @@ absl::Status Scaler::LoadState(Stream& stream, const ScalerState& state) {
     const bool same_custom =
         slot.recipe->custom && slot.recipe->custom->name() == saved.custom_name;
     slot.unread_step = 0;
+    slot.misfits = 0;
     slot.custom_scale = (same_custom ? saved : fresh).custom_scale;
     slot.custom_state = (same_custom ? saved : fresh).custom_state;
     slot.scale = slot.custom_scale > 0 ? slot.custom_scale : slot.FirstScale();
+    piece.resize(piece.size() + slot.rule.length);
     if (const auto kept = absl::MakeSpan(saved.history)
                               .last(std::min<size_t>(saved.history.size(), slot.rule.length));
         !kept.empty()) {
-      std::ranges::copy(kept, history.begin() + slot.rule.offset);
+      std::ranges::copy(kept, piece.end() - slot.rule.length);
       cursors[index] = kept.size() % slot.rule.length;
-      slot.scale = slot.rule.scale.For(ToBits(std::ranges::max(kept)));
+      slot.scale = slot.rule.NextScale(ToBits(std::ranges::max(kept)), ToBits(kept.back()));
     }
     scales[index] = slot.scale;
+    if (const int64_t count = std::ssize(piece);
+        count >= kPieceAmaxes || index + 1 == slots_.size()) {
+      const int64_t end = slot.rule.offset + slot.rule.length;
+      ABSL_RETURN_IF_ERROR(stream.Upload(piece.data(), history_.Slice(end - count, count)));
+      piece.clear();
+    }
   }
   steps_ = state.steps;
-  ABSL_RETURN_IF_ERROR(stream.Upload(history.data(), history_));
   ABSL_RETURN_IF_ERROR(stream.Upload(cursors.data(), cursors_));
   ABSL_RETURN_IF_ERROR(stream.Upload(scales.data(), scales_));
   std::ranges::copy(scales, host_scales_.as<float>());

@@ -29,6 +29,13 @@ struct Slot {
   Role role = Role::kInput;
 };
 
+// How a tensor's amax has suited its scale over the last several updates.
+enum class Fit : uint8_t {
+  kGood,
+  kSaturated,  // Scaled, it stays above 4 times the format's largest value.
+  kStarved,    // Scaled, it stays below 16 times the format's smallest normal value.
+};
+
 // What a slot saw, on all ranks together, before its latest update.
 struct SlotReport {
   Slot slot;
@@ -42,6 +49,7 @@ struct SlotReport {
   double saturated = 0;  // Shares of elements, with `ScalerOptions::statistics`.
   double underflowed = 0;
   float next_scale = 0;  // Zero if the next tensor's own values decide.
+  Fit fit = Fit::kGood;  // Under every recipe, and without `ScalerOptions::statistics`.
 };
 
 }  // namespace shard8::fp8

@@ -29,9 +29,16 @@ struct SlotCounts {
 
 // How a slot's next scale comes about.
 struct SlotRule {
+  // From the largest amax of its history, and the most recent.
+  SHARD8_HOST_DEVICE float NextScale(uint32_t largest, uint32_t latest) const {
+    const uint32_t cap = ToBits(FromBits(latest) * headroom);
+    return scale.For(largest < cap ? largest : cap);
+  }
+
   ScaleRule scale;
   int64_t offset = 0;  // Of its history among all.
   int64_t length = 0;  // Zero if it has none.
+  float headroom = 0;  // A power of two, or infinity.
 };
 
 // `counts` may be null.

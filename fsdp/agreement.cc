@@ -21,6 +21,7 @@ std::string Describe(const fp8::Recipe& recipe) {
         &text, "; %s %s, margin %d, history %d%s%s%s", Name(role), Name(recipe.format(role)),
         scale.margin, recipe.history(role), recipe.power_of_two(role) ? ", power of two" : "",
         scale.most_recent ? ", most recent" : "", scale.start_at_one ? ", start at one" : "");
+    if (scale.max_headroom) absl::StrAppend(&text, ", max_headroom ", *scale.max_headroom);
   }
   return absl::StrCat(text, recipe.stochastic_rounding ? "; stochastic rounding" : "",
                       recipe.fast_accumulation ? "; fast accumulation" : "",

@@ -5,6 +5,7 @@
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
+#include "catch2/generators/catch_generators_range.hpp"
 #include "tests/fp8/lab.h"
 #include "tests/fp8/probes.h"
 
@@ -31,6 +32,74 @@ TEST_CASE("A scale follows the largest amax of the history, and a zero records n
     ExpectEqual(ScalesAfter(rank, {.history = 1}, amaxes), {224, 56, 448, 448, 448, 448, 448});
     ExpectEqual(ScalesAfter(rank, {.margin = 2}, {2, 7}), {56, 16});
     ExpectEqual(ScalesAfter(rank, {}, {1e-38F}), {FLT_MAX});
+  });
+}
+
+TEST_CASE("After a spike, the amax is at most max_headroom above the most recent one") {
+  OnRanks(1, [](Rank& rank) {
+    const Floats amaxes = {0x1p20F, 1, 0, 0x1p12F, 2};
+    const float spike = 448 / 0x1p20F;
+    ExpectEqual(ScalesAfter(rank, {}, amaxes), {spike, 0.4375, 0.4375, spike, 0.21875});
+    ExpectEqual(ScalesAfter(rank, {.max_headroom = 1}, {8, 1}), {56, 224});
+    ExpectEqual(ScalesAfter(rank, {.max_headroom = std::nullopt}, amaxes), Floats(5, spike));
+    ExpectEqual(ScalesAfter(rank, {}, {3e38F, 1e38F}), Floats(2, 448 / 3e38F));
+
+    Lab loaded(rank, {});
+    Must(loaded.scaler().LoadState(rank.stream(), {1, {{"a", {fp8::SlotState{{0x1p20F, 1}}}}}}));
+    Expect(StateOf(rank, loaded.Cast({1})).scale == 0.4375);
+    ExpectError(fp8::CheckRecipe(Delayed({.max_headroom = -1})), {"max_headroom", "0 to 64"});
+  });
+}
+
+TEST_CASE("An amax that stays far from its scale's range is reported, with no more collectives") {
+  const fp8::Scaling scaling = GENERATE(from_range(kScalings));
+  OnRanks(2, [&](Rank& rank) {
+    for (const auto& [margin, fit] : {std::pair(-4, fp8::Fit::kSaturated),
+                                      {-2, fp8::Fit::kGood},
+                                      {8, fp8::Fit::kGood},
+                                      {12, fp8::Fit::kStarved}}) {
+      fp8::Recipe recipe = RecipeOn(rank.device(), scaling);
+      recipe.input.margin = margin;
+      Lab lab(rank, recipe);
+      const int64_t before = rank.ranks().traffic().all_reduces;
+      for (int update = 1; update <= 5; ++update) {
+        if (rank.index() == 1) lab.Record(Floats(32, 7));
+        Expect(lab.Update(rank).fit == (update < 5 ? fp8::Fit::kGood : fit));
+      }
+      Expect(rank.ranks().traffic().all_reduces == before + 5);
+    }
+  });
+}
+
+TEST_CASE("A tensor that spikes starve is reported until it recovers") {
+  OnRanks(1, [](Rank& rank) {
+    Lab lab(rank, Delayed({.history = 3, .max_headroom = std::nullopt}));
+    const auto fit_after = [&](const Floats& amaxes) {
+      for (const float amax : amaxes) {
+        lab.Record({amax});
+        lab.Update(rank);
+      }
+      return lab.Report(Role::kInput).fit;
+    };
+    Expect(fit_after({1e9, 1, 1, 1e9, 1, 1}) == fp8::Fit::kGood);
+    Expect(fit_after({1e9, 1, 1, 1e9, 1, 1}) == fp8::Fit::kStarved);
+    Expect(fit_after({1, 1}) == fp8::Fit::kGood);
+  });
+}
+
+TEST_CASE("Histories too long to pass through the host at once are saved and loaded whole") {
+  OnRanks(1, [](Rank& rank) {
+    Lab lab(rank, Delayed({.history = fp8::kMaxHistory}));
+    fp8::ScalerState state;
+    float amax = 0;
+    for (const char* product : {"a", "b"}) {
+      for (fp8::SlotState& slot : state.products[product]) {
+        slot.history.resize(fp8::kMaxHistory - 1);
+        for (float& value : slot.history) value = ++amax;
+      }
+    }
+    Must(lab.scaler().LoadState(rank.stream(), state));
+    Expect(Must(lab.scaler().SaveState(rank.stream())) == state);
   });
 }
 
