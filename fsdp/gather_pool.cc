@@ -18,12 +18,13 @@ View Place(const Buffer& buffer, int64_t byte_offset, DType dtype, int64_t count
 }  // namespace
 
 GatherPool::GatherPool(Stream& gather_stream, const Layout& layout, ShardStore& store,
-                       comm::Communicator& ranks, int prefetch_depth)
+                       comm::Communicator& ranks, const Options& options)
     : stream_(gather_stream),
       layout_(layout),
       store_(store),
       ranks_(ranks),
-      prefetch_depth_(prefetch_depth),
+      prefetch_depth_(options.prefetch_depth),
+      on_request_(options.reduce == Reduce::kOnRequest),
       units_(layout.units.size()) {}
 
 absl::StatusOr<std::unique_ptr<GatherPool>> GatherPool::Create(Stream& gather_stream,
@@ -31,8 +32,7 @@ absl::StatusOr<std::unique_ptr<GatherPool>> GatherPool::Create(Stream& gather_st
                                                                ShardStore& store,
                                                                comm::Communicator& ranks,
                                                                const Options& options) {
-  std::unique_ptr<GatherPool> pool(
-      new GatherPool(gather_stream, layout, store, ranks, options.prefetch_depth));
+  std::unique_ptr<GatherPool> pool(new GatherPool(gather_stream, layout, store, ranks, options));
   ABSL_RETURN_IF_ERROR(pool->tracer_.Attach(options.trace, gather_stream, "gathers"));
   const auto allocate = [&](int64_t bytes) {
     return ranks.device().Allocate(DType::kU8, bytes, Purpose::kGatheredWeights);
@@ -154,9 +154,12 @@ absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream
 
 absl::Status GatherPool::Open(int unit, Direction direction, std::optional<int> microbatch,
                               Stream& stream) {
-  ABSL_RETURN_IF_ERROR(Require(unit, microbatch));
-  ABSL_RETURN_IF_ERROR(Prefetch(unit, direction, microbatch));
   Residency& residency = units_[unit];
+  ABSL_RETURN_IF_ERROR(Require(unit, microbatch));
+  // Other ranks need not run a pass on a unit that is held on request, so it may issue nothing.
+  if (!on_request_ || !residency.pinned) {
+    ABSL_RETURN_IF_ERROR(Prefetch(unit, direction, microbatch));
+  }
   ABSL_RETURN_IF_ERROR(AwaitGathers(*residency.slot, stream));
   ABSL_RETURN_IF_ERROR(DeriveFp8(unit, direction, stream));
   const UnitSpec& spec = layout_.units[unit].spec;
@@ -188,6 +191,13 @@ void GatherPool::VacateIfUnheld(int unit) {
 absl::Status GatherPool::Unshard(int unit) {
   ABSL_RETURN_IF_ERROR(Require(unit, std::nullopt));
   units_[unit].pinned = true;
+  return absl::OkStatus();
+}
+
+absl::Status GatherPool::RenewHeldUnits() {
+  for (int unit = 0; on_request_ && unit < std::ssize(units_); ++unit) {
+    ABSL_RETURN_IF_ERROR(units_[unit].pinned ? Require(unit, std::nullopt) : absl::OkStatus());
+  }
   return absl::OkStatus();
 }
 

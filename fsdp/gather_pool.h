@@ -39,6 +39,9 @@ class GatherPool {
 
   absl::Status Unshard(int unit);
   void Reshard(int unit);
+  // After a write. Under `kOnRequest` it gathers again what `Unshard` holds, so that no pass has
+  // to.
+  absl::Status RenewHeldUnits();
 
   // Whether a pass, a policy, `Unshard` or a prefetch keeps current weights of the unit.
   bool IsUnsharded(int unit) const;
@@ -80,7 +83,7 @@ class GatherPool {
   };
 
   GatherPool(Stream& gather_stream, const Layout& layout, ShardStore& store,
-             comm::Communicator& ranks, int prefetch_depth);
+             comm::Communicator& ranks, const Options& options);
 
   Slot* FindSlot(int unit, int spare_from, int spare_to);
   absl::Status Require(int unit, std::optional<int> microbatch);
@@ -96,6 +99,7 @@ class GatherPool {
   ShardStore& store_;
   comm::Communicator& ranks_;
   const int prefetch_depth_;
+  const bool on_request_;
   std::vector<Slot> shared_;
   std::vector<Slot> own_;
   std::vector<Residency> units_;

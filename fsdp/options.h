@@ -20,7 +20,8 @@ enum class Reduce : uint8_t {
   kEveryMicrobatch,  // The least memory.
   kOncePerStep,      // The least traffic. Every rank keeps a whole gradient of the model.
   // The same, but only `Step::ReduceGradients` or `Finish` reduces a unit. A pass on a unit that
-  // `Unshard` holds then issues nothing, so ranks may differ in which of those they run.
+  // `Unshard` holds then issues nothing, so ranks may differ in which of those they run. Such a
+  // pass prefetches nothing, and closing a `ShardWriter` gathers the held units again.
   kOnRequest,
 };
 

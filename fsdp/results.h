@@ -32,6 +32,7 @@ struct StepResult {
   std::vector<bool> used;   // Whether any rank produced a gradient, for each `ParamShard`.
   std::vector<float> sums;  // The values given to `Finish`, added over the ranks.
   std::vector<fp8::SlotReport> fp8;
+  int64_t finite_steps = 0;  // How many of the finished steps were `finite`.
 
   // What to multiply the gradients by so that their norm is at most `max_norm`, as PyTorch does.
   float ClipFactor(float max_norm) const { return std::min(1.0F, max_norm / (grad_norm + 1e-6F)); }

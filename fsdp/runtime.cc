@@ -105,14 +105,18 @@ absl::Status Runtime::Allocate() {
 }
 
 absl::Status Runtime::SuggestIdle(const absl::Status& status) const {
-  constexpr std::string_view kHint = "; a rank with an idle round must call Step::Idle";
+  constexpr std::string_view kOrder =
+      " follows the declared order of the units; for another order, open passes on "
+      "Step::microbatch(round) in its place";
   const bool uneven =
       step_.has_value() && step_->options.global_microbatches % mesh_.data_size() != 0;
   if (!uneven || !absl::StrContains(status.message(), "ranks disagree") ||
-      status.message().ends_with(kHint)) {
+      status.message().ends_with(kOrder)) {
     return status;
   }
-  return {status.code(), absl::StrCat(status.message(), kHint)};
+  const std::string_view subject =
+      step_->idled ? "; Step::Idle" : "; a rank with an idle round must call Step::Idle, which";
+  return {status.code(), absl::StrCat(status.message(), subject, kOrder)};
 }
 
 absl::Status Runtime::AbortIfError(absl::Status status) {
@@ -159,7 +163,8 @@ absl::Status Runtime::BeginWrite(Stream& stream) {
 
 absl::Status Runtime::EndWrite(Stream& stream) {
   writing_ = false;
-  return store_->MarkWritten(stream);
+  ABSL_RETURN_IF_ERROR(store_->MarkWritten(stream));
+  return AbortIfError(pool_->RenewHeldUnits());
 }
 
 absl::Status Runtime::BeginStep(const StepOptions& options) {
@@ -250,6 +255,7 @@ absl::StatusOr<StepResult> Runtime::FinishStep(Stream& stream, View sums) {
     result.grad_norm /= share;
   }
   result.number = last_step_.number + 1;
+  result.finite_steps = last_step_.finite_steps + (result.finite ? 1 : 0);
   last_step_ = result;
   return std::move(result);
 }

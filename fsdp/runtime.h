@@ -92,6 +92,7 @@ class Runtime {
     std::vector<MicrobatchId> last_closed;  // By unit, of its backward passes.
     LocalFindings findings;
     absl::Status error;
+    bool idled = false;
 
     float divisor() const {
       return options.divisor.value_or(static_cast<float>(options.global_microbatches));

@@ -185,6 +185,7 @@ absl::Status Runtime::Replay(Direction direction, Stream& stream) {
 }
 
 absl::Status Runtime::Idle(Stream& stream) {
+  step_->idled = true;
   ABSL_RETURN_IF_ERROR(Replay(Direction::kForward, stream));
   return Replay(Direction::kBackward, stream);
 }

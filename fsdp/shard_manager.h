@@ -17,7 +17,8 @@ namespace shard8::fsdp {
 // Not thread-safe. The manager must outlive it.
 //
 // The right to change master weights, on one stream. Closing it makes every gathered or cast copy
-// stale.
+// stale. Under `Reduce::kOnRequest` that also gathers again the units that `Unshard` holds, so all
+// ranks close it at the same point.
 class ShardWriter {
  public:
   ShardWriter(ShardWriter&& other) noexcept;

@@ -53,6 +53,7 @@ class Step {
                                 const BackwardOptions& options = {});
 
   // Joins a round without a microbatch: all units forward and then backward, with zero gradients.
+  // It takes the units in their declared order, so the other ranks must too.
   absl::Status Idle(Stream& stream);
 
   // Under `Reduce::kOncePerStep`, starts reducing what the unit's closed passes have added up. That

@@ -1,5 +1,8 @@
 #include "io/json.h"
 
+#include <array>
+#include <utility>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -38,9 +41,8 @@ std::string Explain(const json::exception& error) {
   return std::string(message.substr(message.find(' ') + 1, kMaxShown));
 }
 
-}  // namespace
-
-absl::StatusOr<json> ParseJsonObject(std::string_view text, std::string_view source) {
+absl::StatusOr<json> Parse(std::string_view text, std::string_view source,
+                           const json::parser_callback_t& keep) {
   ABSL_RETURN_IF_ERROR(RefuseLfsPointer(source, text));
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     return absl::DataLossError(absl::StrCat(source, " is in UTF-16; save it as UTF-8"));
@@ -50,12 +52,33 @@ absl::StatusOr<json> ParseJsonObject(std::string_view text, std::string_view sou
         absl::StrCat(source, " is nested more than ", kMaxJsonDepth, " levels deep"));
   }
   try {
-    json root = json::parse(text);
+    json root = json::parse(text, keep);
     if (root.is_object()) return root;
     return absl::DataLossError(absl::StrCat(source, " is not a JSON object"));
   } catch (const json::exception& error) {
     return absl::DataLossError(absl::StrCat(source, " is not valid JSON: ", Explain(error)));
   }
+}
+
+}  // namespace
+
+absl::StatusOr<json> ParseJsonObject(std::string_view text, std::string_view source) {
+  return Parse(text, source, nullptr);
+}
+
+absl::StatusOr<json> ParseJsonObject(std::string_view text, std::string_view source,
+                                     TakeMember take) {
+  using Event = json::parse_event_t;
+  std::array<std::optional<std::string>, 3> keys;  // By depth, of the members being read.
+  return Parse(text, source, [&](int depth, Event event, const json& value) {
+    if (depth >= std::ssize(keys)) return true;
+    if (event == Event::key) keys[depth] = value.get<std::string>();
+    const bool ends =
+        event == Event::value || event == Event::object_end || event == Event::array_end;
+    if (!ends || !keys[depth].has_value()) return true;
+    const std::string key = *std::exchange(keys[depth], std::nullopt);
+    return !take(keys[depth - 1], key, value);
+  });
 }
 
 absl::StatusOr<json> ReadJsonObject(const std::filesystem::path& path, int64_t max_bytes) {
@@ -91,6 +114,13 @@ absl::StatusOr<std::string> ToText(const json& value) {
   } catch (const json::exception& error) {
     return absl::InvalidArgumentError(absl::StrCat("names must be UTF-8: ", Explain(error)));
   }
+}
+
+absl::Status AppendMember(std::string_view key, const json& value, std::string& text) {
+  ABSL_ASSIGN_OR_RETURN(const std::string name, ToText(key));
+  ABSL_ASSIGN_OR_RETURN(const std::string contents, ToText(value));
+  absl::StrAppend(&text, text.ends_with('{') ? "" : ",", name, ":", contents);
+  return absl::OkStatus();
 }
 
 std::string Quoted(std::string_view name) {

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "nlohmann/json_fwd.hpp"
 
@@ -20,6 +21,15 @@ inline constexpr int kMaxJsonDepth = 32;
 // A JSON object in UTF-8, with or without a byte-order mark, that is nested at most `kMaxJsonDepth`
 // deep. Anything else is a `kDataLoss` error that starts with `source`.
 absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, std::string_view source);
+// The same for a large object, of which a whole tree would take twenty times the text's memory.
+// `take` is offered each member of the root, and of an object in the root, whose key is then
+// `within`. Members come as they end, and those for which it returns true are left out of the
+// result.
+using TakeMember = absl::FunctionRef<bool(std::optional<std::string_view> within,
+                                          const std::string& key, const nlohmann::json& value)>;
+absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, std::string_view source,
+                                               TakeMember take);
+
 absl::StatusOr<nlohmann::json> ReadJsonObject(const std::filesystem::path& path, int64_t max_bytes);
 
 // JSON's null if `object` is no object or lacks the key.
@@ -31,6 +41,9 @@ std::optional<std::vector<int64_t>> ToCounts(const nlohmann::json& value);
 
 // On one line. It is an error if a string is not UTF-8.
 absl::StatusOr<std::string> ToText(const nlohmann::json& value);
+
+// Adds a member to the text of an object that is still open, for the same reason as `TakeMember`.
+absl::Status AppendMember(std::string_view key, const nlohmann::json& value, std::string& text);
 
 // A name from a file, in quotes, short and safe to print.
 std::string Quoted(std::string_view name);

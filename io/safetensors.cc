@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cstring>
 #include <tuple>
 #include <utility>
 
@@ -137,30 +138,45 @@ std::optional<int64_t> BytesOf(std::string_view dtype, absl::Span<const int64_t>
   return bytes;
 }
 
+bool AreFinite(std::string_view floats) {
+  constexpr uint32_t kExponent = 0x7F800000;
+  bool finite = true;
+  for (size_t i = 0; i < floats.size(); i += sizeof(uint32_t)) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, &floats[i], sizeof(bits));
+    finite &= (bits & kExponent) != kExponent;
+  }
+  return finite;
+}
+
 std::string Describe(std::string_view dtype, absl::Span<const int64_t> shape) {
   return absl::StrCat(dtype, " [", absl::StrJoin(shape, ", "), "]");
 }
 
-absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(const InputFile& file) {
+absl::StatusOr<SafetensorsHeader> ReadSafetensorsHeader(
+    const InputFile& file,
+    absl::FunctionRef<void(std::string_view key, std::string_view value)> on_metadata) {
   ABSL_ASSIGN_OR_RETURN(const std::string start, ReadStart(file));
-  ABSL_ASSIGN_OR_RETURN(const json root,
-                        ParseJsonObject(std::string_view{start}.substr(kLengthBytes),
-                                        absl::StrCat(file.name(), ": its safetensors header")));
   SafetensorsHeader header = {.crc32c = static_cast<uint32_t>(absl::ComputeCrc32c(start))};
-  for (const auto& [name, entry] : root.items()) {
-    if (name == kMetadata) continue;
-    ABSL_ASSIGN_OR_RETURN(header.tensors[name], ToTensor(file, name, entry, std::ssize(start)));
-  }
-  for (const auto& [key, value] : Member(root, kMetadata).items()) {
-    if (value.is_string()) header.metadata[key] = value.get<std::string>();
-  }
+  absl::Status status;
+  const auto take = [&](std::optional<std::string_view> within, const std::string& key,
+                        const json& value) {
+    if (within == kMetadata && value.is_string()) on_metadata(key, value.get<std::string>());
+    if (within.has_value() || key == kMetadata) return within == kMetadata;
+    absl::StatusOr<StoredTensor> tensor = ToTensor(file, key, value, std::ssize(start));
+    status.Update(tensor.status());
+    if (tensor.ok()) header.tensors[key] = *std::move(tensor);
+    return true;
+  };
+  ABSL_RETURN_IF_ERROR(ParseJsonObject(std::string_view{start}.substr(kLengthBytes),
+                                       absl::StrCat(file.name(), ": its safetensors header"), take)
+                           .status());
+  ABSL_RETURN_IF_ERROR(status);
   ABSL_RETURN_IF_ERROR(CheckFilled(file, header, std::ssize(start)));
   return header;
 }
 
 absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header) {
-  json root = json::object();
-  if (!header.metadata.empty()) root[kMetadata] = header.metadata;
   for (auto& [name, tensor] : header.tensors) {
     const std::optional<int64_t> bytes = BytesOf(tensor.dtype, tensor.shape);
     if (!bytes.has_value() || name == kMetadata) {
@@ -175,18 +191,28 @@ absl::StatusOr<std::string> LayOutSafetensors(SafetensorsHeader& header) {
     for (auto& [name, tensor] : header.tensors) {
       if (WidthOf(tensor.dtype) != width) continue;
       tensor.begin = std::exchange(end, end + tensor.bytes);
-      root[name] = {
-          {"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {tensor.begin, end}}};
     }
   }
-  ABSL_ASSIGN_OR_RETURN(std::string text, ToText(root));
+  std::string text = absl::StrCat("{\"", kMetadata, "\":{");
+  for (const auto& [key, value] : header.metadata) {
+    ABSL_RETURN_IF_ERROR(AppendMember(key, value, text));
+  }
+  text += '}';
+  for (const auto& [name, tensor] : header.tensors) {
+    const json entry = {{"dtype", tensor.dtype},
+                        {"shape", tensor.shape},
+                        {"data_offsets", {tensor.begin, tensor.begin + tensor.bytes}}};
+    ABSL_RETURN_IF_ERROR(AppendMember(name, entry, text));
+  }
+  text += '}';
   text.resize(RoundUp(std::ssize(text), kLengthBytes), ' ');
   if (text.size() > kMaxHeaderBytes) {
     return absl::InvalidArgumentError("too many tensors for a safetensors header of 100 MB");
   }
   for (auto& [name, tensor] : header.tensors) tensor.begin += kLengthBytes + std::ssize(text);
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(uint64_t{text.size()});
-  return text.insert(0, length.data(), length.size());
+  text.insert(0, length.data(), length.size());
+  return text;
 }
 
 }  // namespace shard8::io

@@ -143,8 +143,12 @@ absl::Status WriteWeights(Stream& stream, comm::Communicator& ranks, const Expor
       if (file == nullptr || !written.ok()) continue;
       ABSL_RETURN_IF_ERROR(stream.Copy(piece, host->view().First(piece.count)));
       ABSL_RETURN_IF_ERROR(ranks.Await(stream));
-      written = file->Write(header.tensors.at(name).begin + done * kFloat,
-                            std::string_view(host->view().as<char>(), piece.bytes()));
+      const std::string_view values(host->view().as<char>(), piece.bytes());
+      written =
+          io::AreFinite(values)
+              ? file->Write(header.tensors.at(name).begin + done * kFloat, values)
+              : absl::InvalidArgumentError(absl::StrCat("cannot export ", io::Quoted(name),
+                                                        ": it has a value that is not finite"));
     }
     ABSL_RETURN_IF_ERROR(consensus.Agree(stream, written));
   }

@@ -13,7 +13,7 @@ namespace shard8::models {
 
 // Collective over the manager's mesh, between steps; all ranks get the same error. Rank 0 writes
 // `files`, and the master weights as model.safetensors. Weights travel in pieces no larger than a
-// parameter.
+// parameter. One that is not finite is an error.
 //
 // `folder` appears whole or not at all. What had its name is renamed, never deleted: rank 0 gets
 // the new name, and otherwise the result is empty.

@@ -130,6 +130,17 @@ float WidenF16(uint16_t bits) {
   return (bits >> 15) != 0 ? -value : value;
 }
 
+absl::Status ReadAsFloats(const Weight& weight, int64_t offset, absl::Span<float> values) {
+  const auto& [file, tensor] = weight;
+  const int64_t width = io::WidthOf(tensor.dtype);
+  const int64_t begin = tensor.begin + offset * width;
+  if (width == 4) return file->Read(begin, std::ssize(values) * width, values.data());
+  std::vector<uint16_t> halves(values.size());
+  ABSL_RETURN_IF_ERROR(file->Read(begin, std::ssize(values) * width, halves.data()));
+  std::ranges::transform(halves, values.begin(), tensor.dtype == "F16" ? WidenF16 : WidenBf16);
+  return absl::OkStatus();
+}
+
 absl::StatusOr<fsdp::Initializer> ReaderOf(const std::string& name, const Weight& weight,
                                            const fsdp::ParamSpec& param) {
   const io::StoredTensor& stored = weight.tensor;
@@ -140,15 +151,12 @@ absl::StatusOr<fsdp::Initializer> ReaderOf(const std::string& name, const Weight
   if (stored.dtype != "F32" && stored.dtype != "BF16" && stored.dtype != "F16") {
     return Invalid(weight.file->name(), name, "is ", stored.dtype, ", not F32, BF16 or F16");
   }
-  return [weight](int64_t offset, absl::Span<float> values) -> absl::Status {
-    const auto& [file, tensor] = weight;
-    const int64_t width = io::WidthOf(tensor.dtype);
-    const int64_t begin = tensor.begin + offset * width;
-    if (width == 4) return file->Read(begin, std::ssize(values) * width, values.data());
-    std::vector<uint16_t> halves(values.size());
-    ABSL_RETURN_IF_ERROR(file->Read(begin, std::ssize(values) * width, halves.data()));
-    std::ranges::transform(halves, values.begin(), tensor.dtype == "F16" ? WidenF16 : WidenBf16);
-    return absl::OkStatus();
+  return [name, weight](int64_t offset, absl::Span<float> values) -> absl::Status {
+    ABSL_RETURN_IF_ERROR(ReadAsFloats(weight, offset, values));
+    const auto* bad = std::ranges::find_if_not(values, [](float v) { return std::isfinite(v); });
+    if (bad == values.end()) return absl::OkStatus();
+    return Invalid(weight.file->name(), name, "is not finite: element ",
+                   offset + (bad - values.begin()), " is ", *bad);
   };
 }
 

@@ -14,8 +14,9 @@ namespace shard8::models {
 // model.safetensors.index.json lists, or else of all *.safetensors. Only headers are read here;
 // each rank then reads just its own slices.
 //
-// A tensor that is missing, has another shape, or belongs to no parameter is an error. Tied
-// embeddings may be stored under either name, or under both if the two are equal.
+// A tensor that is missing, has another shape, or belongs to no parameter is an error, and so is a
+// value that is not finite. Tied embeddings may be stored under either name, or under both if the
+// two are equal.
 absl::Status InitializeFromSafetensors(const std::filesystem::path& folder,
                                        std::vector<fsdp::UnitSpec>& units);
 

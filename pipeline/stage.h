@@ -39,7 +39,9 @@ struct Work {
 // `Runner::Run` calls it on the rank's own thread, one call at a time.
 //
 // Its calls open and close passes on the stage's units, which are gathered. Those passes issue no
-// collective, so their order is the stage's own affair.
+// collective, so their order is the stage's own affair. A call must not wait for another stage,
+// which may run only after it returns, nor use `Mesh::pipeline`, which carries the runner's
+// transfers.
 class Stage {
  public:
   virtual ~Stage() = default;

@@ -12,6 +12,8 @@ shard8_library(
         "fp8_state.h",
         "load.cc",
         "load.h",
+        "shared_state.cc",
+        "shared_state.h",
     ],
     hdrs = ["checkpointer.h"],
     visibility = ["//visibility:public"],

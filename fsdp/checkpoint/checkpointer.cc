@@ -11,9 +11,11 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "device/within.h"
 #include "fsdp/checkpoint/contents.h"
 #include "fsdp/checkpoint/folder.h"
 #include "fsdp/checkpoint/load.h"
+#include "fsdp/checkpoint/shared_state.h"
 #include "io/consensus.h"
 
 namespace shard8::fsdp {
@@ -33,18 +35,38 @@ absl::Status WriteContents(const fs::path& path, const Contents& contents,
         if (const auto copy = contents.copies.find(key); copy != contents.copies.end()) {
           return std::string_view{copy->second}.substr(begin, bytes);
         }
-        const View whole = contents.views.at(key).Reinterpret(DType::kU8);
+        const LiveSlice& live = contents.live.at(key);
+        const View whole = live.view.Reinterpret(DType::kU8);
         ABSL_ASSIGN_OR_RETURN(const View chunk, to_host(whole.Slice(begin, bytes)));
-        return std::string_view(chunk.as<char>(), bytes);
+        const std::string_view values(chunk.as<char>(), bytes);
+        ABSL_RETURN_IF_ERROR(Within("cannot save a checkpoint",
+                                    CheckFinite(live, values, absl::StatusCode::kInvalidArgument)));
+        return values;
       });
 }
 
 }  // namespace
 
+// The steps that the parts have finished.
+struct StepCounts {
+  static StepCounts Of(absl::Span<const ModelPart> parts) {
+    StepCounts counts;
+    for (const ModelPart& part : parts) {
+      counts.all += part.shards->last_step().number;
+      counts.finite += part.shards->last_step().finite_steps;
+    }
+    return counts;
+  }
+
+  int64_t all = 0;
+  int64_t finite = 0;
+};
+
 struct Checkpointer::State {
   absl::Status Save(Stream& stream, absl::Span<const ModelPart> parts, const Progress& progress,
                     bool in_background);
-  absl::Status Prepare(Stream& stream, int64_t step, const absl::Status& local);
+  absl::Status Prepare(Stream& stream, const Progress& progress, const absl::Status& local,
+                       const OpenParts& open);
   absl::Status WriteNow(Stream& stream, const fs::path& path, const Contents& contents) const;
   absl::Status StartWriting(Stream& stream, fs::path path, Contents contents);
   absl::Status Complete(Stream& stream);
@@ -57,12 +79,15 @@ struct Checkpointer::State {
   std::set<int64_t> damaged;
   std::optional<int64_t> saved_step;
   std::optional<int64_t> pending_step;
+  StepCounts saved_counts, pending_counts;
   absl::Status written;  // The writer's until it is joined.
   std::atomic<bool> writing = false;
   std::jthread writer;  // Last, so that it ends before what it uses.
 };
 
-absl::Status Checkpointer::State::Prepare(Stream& stream, int64_t step, const absl::Status& local) {
+absl::Status Checkpointer::State::Prepare(Stream& stream, const Progress& progress,
+                                          const absl::Status& local, const OpenParts& open) {
+  const int64_t step = progress.step;
   // This also keeps a job whose communicator has failed from touching the folder.
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, local));
   std::array range = {static_cast<uint64_t>(step), ~static_cast<uint64_t>(step)};
@@ -70,6 +95,7 @@ absl::Status Checkpointer::State::Prepare(Stream& stream, int64_t step, const ab
   if (range[0] != ~range[1] || range[0] > kMaxStep) {
     return absl::InvalidArgumentError("all ranks must save the same step, from 0 to 2^62");
   }
+  ABSL_RETURN_IF_ERROR(CheckSharedState(stream, consensus, progress, open));
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, consensus.is_first()
                                                    ? PrepareStep(options.folder, step, damaged)
                                                    : absl::OkStatus()));
@@ -89,13 +115,14 @@ absl::Status Checkpointer::State::WriteNow(Stream& stream, const fs::path& path,
 
 absl::Status Checkpointer::State::StartWriting(Stream& stream, fs::path path, Contents contents) {
   int64_t bytes = 0;
-  for (const auto& [key, view] : contents.views) bytes += view.bytes();
+  for (const auto& [key, live] : contents.live) bytes += live.view.bytes();
   if (snapshot.view().count < bytes) {
     snapshot = {};
     ABSL_ASSIGN_OR_RETURN(snapshot, stream.device().AllocateHost(DType::kU8, bytes));
   }
   int64_t used = 0;
-  for (auto& [key, view] : contents.views) {
+  for (auto& [key, live] : contents.live) {
+    View& view = live.view;
     const View copy = snapshot.view().Slice(used, view.bytes());
     ABSL_RETURN_IF_ERROR(stream.Copy(view, copy));
     used += copy.count;
@@ -130,14 +157,15 @@ absl::Status Checkpointer::State::StartWriting(Stream& stream, fs::path path, Co
 absl::Status Checkpointer::State::Save(Stream& stream, absl::Span<const ModelPart> parts,
                                        const Progress& progress, bool in_background) {
   ABSL_RETURN_IF_ERROR(Complete(stream));
-  absl::StatusOr<OpenParts> open = OpenParts::Open(stream, parts);
-  ABSL_RETURN_IF_ERROR(Prepare(stream, progress.step, open.status()));
+  OpenParts open;
+  ABSL_RETURN_IF_ERROR(Prepare(stream, progress, open.Open(stream, parts), open));
 
   // From here on an error may be this rank's alone, so it waits for `Complete` to share it.
   pending_step = progress.step;
+  pending_counts = StepCounts::Of(parts);
   written = absl::OkStatus();
   const auto write = [&]() -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(Contents contents, Contents::Collect(stream, parts, *open));
+    ABSL_ASSIGN_OR_RETURN(Contents contents, Contents::Collect(stream, parts, open));
     if (consensus.is_first()) {
       contents.AddWhole(std::string(kCallerKey), "U8", progress.caller_state.data(),
                         progress.caller_state.size());
@@ -162,9 +190,16 @@ absl::Status Checkpointer::State::Complete(Stream& stream) {
     if (!status.ok()) RemoveStep(options.folder, step).IgnoreError();
   }
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, status));
+  // If every step since the previous checkpoint failed, training cannot go on from that one. It
+  // then goes first, or a run of such saves would remove all from which training can.
+  const bool stalled =
+      pending_counts.all > saved_counts.all && pending_counts.finite == saved_counts.finite;
+  const std::optional<int64_t> dead_end = stalled ? saved_step : std::nullopt;
   saved_step = step;
+  saved_counts = pending_counts;
   const bool prunes = consensus.is_first() && options.keep > 0;
-  return consensus.Agree(stream, prunes ? Prune(options.folder, options.keep) : absl::OkStatus());
+  return consensus.Agree(stream,
+                         prunes ? Prune(options.folder, options.keep, dead_end) : absl::OkStatus());
 }
 
 // Only rank 0 looks, since hosts may see a folder's entries at different times.
@@ -221,6 +256,7 @@ absl::StatusOr<LoadResult> Checkpointer::Load(Stream& stream, absl::Span<const M
   }
   state.damaged = std::move(damaged);
   state.saved_step = result.progress->step;
+  state.saved_counts = StepCounts::Of(parts);
   return result;
 }
 

@@ -22,7 +22,8 @@ namespace shard8::fsdp {
 struct CheckpointOptions {
   // On a file system that all ranks share. One job at a time may save there.
   std::filesystem::path folder;
-  // How many checkpoints remain once a new one is complete. 0 keeps all.
+  // How many checkpoints remain once a new one is complete. 0 keeps all. The oldest go first,
+  // except that a checkpoint after which every step was skipped goes before them.
   int keep = 2;
 };
 
@@ -33,7 +34,8 @@ struct ModelPart {
   std::vector<StateTensor> state;
 };
 
-// How far a run has come. It is the same on all ranks.
+// How far a run has come. It is the same on all ranks, but only rank 0 needs to give
+// `caller_state`.
 struct Progress {
   int64_t step = 0;          // From 0 to 2^62.
   std::string caller_state;  // Any bytes, such as the position in the data.
@@ -70,6 +72,9 @@ class Checkpointer {
 
   // Returns once the checkpoint is complete, and needs no copy of the shards. The step must be
   // later than that of any sound checkpoint in the folder. It first completes an earlier save.
+  //
+  // It refuses trainable weights that are not finite, with `kInvalidArgument`, and ranks that have
+  // different values under one name, with `kFailedPrecondition`.
   absl::Status Save(Stream& stream, absl::Span<const ModelPart> parts, const Progress& progress);
 
   // The same, but returns once this rank's share is in host memory, from which a thread writes it.

@@ -51,6 +51,7 @@ absl::Status AddSlices(const ModelPart& part, std::vector<LiveSlice>& slices) {
   for (int i = 0; i < std::ssize(params); ++i) {
     add_sharded(absl::StrCat(kWeightsPrefix, params[i].spec->name), params[i], params[i].weights,
                 i);
+    slices.back().trains = params[i].spec->trainable;
   }
   for (const StateTensor& tensor : part.state) {
     ABSL_RETURN_IF_ERROR(Check(tensor, params));
@@ -65,29 +66,35 @@ absl::Status AddSlices(const ModelPart& part, std::vector<LiveSlice>& slices) {
                       .slice = {io::StoredName(view.dtype), {view.count}, 0, view.count},
                       .view = view,
                       .on_host = true,
-                      .writes = mesh.data_rank() == 0});
+                      .writes = mesh.data_rank() == 0,
+                      .holders = mesh.data_size()});
   }
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<OpenParts> OpenParts::Open(Stream& stream, absl::Span<const ModelPart> parts) {
-  OpenParts open;
+absl::Status CheckFinite(const LiveSlice& live, std::string_view bytes, absl::StatusCode code) {
+  if (!live.trains || io::AreFinite(bytes)) return absl::OkStatus();
+  return {code, absl::StrCat("parameter ", io::Quoted(live.key.substr(kWeightsPrefix.size())),
+                             " has a value that is not finite")};
+}
+
+absl::Status OpenParts::Open(Stream& stream, absl::Span<const ModelPart> parts) {
   for (const ModelPart& part : parts) {
     if (part.shards == nullptr) return absl::InvalidArgumentError("a part has no shard manager");
     absl::StatusOr<ShardWriter> writer = part.shards->Write(stream);
     if (!writer.ok()) return Within("cannot save or load now", writer.status());
-    open.writers.push_back(*std::move(writer));
-    ABSL_RETURN_IF_ERROR(AddSlices(part, open.slices));
+    writers.push_back(*std::move(writer));
   }
+  for (const ModelPart& part : parts) ABSL_RETURN_IF_ERROR(AddSlices(part, slices));
   std::set<std::string_view> keys;
-  for (const LiveSlice& live : open.slices) {
+  for (const LiveSlice& live : slices) {
     if (keys.insert(live.key).second) continue;
     return absl::InvalidArgumentError(
         absl::StrCat("this rank lists ", io::Quoted(live.key), " twice"));
   }
-  return open;
+  return absl::OkStatus();
 }
 
 absl::Status OpenParts::Close() {
@@ -105,7 +112,7 @@ absl::StatusOr<Contents> Contents::Collect(Stream& stream, absl::Span<const Mode
       contents.AddWhole(live.key, live.slice.dtype, live.view.data, live.view.bytes());
     } else {
       contents.slices[live.key] = live.slice;
-      contents.views[live.key] = live.view;
+      contents.live[live.key] = live;
     }
   }
   for (const ModelPart& part : parts) {

@@ -27,12 +27,19 @@ struct LiveSlice {
   View view;
   bool on_host = false;
   bool writes = false;  // Whether this rank saves it, of all in its mesh that hold it.
+  bool trains = false;  // Whether it is a trainable weight.
+  int holders = 0;      // Of one on the host: how many ranks its mesh has.
 };
+
+// An error with this code if the bytes are of a weight that trains, and not all finite. A frozen
+// weight may hold infinities on purpose, as a mask does.
+absl::Status CheckFinite(const LiveSlice& live, std::string_view bytes, absl::StatusCode code);
 
 // Open parts: nothing else reads or writes them while this lives, and `stream` is ordered after all
 // that did.
 struct OpenParts {
-  static absl::StatusOr<OpenParts> Open(Stream& stream, absl::Span<const ModelPart> parts);
+  // Closing a writer can be collective, so after an error keep this until all ranks know of it.
+  absl::Status Open(Stream& stream, absl::Span<const ModelPart> parts);
   absl::Status Close();
 
   std::vector<ShardWriter> writers;
@@ -48,7 +55,7 @@ struct Contents {
   void AddWhole(const std::string& key, std::string dtype, const void* data, size_t bytes);
 
   std::map<std::string, Slice> slices;
-  std::map<std::string, View> views;  // Device memory, or a snapshot of it.
+  std::map<std::string, LiveSlice> live;  // In device memory, or a snapshot of it.
   std::map<std::string, std::string> copies;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 #include <system_error>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
@@ -10,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "fsdp/checkpoint/manifest.h"
 #include "fsdp/checkpoint/rank_file.h"
+#include "fsdp/checkpoint/reader.h"
 #include "io/output_file.h"
 
 namespace shard8::fsdp {
@@ -89,13 +91,15 @@ absl::Status PrepareStep(const fs::path& root, int64_t step, const std::set<int6
 
 absl::Status CommitStep(const fs::path& root, int64_t step, int ranks) {
   const fs::path folder = StepFolder(root, step);
-  ABSL_ASSIGN_OR_RETURN(const Manifest manifest, ManifestOfFiles(folder, step, ranks));
+  ABSL_ASSIGN_OR_RETURN(Manifest manifest, ManifestOfFiles(folder, step, ranks));
   ABSL_ASSIGN_OR_RETURN(const std::string text, ManifestText(manifest));
+  ABSL_RETURN_IF_ERROR(CheckpointReader(folder, std::move(manifest)).CheckOverlaps());
   return io::ReplaceFile(folder / kManifestName, text);
 }
 
-absl::Status Prune(const fs::path& root, int keep) {
-  ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, CompleteSteps(root));
+absl::Status Prune(const fs::path& root, int keep, std::optional<int64_t> dead_end) {
+  ABSL_ASSIGN_OR_RETURN(std::vector<int64_t> steps, CompleteSteps(root));
+  std::ranges::stable_partition(steps, [&](int64_t step) { return step == dead_end; });
   for (int64_t i = 0; i < std::ssize(steps) - keep; ++i) {
     ABSL_RETURN_IF_ERROR(RemoveStep(root, steps[i]));
   }

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -22,11 +23,11 @@ absl::StatusOr<std::vector<int64_t>> CompleteSteps(const std::filesystem::path& 
 absl::Status PrepareStep(const std::filesystem::path& root, int64_t step,
                          const std::set<int64_t>& damaged);
 
-// Writes the manifest of the ranks' files.
+// Writes the manifest of the ranks' files, unless their slices overlap with different values.
 absl::Status CommitStep(const std::filesystem::path& root, int64_t step, int ranks);
 
-// Removes all but the newest `keep` checkpoints.
-absl::Status Prune(const std::filesystem::path& root, int keep);
+// Removes all but the newest `keep` checkpoints. If there are too many, `dead_end` goes first.
+absl::Status Prune(const std::filesystem::path& root, int keep, std::optional<int64_t> dead_end);
 
 // Removes only files that a save writes, and nothing that is reached through a link.
 absl::Status RemoveStep(const std::filesystem::path& root, int64_t step);

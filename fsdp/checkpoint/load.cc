@@ -8,6 +8,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "device/within.h"
 #include "fsdp/checkpoint/contents.h"
 #include "fsdp/checkpoint/folder.h"
 #include "fsdp/checkpoint/fp8_state.h"
@@ -89,8 +90,11 @@ absl::StatusOr<HostState> Verify(CheckpointReader& reader, const comm::Communica
     ABSL_RETURN_IF_ERROR(reader.File(file).status());
   }
   for (const LiveSlice& live : open.slices) {
-    ABSL_RETURN_IF_ERROR(reader.Read(live.key, live.slice.offset, live.slice.count,
-                                     [](std::string_view) { return absl::OkStatus(); }));
+    const auto check = [&](std::string_view bytes) {
+      return Within(reader.folder().string(),
+                    CheckFinite(live, bytes, absl::StatusCode::kDataLoss));
+    };
+    ABSL_RETURN_IF_ERROR(reader.Read(live.key, live.slice.offset, live.slice.count, check));
   }
   HostState state;
   ABSL_ASSIGN_OR_RETURN(state.caller_state, reader.ReadWhole(std::string(kCallerKey), "U8"));
@@ -120,7 +124,7 @@ absl::Status Apply(Stream& stream, View staging, CheckpointReader& reader, const
   for (const auto& [scaler, saved] : state.scalers) {
     ABSL_RETURN_IF_ERROR(scaler->LoadState(stream, saved));
   }
-  return open.Close();
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -128,16 +132,16 @@ absl::Status Apply(Stream& stream, View staging, CheckpointReader& reader, const
 absl::StatusOr<Progress> LoadStep(Stream& stream, io::Consensus& consensus, View staging,
                                   const std::filesystem::path& root, int64_t step,
                                   absl::Span<const ModelPart> parts) {
-  absl::StatusOr<OpenParts> open = OpenParts::Open(stream, parts);
-  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, open.status()));
-  absl::StatusOr<CheckpointReader> reader = OpenIfFits(StepFolder(root, step), step, *open);
+  OpenParts open;
+  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, open.Open(stream, parts)));
+  absl::StatusOr<CheckpointReader> reader = OpenIfFits(StepFolder(root, step), step, open);
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, reader.status()));
-  ABSL_RETURN_IF_ERROR(CheckNoneLeftOver(stream, consensus, *reader, *open));
-  absl::StatusOr<HostState> state = Verify(*reader, consensus.ranks(), parts, *open);
+  ABSL_RETURN_IF_ERROR(CheckNoneLeftOver(stream, consensus, *reader, open));
+  absl::StatusOr<HostState> state = Verify(*reader, consensus.ranks(), parts, open);
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, state.status()));
 
-  const absl::Status applied =
-      consensus.Agree(stream, Apply(stream, staging, *reader, *state, *open));
+  absl::Status applied = consensus.Agree(stream, Apply(stream, staging, *reader, *state, open));
+  if (applied.ok()) applied = open.Close();
   if (applied.ok()) return Progress{step, std::move(state->caller_state)};
   absl::Status error = absl::InternalError(
       absl::StrCat("loading broke off after the checkpoint was checked: ", applied.message()));

@@ -104,18 +104,17 @@ absl::StatusOr<std::string> ManifestText(const Manifest& manifest) {
   for (const Manifest::File& file : manifest.files) {
     files.push_back({{"bytes", file.bytes}, {"header_crc32c", file.header_crc32c}});
   }
-  json tensors = json::object();
+  std::string text =
+      absl::StrCat("{\"files\":", files.dump(), ",\"format_version\":", kFormatVersion,
+                   ",\"step\":", manifest.step, ",\"tensors\":{");
   for (const auto& [key, tensor] : manifest.tensors) {
     json slices = json::array();
     for (const auto& [offset, count, file] : tensor.slices) slices.push_back({offset, count, file});
-    tensors[key] = {
-        {"dtype", tensor.dtype}, {"shape", tensor.shape}, {"slices", std::move(slices)}};
+    ABSL_RETURN_IF_ERROR(io::AppendMember(
+        key, {{"dtype", tensor.dtype}, {"shape", tensor.shape}, {"slices", std::move(slices)}},
+        text));
   }
-  ABSL_ASSIGN_OR_RETURN(std::string text, io::ToText({{"format_version", kFormatVersion},
-                                                      {"step", manifest.step},
-                                                      {"files", std::move(files)},
-                                                      {"tensors", std::move(tensors)}}));
-  text.pop_back();
+  text += '}';
   text += TrailerFor(text);
   if (std::ssize(text) <= kMaxManifestBytes) return text;
   return absl::InvalidArgumentError("too many slices for a manifest of 256 MiB");
@@ -125,7 +124,15 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text, std::string_view f
   const auto damaged = [&](const auto&... problem) {
     return absl::DataLossError(absl::StrCat(file, " ", problem...));
   };
-  ABSL_ASSIGN_OR_RETURN(const json root, io::ParseJsonObject(text, file));
+  Manifest manifest;
+  const auto take = [&](std::optional<std::string_view> within, const std::string& key,
+                        const json& entry) {
+    std::optional<Manifest::Tensor> tensor = within == "tensors" ? ToTensor(entry) : std::nullopt;
+    if (!tensor.has_value()) return false;
+    manifest.tensors[key] = *std::move(tensor);
+    return true;
+  };
+  ABSL_ASSIGN_OR_RETURN(const json root, io::ParseJsonObject(text, file, take));
   // Before the checksum, since a newer format may have another.
   const int64_t version = io::ToCount(io::Member(root, "format_version")).value_or(0);
   if (version > kFormatVersion) {
@@ -140,17 +147,15 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text, std::string_view f
   if (version == 0 || !step.has_value() || !files.is_array() || !tensors.is_object()) {
     return damaged("lacks a valid format_version, step, files or tensors");
   }
-  Manifest manifest = {.step = *step};
+  manifest.step = *step;
   for (const json& entry : files) {
     const std::optional<int64_t> bytes = io::ToCount(io::Member(entry, "bytes"));
     const std::optional<int64_t> checksum = io::ToCount(io::Member(entry, "header_crc32c"));
     if (!bytes || !checksum) return damaged("lists a file without a valid size or checksum");
     manifest.files.push_back({*bytes, *checksum});
   }
-  for (const auto& [key, entry] : tensors.items()) {
-    std::optional<Manifest::Tensor> tensor = ToTensor(entry);
-    if (!tensor) return damaged("lacks a valid dtype, shape or slices for ", io::Quoted(key));
-    manifest.tensors[key] = *std::move(tensor);
+  if (!tensors.empty()) {
+    return damaged("lacks a valid dtype, shape or slices for ", io::Quoted(tensors.begin().key()));
   }
   ABSL_RETURN_IF_ERROR(SortAndCheck(manifest, file));
   return manifest;

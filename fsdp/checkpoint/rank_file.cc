@@ -10,6 +10,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "device/view.h"
 #include "io/input_file.h"
 #include "io/json.h"
@@ -30,31 +31,39 @@ uint32_t ChecksumOf(std::string_view bytes) {
   return static_cast<uint32_t>(absl::ComputeCrc32c(bytes));
 }
 
-std::optional<RankFile::Entry> ToEntry(const io::SafetensorsHeader& header, const std::string& key,
-                                       const io::StoredTensor& tensor) {
-  const auto shape = header.metadata.find(kShape + key);
-  const auto offset = header.metadata.find(kOffset + key);
-  const auto checksums = header.metadata.find(kChecksums + key);
-  const auto none = header.metadata.end();
-  if (shape == none || offset == none || checksums == none || tensor.shape.size() != 1) return {};
+// Until its metadata says otherwise, an entry has no valid shape and offset.
+void AddMetadata(std::string_view key, std::string_view value, RankFile& file) {
+  const auto entry = [&]() -> RankFile::Entry& {
+    return file.entries.try_emplace(std::string(key), Slice{.shape = {-1}, .offset = -1})
+        .first->second;
+  };
+  if (absl::ConsumePrefix(&key, kShape)) {
+    std::vector<int64_t>& shape = entry().slice.shape = {};
+    for (const std::string_view size : absl::StrSplit(value, ',', absl::SkipEmpty())) {
+      if (!absl::SimpleAtoi(size, &shape.emplace_back())) shape.back() = -1;
+    }
+  } else if (absl::ConsumePrefix(&key, kOffset)) {
+    if (int64_t& offset = entry().slice.offset; !absl::SimpleAtoi(value, &offset)) offset = -1;
+  } else if (absl::ConsumePrefix(&key, kChecksums)) {
+    std::vector<uint32_t>& checksums = entry().checksums;
+    bool valid = value.size() % kChecksumDigits == 0;
+    for (size_t i = 0; valid && i < value.size(); i += kChecksumDigits) {
+      valid = absl::SimpleHexAtoi(value.substr(i, kChecksumDigits), &checksums.emplace_back());
+    }
+    if (!valid) checksums.clear();
+  }
+}
 
-  RankFile::Entry entry = {{.dtype = tensor.dtype, .count = tensor.shape[0]}, tensor.begin};
+// Returns whether the two fit each other.
+bool AddTensor(const io::StoredTensor& tensor, RankFile::Entry& entry) {
+  const std::optional<int64_t> whole = io::BytesOf(tensor.dtype, entry.slice.shape);
+  if (!whole.has_value() || tensor.shape.size() != 1) return false;
   Slice& slice = entry.slice;
-  for (const std::string_view size : absl::StrSplit(shape->second, ',', absl::SkipEmpty())) {
-    if (!absl::SimpleAtoi(size, &slice.shape.emplace_back())) return {};
-  }
-  const std::optional<int64_t> whole = io::BytesOf(slice.dtype, slice.shape);
-  if (!whole.has_value() || !absl::SimpleAtoi(offset->second, &slice.offset) || slice.offset < 0 ||
-      slice.offset > *whole / io::WidthOf(slice.dtype) - slice.count) {
-    return {};
-  }
-  const std::string_view digits = checksums->second;
-  if (std::ssize(digits) != CeilDiv(tensor.bytes, kChunkBytes) * kChecksumDigits) return {};
-  for (size_t i = 0; i < digits.size(); i += kChecksumDigits) {
-    const std::string_view checksum = digits.substr(i, kChecksumDigits);
-    if (!absl::SimpleHexAtoi(checksum, &entry.checksums.emplace_back())) return {};
-  }
-  return entry;
+  slice.dtype = tensor.dtype;
+  slice.count = tensor.shape[0];
+  entry.begin = tensor.begin;
+  return slice.offset >= 0 && slice.offset <= *whole / io::WidthOf(slice.dtype) - slice.count &&
+         std::ssize(entry.checksums) == CeilDiv(tensor.bytes, kChunkBytes);
 }
 
 absl::StatusOr<std::unique_ptr<io::InputFile>> OpenListed(const std::filesystem::path& path) {
@@ -98,15 +107,19 @@ absl::Status WriteRankFile(const std::filesystem::path& path,
 
 absl::StatusOr<RankFile> RankFile::Open(const std::filesystem::path& path) {
   ABSL_ASSIGN_OR_RETURN(const auto input, OpenListed(path));
-  ABSL_ASSIGN_OR_RETURN(const io::SafetensorsHeader header, io::ReadSafetensorsHeader(*input));
-  RankFile file = {path, input->size(), header.crc32c};
+  RankFile file = {path, input->size()};
+  const auto add = [&](std::string_view key, std::string_view value) {
+    AddMetadata(key, value, file);
+  };
+  ABSL_ASSIGN_OR_RETURN(const io::SafetensorsHeader header, io::ReadSafetensorsHeader(*input, add));
+  file.header_crc32c = header.crc32c;
+  std::erase_if(file.entries,
+                [&](const auto& entry) { return !header.tensors.contains(entry.first); });
   for (const auto& [key, tensor] : header.tensors) {
-    std::optional<Entry> entry = ToEntry(header, key, tensor);
-    if (!entry.has_value()) {
-      return absl::DataLossError(absl::StrCat(input->name(), ": tensor ", io::Quoted(key),
-                                              " lacks a valid shape, offset or checksums"));
-    }
-    file.entries[key] = *std::move(entry);
+    const auto entry = file.entries.find(key);
+    if (entry != file.entries.end() && AddTensor(tensor, entry->second)) continue;
+    return absl::DataLossError(absl::StrCat(input->name(), ": tensor ", io::Quoted(key),
+                                            " lacks a valid shape, offset or checksums"));
   }
   return file;
 }

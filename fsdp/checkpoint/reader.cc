@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "io/json.h"
@@ -70,6 +71,44 @@ absl::StatusOr<std::string> CheckpointReader::ReadWhole(const std::string& key,
     return absl::OkStatus();
   }));
   return whole;
+}
+
+// Where two slices overlap. The second does not begin before the first.
+absl::StatusOr<bool> CheckpointReader::Agree(const std::string& key, const Manifest::Place& first,
+                                             const Manifest::Place& second) {
+  const int64_t count = std::min(second.count, first.offset + first.count - second.offset);
+  if (count <= 0) return true;
+  ABSL_ASSIGN_OR_RETURN(const RankFile* one, File(first.file));
+  ABSL_ASSIGN_OR_RETURN(const RankFile* other, File(second.file));
+  if (first.offset == second.offset && first.count == second.count) {
+    return one->entries.at(key).checksums == other->entries.at(key).checksums;
+  }
+  std::map<const RankFile*, absl::crc32c_t> checksums;
+  for (const RankFile* file : {one, other}) {
+    ABSL_RETURN_IF_ERROR(file->Read(key, second.offset, count, [&](std::string_view bytes) {
+      checksums[file] = absl::ExtendCrc32c(checksums[file], bytes);
+      return absl::OkStatus();
+    }));
+  }
+  return checksums[one] == checksums[other];
+}
+
+absl::Status CheckpointReader::CheckOverlaps() {
+  for (const auto& [key, tensor] : manifest_.tensors) {
+    // All slices so far agree, so the next needs comparing only with the one that ends last.
+    Manifest::Place last;
+    for (const Manifest::Place& place : tensor.slices) {
+      ABSL_ASSIGN_OR_RETURN(const bool agree, Agree(key, last, place));
+      if (!agree) {
+        return absl::FailedPreconditionError(
+            absl::StrCat("cannot save a checkpoint: ranks ", last.file, " and ", place.file,
+                         " have different values for ", io::Quoted(key),
+                         "; parameters that are not one and the same need different names"));
+      }
+      if (place.offset + place.count > last.offset + last.count) last = place;
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace shard8::fsdp

@@ -20,6 +20,8 @@ namespace shard8::fsdp {
 class CheckpointReader {
  public:
   static absl::StatusOr<CheckpointReader> Open(const std::filesystem::path& folder);
+  CheckpointReader(std::filesystem::path folder, Manifest manifest)
+      : folder_(std::move(folder)), manifest_(std::move(manifest)) {}
 
   const std::filesystem::path& folder() const { return folder_; }
   const Manifest& manifest() const { return manifest_; }
@@ -33,9 +35,12 @@ class CheckpointReader {
   // All bytes of a tensor that must have this type, or none if there is no such tensor.
   absl::StatusOr<std::string> ReadWhole(const std::string& key, std::string_view dtype);
 
+  // A `kFailedPrecondition` error that names a tensor whose slices overlap with different values.
+  absl::Status CheckOverlaps();
+
  private:
-  CheckpointReader(std::filesystem::path folder, Manifest manifest)
-      : folder_(std::move(folder)), manifest_(std::move(manifest)) {}
+  absl::StatusOr<bool> Agree(const std::string& key, const Manifest::Place& first,
+                             const Manifest::Place& second);
 
   std::filesystem::path folder_;
   Manifest manifest_;

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
 #include "tests/fsdp/toy.h"
@@ -78,6 +79,21 @@ TEST_CASE("A rank that forgets its idle round is told so") {
                             ? step.Finish(rank.stream()).status()
                             : step.Forward(UnitId(0), step.microbatch(0), rank.stream()).status(),
                         {"ranks disagree", "must call Step::Idle"});
+          },
+          {.timeout = kLongTimeout, .check_collectives = true});
+}
+
+TEST_CASE("A rank whose peers leave the declared order is told that Idle follows it") {
+  OnRanks(2,
+          [](Rank& rank) {
+            const Toy toy(rank, Stack(2), {.prefetch_depth = 0});
+            fsdp::Step step = toy.Begin(1);
+            const absl::Status status =
+                step.has_idle_round()
+                    ? step.Idle(rank.stream())
+                    : step.Forward(UnitId(1), step.microbatch(0), rank.stream()).status();
+            ExpectError(status, {"ranks disagree", "Step::Idle", "follows the declared order"});
+            Expect(!step.has_idle_round() || !absl::StrContains(status.message(), "must call"));
           },
           {.timeout = kLongTimeout, .check_collectives = true});
 }

@@ -115,6 +115,41 @@ TEST_CASE("On request, a unit is reduced once, whichever passes each rank ran") 
   });
 }
 
+TEST_CASE("On request, a unit that stays held needs no gather in a pass after a write") {
+  OnRanks(2, [](Rank& rank) {
+    const Toy toy(rank, Stack(1), {.reduce = Reduce::kOnRequest});
+    const auto optimizer = Must(fsdp::AdamW::Create(toy.shards()));
+    Must(toy.shards().Unshard(UnitId(0)));
+    for (int n = 0; n < 2; ++n) {
+      fsdp::Step step = toy.Begin(1);
+      if (rank.index() == 0) toy.RunRound(step, 0, 5);
+      toy.Finish(step);
+      Must(optimizer->Step(rank.stream(), 1));
+    }
+    if (rank.index() == 1) {
+      ExpectClose(rank.Get(Must(toy.shards().Evaluate(UnitId(0), rank.stream())).param(0)),
+                  {-1, 0, 1}, 1e-6);
+    }
+    Expect(rank.ranks().traffic().all_gathers == 3);
+  });
+}
+
+TEST_CASE("On request, a pass on a held unit does not prefetch its neighbour") {
+  OnRanks(2, [](Rank& rank) {
+    const Toy toy(rank, Stack(2), {.prefetch_depth = 1, .reduce = Reduce::kOnRequest});
+    fsdp::Step step = toy.Begin(1);
+    Must(toy.shards().Unshard(UnitId(1)));
+    if (rank.index() == 0) {
+      fsdp::Pass pass = toy.Backward(step, 1);
+      toy.Produce(pass, 0, 5);
+      Must(pass.InputGradReady(0));
+    }
+    toy.Finish(step);
+    Expect(rank.ranks().traffic().all_gathers == 1);
+    ExpectEqual(toy.Gradient(1), {5, 5, 5});
+  });
+}
+
 TEST_CASE("Clipping gathers nothing, even when one rank owns every trainable element") {
   OnRanks(2, [](Rank& rank) {
     const Toy toy(rank, Stack(1, 4));

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cmath>
 #include <list>
+#include <optional>
 #include <random>
 #include <thread>
 #include <utility>
@@ -25,7 +26,7 @@ constexpr int kSteps = 2;
 constexpr float kDescent = -0.125F;
 
 struct Scenario {
-  explicit Scenario(uint32_t seed) : seed(seed) {
+  Scenario(uint32_t seed, bool on_request) : seed(seed) {
     std::mt19937 random(seed);
     const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
     ranks = 1 + below(4);
@@ -47,12 +48,32 @@ struct Scenario {
         unit.params.back().uses = 1 + below(2);
       }
     }
+    if (!on_request) return;
+    options.reduce = fsdp::Reduce::kOnRequest;
+    options.max_held_units = static_cast<int>(units.size());
+  }
+
+  // A unit that is held in two steps in a row stays so through the write between them.
+  bool IsHeld(int step, int unit) const {
+    return options.reduce == fsdp::Reduce::kOnRequest && SplitMix(~seed, step * 8 + unit) % 3 != 0;
+  }
+
+  // Whether a rank leaves out this backward pass of a held unit.
+  bool IsLeftOut(int step, int microbatch, int unit) const {
+    return IsHeld(step, unit) && SplitMix(seed + 1, (step * 8 + microbatch) * 8 + unit) % 3 == 0;
   }
 
   // Zero leaves the parameter unused in that use, which differs between microbatches and so ranks.
   int Factor(int step, int microbatch, int unit, int param, int use) const {
+    if (IsLeftOut(step, microbatch, unit)) return 0;
     return static_cast<int>(
         SplitMix(seed, (((step * 8 + microbatch) * 8 + unit) * 4 + param) * 2 + use) % 4);
+  }
+
+  // Microbatches whose passes are all left out must still count.
+  std::optional<float> Divisor() const {
+    if (options.reduce != fsdp::Reduce::kOnRequest) return std::nullopt;
+    return static_cast<float>(microbatches);
   }
 
   uint32_t seed;
@@ -96,6 +117,7 @@ class ShardedRun {
         disturbed_(disturbed),
         shared_(scenario.seed),
         own_(scenario.seed * 8 + rank.index()),
+        order_(own_),
         poison_(rank.New(DType::kF32, 4096)),
         spare_(rank.New(DType::kF32, 4096)),
         factors_(rank.Put({0, 1, 2, 3, kDescent})),
@@ -156,6 +178,25 @@ class ShardedRun {
     Must(pass.InputGradReady(0));
   }
 
+  // Each rank runs its own choice of passes on held units, at times of its own.
+  void RunSomeHeldPasses(int index, fsdp::Step& step, bool all) {
+    for (; !held_jobs_.empty() && (all || order_() % 2 == 0); held_jobs_.pop_back()) {
+      const Job& job = held_jobs_.back();
+      const int microbatch = step.microbatch(job.round).value();
+      if (!HasRoom(job)) return;
+      if (microbatch >= scenario_.microbatches) continue;
+      const bool skips =
+          job.backward ? scenario_.IsLeftOut(index, microbatch, job.unit) : order_() % 2 == 0;
+      if (skips) continue;
+      const int64_t gathers = toy_.mesh().shard->traffic().all_gathers;
+      fsdp::Pass pass = job.backward ? toy_.Backward(step, job.unit, job.round)
+                                     : toy_.Forward(step, job.unit, job.round);
+      if (job.backward) Compute(index, microbatch, job.unit, pass);
+      Must(pass.Close());
+      Expect(toy_.mesh().shard->traffic().all_gathers == gathers);
+    }
+  }
+
   void CloseOne(int index, fsdp::Step& step) {
     const auto closing = std::next(open_.begin(), static_cast<int>(shared_() % open_.size()));
     const Job job = closing->first;
@@ -170,7 +211,8 @@ class ShardedRun {
       Must(rank_.stream().Copy(poison_.First(gathered.count), gathered));
       Must(rank_.ranks().Await(rank_.stream()));
     }
-    if (shared_() % 6 == 0) Must(step.ReduceGradients(UnitId(job.unit)));
+    const bool may_reduce = scenario_.options.reduce != fsdp::Reduce::kOnRequest;
+    if (shared_() % 6 == 0 && may_reduce) Must(step.ReduceGradients(UnitId(job.unit)));
     if (shared_() % 6 == 0) Must(toy_.shards().Reshard(UnitId(job.unit)));
   }
 
@@ -183,19 +225,28 @@ class ShardedRun {
   }
 
   void RunStep(int index) {
-    fsdp::Step step = toy_.Begin(scenario_.microbatches);
+    fsdp::Step step = toy_.Begin(scenario_.microbatches, scenario_.Divisor());
     std::vector<Job> jobs;
     for (int unit = 0; unit < std::ssize(scenario_.units); ++unit) {
-      for (int i = 0; i < 2 * step.rounds(); ++i) jobs.push_back({unit, i / 2, i % 2 == 1});
+      const bool held = scenario_.IsHeld(index, unit);
+      const bool was_held = index > 0 && scenario_.IsHeld(index - 1, unit);
+      if (held && !was_held) Must(toy_.shards().Unshard(UnitId(unit)));
+      if (!held && was_held) Must(toy_.shards().Reshard(UnitId(unit)));
+      for (int i = 0; i < 2 * step.rounds(); ++i) {
+        (held ? held_jobs_ : jobs).push_back({unit, i / 2, i % 2 == 1});
+      }
     }
+    std::ranges::shuffle(held_jobs_, order_);
     std::ranges::shuffle(jobs, shared_);
     for (const Job& job : jobs) {
       while (!open_.empty() && (!HasRoom(job) || shared_() % 3 == 0)) CloseOne(index, step);
+      RunSomeHeldPasses(index, step, /*all=*/false);
       Delay();
       open_.emplace_back(job, job.backward ? toy_.Backward(step, job.unit, job.round)
                                            : toy_.Forward(step, job.unit, job.round));
     }
     while (!open_.empty()) CloseOne(index, step);
+    RunSomeHeldPasses(index, step, /*all=*/true);
     norms.push_back(toy_.Finish(step).grad_norm);
     const fsdp::ShardWriter writer = Must(toy_.shards().Write(rank_.stream()));
     for (const fsdp::ParamShard& param : toy_.shards().params()) {
@@ -206,15 +257,17 @@ class ShardedRun {
   Rank& rank_;
   const Scenario& scenario_;
   const bool disturbed_;
-  std::mt19937 shared_, own_;
+  std::mt19937 shared_, own_, order_;
   const View poison_, spare_, factors_;
   const Toy toy_;
   std::list<std::pair<Job, fsdp::Pass>> open_;
+  std::vector<Job> held_jobs_;
 };
 
 TEST_CASE("Random sharded runs equal a serial one, and delays and poison change no bit") {
-  const Scenario scenario(GENERATE(range(0, Trials(100))));
-  CAPTURE(scenario.seed);
+  const int seed = GENERATE(range(0, Trials(150)));
+  CAPTURE(seed);
+  const Scenario scenario(seed, /*on_request=*/seed >= Trials(100));
   const SerialRun serial(scenario);
   OnRanks(scenario.ranks, [&](Rank& rank) {
     const ShardedRun calm(rank, scenario, false);

@@ -1,3 +1,4 @@
+#include <cmath>
 #include <cstdint>
 #include <string>
 
@@ -128,18 +129,36 @@ absl::StatusOr<Floats> LoadTail(std::string_view file, int64_t count) {
   return status.ok() ? absl::StatusOr<Floats>(values) : status;
 }
 
-TEST_CASE("Every 16-bit code loads as its value") {
+TEST_CASE("Every finite 16-bit code loads as its value") {
   for (const auto& [dtype, name] : {std::pair(DType::kBF16, "BF16"), {DType::kF16, "F16"}}) {
     std::string data;
     Floats expected;
     for (uint32_t code = 0; code < 0x10000; ++code) {
-      data += {static_cast<char>(code), static_cast<char>(code >> 8)};
-      if (code > 0) expected.push_back(Decode(dtype, code));
+      const uint32_t stored = std::isfinite(Decode(dtype, code)) ? code : 0;
+      data += {static_cast<char>(stored), static_cast<char>(stored >> 8)};
+      if (code > 0) expected.push_back(Decode(dtype, stored));
     }
     const std::string header =
         absl::StrCat(R"({"__metadata__": {}, "w": {"dtype": ")", name,
                      R"(", "shape": [65536], "data_offsets": [0, 131072]}})");
     ExpectEqual(Must(LoadTail(Safetensors(header, data), 0x10000)), expected);
+  }
+}
+
+TEST_CASE("A NaN or an infinity in any type is refused, with its file and its tensor") {
+  using namespace std::string_view_literals;
+  for (const auto& [dtype, element] : {std::pair("F32", "\0\0\x80\x7F"sv),
+                                       {"F32", "\1\0\x80\xFF"sv},
+                                       {"BF16", "\x80\xFF"sv},
+                                       {"BF16", "\xC0\x7F"sv},
+                                       {"F16", "\0\x7C"sv},
+                                       {"F16", "\1\x7C"sv}}) {
+    const std::string data = absl::StrCat(std::string(2 * element.size(), '\0'), element);
+    const std::string header =
+        absl::StrCat(R"({"w": {"dtype": ")", dtype, R"(", "shape": [3], "data_offsets": [0, )",
+                     data.size(), "]}}");
+    ExpectError(LoadTail(Safetensors(header, data), 3).status(),
+                {"model.safetensors", "\"w\" is not finite", "element 2"});
   }
 }
 

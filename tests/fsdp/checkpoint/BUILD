@@ -17,6 +17,7 @@ suites(
                 "failures_test.cc",
                 "marked_model.cc",
                 "marked_model.h",
+                "soundness_test.cc",
             ],
             tags = ["concurrency"],
         ),

@@ -40,8 +40,11 @@ TEST_CASE("A laid-out header reads back, with each tensor aligned to its element
                                   .metadata = {{"[[[", "]"}}};
   const TempFolder folder;
   const std::string start = Must(io::LayOutSafetensors(header));
-  const auto read = Must(HeaderOf(folder.Write("t", start + std::string(17, 'x'))));
-  CHECK(read.metadata == header.metadata);
+  const auto file = Must(io::InputFile::Open(folder.Write("t", start + std::string(17, 'x'))));
+  decltype(header.metadata) metadata;
+  const auto read = Must(io::ReadSafetensorsHeader(
+      *file, [&](std::string_view key, std::string_view value) { metadata.emplace(key, value); }));
+  CHECK(metadata == header.metadata);
   for (const auto& [name, tensor] : header.tensors) {
     CHECK(read.tensors.at(name).begin == tensor.begin);
     CHECK(read.tensors.at(name).shape == tensor.shape);
