@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 import unittest
 from pathlib import Path
 
@@ -126,6 +127,18 @@ class Failures(Case):
                 f'{stuck["operation"]} of {stuck["count"]} {stuck["dtype"]} for "{stuck["unit"]}"',
                 job.output(),
             )
+
+    def test_a_whole_job_goes_on_after_a_suspension(self):
+        job = self.train(MPIRUN, "-np", "3")
+        for rank in range(3):
+            job.signal_rank(rank, signal.SIGSTOP)
+            time.sleep(0.2)  # Until the others wait for it.
+        time.sleep(TIMEOUT)
+        for rank in reversed(range(3)):
+            job.signal_rank(rank, signal.SIGCONT)
+            time.sleep(0.2)
+        job.signal_rank(0, signal.SIGHUP)
+        self.assertEqual(job.finish(60), 75, job.output())
 
     def test_an_error_in_one_process(self):
         job = self.train(MPIRUN, "-np", "3")

@@ -90,6 +90,17 @@ suites(
             tags = ["concurrency"],
         ),
         suite(
+            name = "divergence",
+            srcs = ["divergence_test.cc"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
+            name = "starvation",
+            srcs = ["starvation_test.cc"],
+            back_ends = ["cpu"],
+            tags = ["no_asan"],
+        ),
+        suite(
             name = "plan",
             srcs = ["plan_test.cc"],
         ),
@@ -113,6 +124,23 @@ sh_test(
     data = [
         ":fixtures",
         "//tools/train",
+    ],
+)
+
+sh_test(
+    name = "runs_test",
+    size = "small",
+    srcs = ["//tests/support:run_python.sh"],
+    args = [
+        "$(rootpath @shard8_compare//:prefix)",
+        "$(rootpath runs_test.py)",
+    ],
+    data = [
+        "runs_test.py",
+        ":fixtures",
+        "//tools/plan",
+        "//tools/train",
+        "@shard8_compare//:prefix",
     ],
 )
 

@@ -26,13 +26,13 @@ TEST_CASE("Roles win over the file's top level, flags over both, and later rules
       // Comments are allowed.
       "recipe": "current", "history": 7, "margin": 1, "format": "e4m3", "amax": "most_recent",
       "power_of_two": true, "start_at_one": true, "stochastic_rounding": true,
-      "fast_accumulation": true, "emulate": true, "grad_output": {"margin": 3, "history": 16.0},
+      "fast_accumulation": true, "emulate": true, "grad_output": {"margin": 3, "history": 16.0, "max_headroom": 4},
       "layers": [{"match": "layers\\.[12]\\.", "precision": "bf16"},
                  {"match": "down_proj$", "precision": "fp8", "margin": -1, "input": {"margin": 4}},
                  {"match": "^lm_head$", "precision": "bf16"}]})",
                 {.fp8_recipe = "delayed", .fp8_margin = 2}));
   const fp8::ScaleOptions all = {2, true, 7, true, true};
-  fp8::Recipe expected = {fp8::Scaling::kDelayed, all,  all,  {2, true, 16, true, true},
+  fp8::Recipe expected = {fp8::Scaling::kDelayed, all,  all,  {2, true, 16, true, true, 4},
                           DType::kE4M3,           true, true, true};
   CHECK((model.units[1].params[1].recipe == expected));
   CHECK(model.units[2].params[1].dtype == DType::kBF16);
@@ -40,7 +40,8 @@ TEST_CASE("Roles win over the file's top level, flags over both, and later rules
   expected.weight.margin = expected.grad_output.margin = -1;
   CHECK(model.units[2].params.back().dtype == DType::kE4M3);
   CHECK((model.units[2].params.back().recipe == expected));
-  CHECK((model.fp8.recipe == "delayed" && model.fp8.history == 7 && model.fp8.margin == 2));
+  CHECK((model.fp8.recipe == "delayed" && model.fp8.margin == 2));
+  CHECK(!model.fp8.history.has_value());  // The roles differ.
 }
 
 TEST_CASE("The record of a config is a config with the same recipes") {

@@ -166,7 +166,7 @@ TEST_CASE("Raw text is refused for a model with its own tokenizer, with the comm
   options.model = folder.path();
   ExpectError(Run(options).status(), {"--data: ", "//tools/tokenize", options.model, options.data});
   options.val_data = std::exchange(options.data, folder.Write("a.bin", Shard(Tokens(99, 1))));
-  ExpectError(Run(options).status(), {"--val_data='val_data_tokens/*.bin'"});
+  ExpectError(Run(options).status(), {"--val_data=val_data_tokens"});
   options.data = "";
   ExpectError(Run(options).status(), {"the built-in text is raw text"});
 }

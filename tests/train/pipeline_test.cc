@@ -172,5 +172,18 @@ TEST_CASE("A pipeline that cannot run is refused, with the flag to change", "[cp
   ExpectError(Run(options).status(), {"--reproducible", "pipeline"});
 }
 
+TEST_CASE("Each stage of a pipeline names its own tensors whose scales do not suit them") {
+  const TempFolder folder;
+  train::Options options = Fp8Options("even", folder, nlohmann::json::parse(R"({"recipe": "current",
+      "layers": [{"match": "1.mlp.up", "input": {"margin": 20}},
+                 {"match": "0.mlp.up", "weight": {"margin": -4}}]})"));
+  options.pipeline_ranks = 2;
+  options.steps = 5;
+  options.seq_len = 4;
+  options.global_batch = options.microbatch_size = 1;
+  ExpectSaid(Run(options), {"max_headroom:\n  model.layers.1.mlp.up_proj.input\n",
+                            "higher margin:\n  model.layers.0.mlp.up_proj.weight\n"});
+}
+
 }  // namespace
 }  // namespace shard8::testing

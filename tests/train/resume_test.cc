@@ -40,11 +40,6 @@ Steps Saved(const TempFolder& out) {
   return Must(fsdp::ListCheckpoints(out.path() / "checkpoints"));
 }
 
-void ExpectSaid(const Run& run, std::initializer_list<std::string_view> parts,
-                Where where = Where::current()) {
-  ExpectError(absl::UnknownError(run.console()), parts, where);
-}
-
 TEST_CASE("In FP8, a run saved on 2 ranks and resumed on 3 continues bit for bit") {
   const TempFolder inputs;
   // A history that wraps around, and then a mix of recipes with stochastic rounding.
@@ -77,7 +72,7 @@ TEST_CASE("In FP8, a run saved on 2 ranks and resumed on 3 continues bit for bit
     // What the resumed run replaced is kept.
     CHECK(resumed.Lines("earlier/metrics.jsonl").at(0)["step"] == 4);
     CHECK(fs::exists(broken.path() / "earlier/run.json"));
-    CHECK(fs::exists(broken.path() / "model.earlier/model.safetensors"));
+    CHECK(fs::exists(broken.path() / "earlier/model/model.safetensors"));
   }
 }
 

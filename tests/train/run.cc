@@ -87,6 +87,10 @@ std::vector<json> Run::Lines(std::string_view file) const {
   return lines;
 }
 
+void ExpectSaid(const Run& run, std::initializer_list<std::string_view> parts, Where where) {
+  ExpectError(absl::UnknownError(run.console()), parts, where);
+}
+
 void ExpectSameCurve(const std::vector<json>& actual, const std::vector<json>& expected,
                      double loss_tolerance, double norm_tolerance, Where where) {
   Expect(actual.size() == expected.size() && !actual.empty(), where);

@@ -40,6 +40,10 @@ class Run {
   std::string console_;
 };
 
+// The console's output holds all of these.
+void ExpectSaid(const Run& run, std::initializer_list<std::string_view> parts,
+                Where where = Where::current());
+
 // Loss and gradient norm are each within their relative tolerance at every step.
 void ExpectSameCurve(const std::vector<nlohmann::json>& actual,
                      const std::vector<nlohmann::json>& expected, double loss_tolerance,

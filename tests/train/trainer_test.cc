@@ -129,7 +129,7 @@ TEST_CASE("Bad input is refused with its cause") {
   };
   using train::Options;
   refused(&Options::data, "absent.txt", "--data: cannot open absent.txt: No such file");
-  refused(&Options::data, folder.path(), "it is a folder");
+  refused(&Options::data, folder.path(), "no file matches " + (folder.path() / "*.bin").string());
   refused(&Options::data, folder.Write("empty", ""), "empty is empty");
   refused(&Options::data, folder.Write("short", "sixteen letters."), "shorter than one sequence");
   refused(&Options::val_data, folder.Write("high", "seventeen letters\xC8"),

@@ -30,6 +30,7 @@ BINARIES = [
     "//tools/plan",
     "//tools/schedule",
     "//tools/train",
+    "//tools/train:train_mpi",
 ]
 
 genrule(

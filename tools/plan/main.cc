@@ -12,9 +12,9 @@ namespace {
 
 absl::StatusOr<std::string> Run(int argc, char** argv) {
   ABSL_ASSIGN_OR_RETURN(
-      const auto options,
+      const auto phases,
       shard8::train::ParseFlags(argc, argv, "Predicts the memory and traffic of a training run."));
-  ABSL_ASSIGN_OR_RETURN(const auto plan, shard8::train::PlanRun(options));
+  ABSL_ASSIGN_OR_RETURN(const auto plan, shard8::train::PlanRun(phases.back()));
   return absl::GetFlag(FLAGS_json) ? AsJson(plan) : AsTable(plan);
 }
 

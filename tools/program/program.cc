@@ -14,6 +14,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "tools/program/installation.h"
 
 namespace shard8::program {
 namespace {
@@ -41,6 +42,9 @@ absl::StatusOr<std::vector<std::string>> Start(int argc, char** argv, std::strin
   }
   const auto asks_for_help = [](std::string_view word) { return word == "--help" || word == "-h"; };
   if (std::any_of(argv, argv + argc, asks_for_help)) std::exit(Finish("--help", Help(purpose)));
+  if (std::find(argv, argv + argc, std::string_view("--version")) != argv + argc) {
+    std::exit(Finish("--version", absl::StrCat("shard8 ", kVersion, "\n")));
+  }
   const std::vector<char*> words = absl::ParseCommandLine(argc, argv);
   return std::vector<std::string>(words.begin() + 1, words.end());
 }

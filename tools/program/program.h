@@ -12,7 +12,7 @@
 namespace shard8::program {
 
 // Parses the flags, and returns the other arguments. Exits after `--help`, which starts with
-// `purpose`, and after reporting an unknown flag or a value of the wrong type.
+// `purpose`, after `--version`, and after reporting an unknown flag or a value of the wrong type.
 //
 // It moves to the directory of the caller of `bazel run`, so that relative paths mean what they
 // expect. From here on a closed pipe or a file size limit fails a write, and kills nothing.

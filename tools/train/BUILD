@@ -4,7 +4,16 @@ load("//config:rules.bzl", "shard8_binary", "shard8_library")
 shard8_binary(
     name = "train",
     srcs = ["main.cc"],
+    data = [":train_mpi"],
     visibility = ["//visibility:public"],
+    deps = [":command_line"],
+)
+
+# What `train` becomes under mpirun, so that other runs never load MPI.
+shard8_binary(
+    name = "train_mpi",
+    srcs = ["main.cc"],
+    visibility = ["//tools/dist:__pkg__"],
     deps = [
         ":command_line",
         ":mpi",
@@ -27,6 +36,7 @@ shard8_library(
         ":parts",
         "//comm/mpi",
     ],
+    linkopts = ["-ldl"],
     linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
     visibility = ["//visibility:public"],
     alwayslink = True,
@@ -36,6 +46,8 @@ shard8_library(
     name = "command_line",
     srcs = [
         "command_line.cc",
+        "mpi_program.cc",
+        "mpi_program.h",
         "stop_signals.cc",
         "stop_signals.h",
     ],
@@ -70,6 +82,7 @@ shard8_library(
         "console.cc",
         "failure_watch.cc",
         "failure_watch.h",
+        "health.h",
         "rank_run.cc",
         "rank_run.h",
         "sample.cc",
@@ -116,6 +129,7 @@ shard8_library(
         "rendezvous.cc",
         "run_folder.cc",
         "run_plan.cc",
+        "run_record.cc",
         "token_shard.cc",
     ],
     hdrs = [
@@ -132,6 +146,7 @@ shard8_library(
         "rendezvous.h",
         "run_folder.h",
         "run_plan.h",
+        "run_record.h",
         "token_shard.h",
     ],
     visibility = [
@@ -139,6 +154,7 @@ shard8_library(
         "//tools:__subpackages__",
     ],
     deps = [
+        "//comm:wait_clock",
         "//comm/threads",
         "//device:split_mix",
         "//device:within",
@@ -147,11 +163,13 @@ shard8_library(
         "//fsdp",
         "//fsdp/checkpoint",
         "//io:files",
+        "//io:json",
         "//models:llama",
         "//models:safetensors",
         "//pipeline",
         "//third_party:absl",
         "//third_party:json",
+        "//tools/program:installation",
     ],
 )
 
@@ -172,7 +190,11 @@ shard8_library(
 
 shard8_library(
     name = "flags",
-    srcs = ["flags.cc"],
+    srcs = [
+        "flags.cc",
+        "replay.cc",
+        "replay.h",
+    ],
     hdrs = ["flags.h"],
     visibility = ["//tools:__subpackages__"],
     deps = [

@@ -2,15 +2,19 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <optional>
 #include <string_view>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "io/json.h"
+#include "io/output_file.h"
 #include "nlohmann/json.hpp"
-#include "tools/train/records.h"
+#include "tools/program/installation.h"
+#include "tools/train/run_record.h"
 
 namespace shard8::train {
 namespace {
@@ -29,10 +33,13 @@ json SettingsOf(const Job& job) {
   return settings;
 }
 
-std::string StateText(const Job& job, int64_t sequences) {
+std::string StateText(const Job& job, int64_t sequences, const Health& health,
+                      const std::string& record) {
   return json({{"model", json::parse(models::ConfigText(job.model.config))},
                {"tokens", sequences * job.options.seq_len},
-               {"settings", SettingsOf(job)}})
+               {"settings", SettingsOf(job)},
+               {"first_loss", health.first_loss.value_or(NAN)},
+               {"record", record}})
       .dump();
 }
 
@@ -70,13 +77,50 @@ void NoteChanges(const json& saved, const Job& job, std::vector<std::string>& no
   }
 }
 
+void NoteForgottenFlags(const json& record, const Options& options,
+                        std::vector<std::string>& notes) {
+  if (options.given.contains("config")) return;
+  std::string flags;
+  for (const auto& [name, value] : Member(record, "given").items()) {
+    if (!options.given.contains(name) && name != "out") absl::StrAppend(&flags, " --", name);
+  }
+  if (flags.empty()) return;
+  notes.push_back(absl::StrCat("Warning: the saved run was given", flags, ", and this one is not. ",
+                               "To resume with a run's own flags, pass its run.json as --config"));
+}
+
+// A checkpoint that carries none has only the folder's first phase to go by.
+json RecordOf(const json& state, const std::filesystem::path& out) {
+  const json& text = Member(state, "record");
+  if (text.is_string()) return ParseRunRecord(text.get<std::string>(), "").value_or(json());
+  json record = ReadRunRecord(out / kRunFile).value_or(json());
+  if (record.is_null()) return record;
+  const json first = record["phases"][0];
+  for (const char* key : {"version", "given"}) record.erase(key);
+  record.update(first);
+  record.erase("first_step");
+  return record;
+}
+
+absl::Status CheckDataIsGiven(const json& record, const Options& options, std::string_view source) {
+  const json& data = Member(Member(record, "options"), "data");
+  if (!options.data.empty() || !data.is_string() || data.get<std::string>().empty()) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      source, " was trained with --data=", program::ShellQuoted(data.get<std::string>()),
+      "; pass that again, or the run would go on with shard8's own docs"));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Checkpoints>> Checkpoints::Create(const Job& job,
                                                                  comm::Communicator& ranks,
                                                                  RankTrainer& trainer,
+                                                                 Health& health,
                                                                  const std::filesystem::path& out) {
-  std::unique_ptr<Checkpoints> checkpoints(new Checkpoints(job, trainer, out / kCheckpointsFolder));
+  std::unique_ptr<Checkpoints> checkpoints(
+      new Checkpoints(job, ranks, trainer, health, out / kCheckpointsFolder));
   ABSL_ASSIGN_OR_RETURN(checkpoints->checkpointer_,
                         fsdp::Checkpointer::Create(ranks, {.folder = checkpoints->folder_}));
   return checkpoints;
@@ -86,7 +130,8 @@ absl::StatusOr<Resumption> Checkpoints::Resume() {
   ABSL_ASSIGN_OR_RETURN(const fsdp::LoadResult loaded,
                         checkpointer_->Load(trainer_.stream(), {trainer_.Part()}));
   if (!loaded.progress.has_value()) {
-    return Resumption{0, {"No checkpoint in " + folder_.string() + " yet; starting from step 1"}};
+    return Resumption{
+        .notes = {"No checkpoint in " + folder_.string() + " yet; starting from step 1"}};
   }
   Resumption resumption = {.step = loaded.progress->step};
   const std::string source =
@@ -100,7 +145,14 @@ absl::StatusOr<Resumption> Checkpoints::Resume() {
     return absl::FailedPreconditionError(
         absl::StrCat(source, " is past --steps=", job_.options.steps));
   }
+  resumption.record = RecordOf(state, folder_.parent_path());
+  ABSL_RETURN_IF_ERROR(CheckDataIsGiven(resumption.record, job_.options, source));
   trainer_.Seek(resumption.step, CeilDiv(*tokens, job_.options.seq_len));
+  newest_ = resumption.step;
+  loaded_ = true;
+  if (const json& loss = Member(state, "first_loss"); resumption.step > 0) {
+    health_.first_loss = loss.is_number() ? loss.get<double>() : health_.GuessingLoss();
+  }
 
   for (const absl::Status& damage : loaded.damaged) {
     resumption.notes.push_back(
@@ -108,6 +160,7 @@ absl::StatusOr<Resumption> Checkpoints::Resume() {
   }
   resumption.notes.push_back("Resuming from " + source);
   NoteChanges(Member(state, "settings"), job_, resumption.notes);
+  NoteForgottenFlags(resumption.record, job_.options, resumption.notes);
   return resumption;
 }
 
@@ -122,17 +175,65 @@ absl::StatusOr<bool> Checkpoints::AfterStep(const StepMetrics& metrics, const Ru
   ABSL_RETURN_IF_ERROR(checkpointer_->Poll(stream, metrics.flags.writing));
   const int64_t every = job_.options.checkpoint_every;
   const bool is_last = metrics.step == job_.options.steps;
-  const bool stops = metrics.flags.stopping > 0;
-  if (!stops && (every == 0 || (metrics.step % every != 0 && !is_last))) return false;
+  const bool ends_phase = metrics.step == job_.options.replay.last_step;
+  const bool ends = is_last || ends_phase || metrics.flags.stopping > 0;
+  const bool stops = ends_phase || (ends && !is_last);
+  const bool is_due =
+      metrics.flags.stopping > 0 || (every > 0 && (metrics.step % every == 0 || is_last));
+  if (!ends_phase && (!is_due || health_.last_sound <= newest_)) {
+    ABSL_RETURN_IF_ERROR(ends ? checkpointer_->Wait(stream) : absl::OkStatus());
+    return stops;
+  }
+  ABSL_RETURN_IF_ERROR(Save(metrics.step, folder, /*in_background=*/!ends));
+  return stops;
+}
 
-  // No checkpoint may outlive a crash that the lines of its steps do not.
-  ABSL_RETURN_IF_ERROR(folder == nullptr ? absl::OkStatus() : folder->SyncSteps());
-  const fsdp::Progress progress = {metrics.step,
-                                   StateText(job_, trainer_.FirstSequence(metrics.step))};
-  ABSL_RETURN_IF_ERROR(stops || is_last
-                           ? checkpointer_->Save(stream, {trainer_.Part()}, progress)
-                           : checkpointer_->StartSave(stream, {trainer_.Part()}, progress));
-  return stops && !is_last;
+absl::Status Checkpoints::Save(int64_t step, const RunFolder* folder, bool in_background) {
+  fsdp::Progress progress = {step};
+  if (folder != nullptr) {
+    // No checkpoint may outlive a crash that the lines of its steps do not.
+    ABSL_RETURN_IF_ERROR(folder->SyncSteps());
+    progress.caller_state = StateText(job_, trainer_.FirstSequence(step), health_, record_);
+  }
+  Stream& stream = trainer_.stream();
+  ABSL_RETURN_IF_ERROR(in_background ? checkpointer_->StartSave(stream, {trainer_.Part()}, progress)
+                                     : checkpointer_->Save(stream, {trainer_.Part()}, progress));
+  newest_ = step;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<FallBack> Checkpoints::ChooseFallBack() {
+  absl::Status completed = checkpointer_->Wait(trainer_.stream());
+  if (!completed.ok() && !absl::IsInvalidArgument(completed)) return completed;
+  const std::optional<int64_t> newest = checkpointer_->saved_step();
+  if (!newest.has_value()) return FallBack{"Run it again with a lower --lr."};
+
+  const auto path_of = [&](int64_t step) { return folder_ / absl::StrFormat("step-%08d", step); };
+  const auto resume_from = [&](int64_t step) {
+    return absl::StrCat(
+        "To go on from ", path_of(step).string(), ", run it again with a lower ",
+        "--lr and --resume --out=", program::ShellQuoted(folder_.parent_path().string()));
+  };
+  if (health_.last_sound > *newest) return FallBack{resume_from(*newest)};
+  // Only rank 0 looks at the folder. It tells the others which checkpoint is left, if any.
+  std::string before;
+  if (ranks_.rank() == comm::Rank(0)) {
+    ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> saved, fsdp::ListCheckpoints(folder_));
+    for (const int64_t step : saved) {
+      if (step < *newest) before = resume_from(step);
+    }
+    if (!before.empty() || !loaded_) {
+      ABSL_RETURN_IF_ERROR(io::MoveAside(path_of(*newest), ".diverged").status());
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(before, ranks_.BroadcastText(before, comm::Rank(0), "advice"));
+  const std::string problem = "No sound step followed " + path_of(*newest).string();
+  if (before.empty() && loaded_) {
+    return FallBack{problem + ", the only checkpoint. Start again with another --out."};
+  }
+  return FallBack{absl::StrCat(problem, ", so its name now ends in .diverged.\n",
+                               before.empty() ? resume_from(0) : before),
+                  /*needs_initial_state=*/before.empty()};
 }
 
 }  // namespace shard8::train

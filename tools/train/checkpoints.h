@@ -5,10 +5,13 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "fsdp/checkpoint/checkpointer.h"
+#include "nlohmann/json.hpp"
+#include "tools/train/health.h"
 #include "tools/train/job.h"
 #include "tools/train/rank_trainer.h"
 #include "tools/train/run_folder.h"
@@ -17,38 +20,67 @@ namespace shard8::train {
 
 struct Resumption {
   int64_t step = 0;                // The last one that is done.
+  nlohmann::json record;           // The run.json of those steps, if it is known.
   std::vector<std::string> notes;  // For the user.
 };
 
-// Not thread-safe. The job, the communicator and the trainer must outlive it. Calls are collective,
-// but for `Flags`.
+struct FallBack {
+  std::string advice;
+  // Whether the advice names a checkpoint of step 0, which the caller must now save.
+  bool needs_initial_state = false;
+};
+
+// Not thread-safe. What it is given must outlive it. Calls that return a status are collective.
 //
 // When one rank of a run saves, and what it makes of a checkpoint that it resumes from.
+//
+// It saves only if a step since the newest checkpoint was sound. So of the two that are kept,
+// training has gone on from the older one.
 class Checkpoints {
  public:
   static absl::StatusOr<std::unique_ptr<Checkpoints>> Create(const Job& job,
                                                              comm::Communicator& ranks,
-                                                             RankTrainer& trainer,
+                                                             RankTrainer& trainer, Health& health,
                                                              const std::filesystem::path& out);
 
-  // Loads the newest sound checkpoint, if there is one. It changes no file.
+  // Loads the newest checkpoint that is not damaged, if there is one. It changes no file.
   absl::StatusOr<Resumption> Resume();
+
+  // Rank 0 gives the text of run.json, for the checkpoints to carry.
+  void SetRecord(std::string record) { record_ = std::move(record); }
+  const std::string& record() const { return record_; }
 
   // This rank's, for the end of a step.
   StepFlags Flags() const;
 
-  // Once a step's lines are in `folder`, which only rank 0 has. Returns whether the run was asked
-  // to stop early; it has then saved this step.
+  // Once a step's lines are in `folder`, which only rank 0 has. Returns whether the run should stop
+  // early. Weights that are not finite are a `kInvalidArgument` error.
   absl::StatusOr<bool> AfterStep(const StepMetrics& metrics, const RunFolder* folder);
 
+  // The step of the newest checkpoint, complete or being written, or 0.
+  int64_t newest() const { return newest_; }
+
+  absl::Status Save(int64_t step, const RunFolder* folder, bool in_background);
+
+  // For a run that has diverged. Renames the newest checkpoint if no sound step followed it, so
+  // that
+  // `--resume` finds one from which training goes on.
+  absl::StatusOr<FallBack> ChooseFallBack();
+
  private:
-  Checkpoints(const Job& job, RankTrainer& trainer, std::filesystem::path folder)
-      : job_(job), trainer_(trainer), folder_(std::move(folder)) {}
+  Checkpoints(const Job& job, comm::Communicator& ranks, RankTrainer& trainer, Health& health,
+              std::filesystem::path folder)
+      : job_(job), ranks_(ranks), trainer_(trainer), health_(health), folder_(std::move(folder)) {}
 
   const Job& job_;
+  comm::Communicator& ranks_;
   RankTrainer& trainer_;
+  Health& health_;
   const std::filesystem::path folder_;
   std::unique_ptr<fsdp::Checkpointer> checkpointer_;
+  std::string record_;
+  int64_t newest_ = 0;
+  bool loaded_ = false;
 };
 
 }  // namespace shard8::train

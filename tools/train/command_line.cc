@@ -7,7 +7,6 @@
 #include <exception>
 #include <iostream>
 #include <optional>
-#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
@@ -15,6 +14,8 @@
 #include "tools/train/console.h"
 #include "tools/train/flags.h"
 #include "tools/train/launcher.h"
+#include "tools/train/mpi_program.h"
+#include "tools/train/run_folder.h"
 #include "tools/train/stop_signals.h"
 #include "tools/train/trainer.h"
 
@@ -39,14 +40,25 @@ void Print(const absl::Status& error) {
 }
 
 absl::Status Run(int argc, char** argv,
-                 std::shared_ptr<const fp8::CustomRecipe> custom_recipe) try {
-  ABSL_ASSIGN_OR_RETURN(Options options, ParseFlags(argc, argv, "Trains a sharded Llama."));
-  options.default_text = BuiltInText();
-  options.custom_recipe = std::move(custom_recipe);
-  options.should_stop = StopSignalArrived;
-  options.give_up = ExitAfterLingering;
-  ABSL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, Launcher::Detect(options));
-  absl::Status status = Train(options, std::cout, isatty(STDOUT_FILENO) != 0);
+                 const std::shared_ptr<const fp8::CustomRecipe>& custom_recipe) try {
+  SwitchToMpiProgram(argv);
+  ABSL_ASSIGN_OR_RETURN(auto phases, ParseFlags(argc, argv, "Trains a sharded Llama."));
+  ABSL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, Launcher::Detect(phases[0]));
+  if (phases.size() > 1 && phases[0].out.empty() && !launcher.has_value()) {
+    ABSL_ASSIGN_OR_RETURN(const auto folder, RunFolder::Create(""));
+    for (Options& phase : phases) phase.out = folder->path();
+  }
+  absl::Status status;
+  for (Options& options : phases) {
+    options.default_text = BuiltInText();
+    options.custom_recipe = custom_recipe;
+    options.should_stop = StopSignalArrived;
+    options.give_up = ExitAfterLingering;
+    options.resume = options.resume || absl::IsCancelled(status);
+    status = Train(options, std::cout, isatty(STDOUT_FILENO) != 0);
+    // A launched process can join its job only once, so its next phase needs another launch.
+    if (!absl::IsCancelled(status) || StopSignalArrived() || launcher.has_value()) break;
+  }
   if (!status.ok() && !absl::IsCancelled(status) && launcher.has_value()) {
     ExitAfterLingering(status);
   }
@@ -57,8 +69,9 @@ absl::Status Run(int argc, char** argv,
 
 }  // namespace
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is public.
 int Main(int argc, char** argv, std::shared_ptr<const fp8::CustomRecipe> custom_recipe) {
-  const absl::Status status = Run(argc, argv, std::move(custom_recipe));
+  const absl::Status status = Run(argc, argv, custom_recipe);
   if (status.ok()) return EXIT_SUCCESS;
   // Not a success, or a script or a scheduler would take the run for finished.
   if (absl::IsCancelled(status)) return EX_TEMPFAIL;

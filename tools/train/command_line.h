@@ -11,9 +11,9 @@ namespace shard8::train {
 // `custom_recipe` takes over from `delayed` in every layer that would use it. Call it once, from
 // the main thread.
 //
-// Link //tools/train:mpi too, if it should run under mpirun. A failed
-// rank under a launcher, or one that hangs, ends the process from here. It handles SIGINT, SIGTERM
-// and SIGUSR1.
+// To run under mpirun, link //tools/train:mpi too: into this program, or into a twin beside it
+// whose name has "_mpi" added. A failed rank under a launcher, or one that hangs, ends the process
+// from here. It handles SIGINT, SIGTERM, SIGUSR1 and SIGHUP.
 int Main(int argc, char** argv, std::shared_ptr<const fp8::CustomRecipe> custom_recipe = nullptr);
 
 }  // namespace shard8::train

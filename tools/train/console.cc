@@ -4,6 +4,7 @@
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -53,13 +54,31 @@ std::string CountRecipes(const Job& job) {
   });
 }
 
+void DescribeInputs(const Job& job, Console& console) {
+  const Options& options = job.options;
+  for (const auto& [path, data] : {std::pair(options.data, &job.data),
+                                   {options.val_data, job.val_data ? &*job.val_data : nullptr}}) {
+    if (path.empty() || data->Oddity().empty()) continue;
+    console.Say(absl::StrCat("Warning: ", path, " ", data->Oddity(),
+                             ", and its bytes are used as they are"));
+  }
+  if (job.ReplaysOtherData()) {
+    console.Say("Warning: the recorded run had another version's built-in text, so losses differ");
+  }
+  if (options.replay.may_hide_phases) {
+    console.Say("Warning: the record has only the flags of its run's latest --resume");
+  }
+}
+
 }  // namespace
 
 void Console::EndLine() {
+  const std::lock_guard lock(mutex_);
   if (std::exchange(line_is_open_, false)) out_ << '\n' << std::flush;
 }
 
 void Console::Say(std::string_view text) {
+  const std::lock_guard lock(mutex_);
   EndLine();
   out_ << Printable(text) << '\n' << std::flush;
 }
@@ -95,9 +114,34 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
     Say(absl::StrCat("Note: --seq_len is above the model's max_position_embeddings of ",
                      job.model.config.max_position_embeddings));
   }
+  if (const std::string idle = DescribeIdleRanks(options); !idle.empty()) Say("Note: " + idle);
+  DescribeInputs(job, *this);
+}
+
+void Console::WarnOfMisfits(const StepMetrics& metrics, absl::Span<const fp8::Product> products) {
+  constexpr size_t kMaxNamed = 64;
+  const std::lock_guard lock(mutex_);
+  std::map<fp8::Fit, std::vector<std::string>> news;
+  for (const fp8::SlotReport& report : metrics.fp8) {
+    if (report.fit == fp8::Fit::kGood) continue;
+    const auto [entry, is_new] = warned_.emplace(report.fit, NameOf(report.slot, products));
+    if (is_new) news[report.fit].push_back(entry->second);
+  }
+  for (const auto& [fit, names] : news) {
+    Say(absl::StrCat(
+        "Warning: by step ", metrics.step, ", these FP8 tensors have stayed far ",
+        fit == fp8::Fit::kStarved
+            ? "below what their scales can represent, so values flush to zero; try a lower margin "
+              "or max_headroom:\n  "
+            : "above what their scales can represent, so values saturate; try a higher margin:\n  ",
+        absl::StrJoin(absl::MakeSpan(names).subspan(0, kMaxNamed), "\n  "),
+        names.size() > kMaxNamed ? absl::StrCat("\n  and ", names.size() - kMaxNamed, " more")
+                                 : ""));
+  }
 }
 
 void Console::ShowProgress(const StepMetrics& metrics, int64_t steps) {
+  const std::lock_guard lock(mutex_);
   const absl::Time now = absl::Now();
   if (first_step_ == 0) {
     first_step_ = metrics.step;

@@ -12,9 +12,13 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "device/split_mix.h"
 #include "io/input_file.h"
+#include "io/json.h"
+#include "nlohmann/json.hpp"
 
 namespace shard8::train {
 namespace {
@@ -34,6 +38,15 @@ std::string_view BytesOf(const T* values, int64_t count) {
 bool IsGlob(const std::string& path) {
   std::error_code ignored;
   return path.find_first_of("*?[") != std::string::npos && !std::filesystem::exists(path, ignored);
+}
+
+// What matches the shards that `path` stands for, or empty if it names one file.
+std::string PatternOf(const std::string& path) {
+  std::error_code ignored;
+  if (!std::filesystem::is_directory(path, ignored)) return IsGlob(path) ? path : "";
+  const std::filesystem::path escaped =
+      absl::StrReplaceAll(path, {{"\\", "\\\\"}, {"*", "\\*"}, {"?", "\\?"}, {"[", "\\["}});
+  return escaped / "*.bin";
 }
 
 absl::StatusOr<std::vector<std::string>> Expand(const std::string& pattern) {
@@ -82,7 +95,7 @@ absl::StatusOr<Dataset> Dataset::Create(std::string_view name, std::string text,
 }
 
 absl::StatusOr<bool> Dataset::IsText(const std::string& path) {
-  if (IsGlob(path)) return false;
+  if (!PatternOf(path).empty()) return false;
   ABSL_ASSIGN_OR_RETURN(const auto file, io::InputFile::Open(path));
   std::string start(std::min(file->size(), TokenShard::kHeaderBytes), '\0');
   ABSL_RETURN_IF_ERROR(file->Read(0, std::ssize(start), start.data()));
@@ -98,14 +111,28 @@ absl::StatusOr<Dataset> Dataset::Read(const std::string& path, int64_t seq_len,
     return Create(path, std::move(text), seq_len, vocab_size);
   }
   std::vector<std::string> paths = {path};
-  if (IsGlob(path)) {
-    ABSL_ASSIGN_OR_RETURN(paths, Expand(path));
+  if (const std::string pattern = PatternOf(path); !pattern.empty()) {
+    ABSL_ASSIGN_OR_RETURN(paths, Expand(pattern));
   }
   Dataset data(seq_len, vocab_size);
   for (const std::string& shard : paths) ABSL_RETURN_IF_ERROR(data.AddShard(shard));
   ABSL_RETURN_IF_ERROR(data.CheckLength(path));
   ABSL_RETURN_IF_ERROR(data.SurveyShards());
   return data;
+}
+
+std::string_view Dataset::Oddity() const {
+  constexpr size_t kStartBytes = 1 << 20;
+  // The cut must not fall within a character.
+  size_t end = std::min(text_.size(), kStartBytes);
+  for (int i = 0; i < 3 && (text_[end] & 0xC0) == 0x80; ++i) --end;
+  const std::string_view start(text_.data(), end);
+  if (absl::StrContains(start, '\0') || !io::ToText(start).ok()) return "is not UTF-8 text";
+  const auto holds_records = [](std::string_view text) {
+    return nlohmann::json::accept(text) && text.find('{') != std::string_view::npos;
+  };
+  return holds_records(start.substr(0, start.find('\n'))) || holds_records(start) ? "holds JSON"
+                                                                                  : "";
 }
 
 absl::Status Dataset::CheckLength(std::string_view name) const {

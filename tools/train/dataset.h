@@ -29,13 +29,16 @@ class Dataset {
   static absl::StatusOr<Dataset> Create(std::string_view name, std::string text, int64_t seq_len,
                                         int64_t vocab_size);
 
-  // `path` is a text file, a shard, or a glob of shards, taken in the byte order of their names.
+  // `path` is a text file, a shard, or a glob or a folder of shards (*.bin), taken in the byte
+  // order of their names.
   static absl::StatusOr<Dataset> Read(const std::string& path, int64_t seq_len, int64_t vocab_size);
 
   // Whether `Read` would take `path` as text. It reads only the file's first bytes.
   static absl::StatusOr<bool> IsText(const std::string& path);
 
   bool is_text() const { return shards_.empty(); }
+  // For a text whose first MiB is not prose in UTF-8, as in "is not UTF-8 text". Otherwise empty.
+  std::string_view Oddity() const;
   int64_t tokens() const { return is_text() ? std::ssize(text_) : shard_ends_.back(); }
   int64_t sequences() const { return (tokens() - 1) / seq_len_; }
 

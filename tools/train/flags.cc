@@ -5,9 +5,14 @@
 #include <string_view>
 
 #include "absl/flags/flag.h"
+#include "absl/flags/internal/parse.h"
+#include "absl/flags/reflection.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "device/within.h"
+#include "io/json.h"
 #include "tools/program/program.h"
+#include "tools/train/replay.h"
 
 namespace {
 
@@ -27,11 +32,14 @@ std::string AbslUnparseFlag(const GivenPath& flag) { return flag.path.value_or("
 
 }  // namespace
 
+ABSL_FLAG(GivenPath, config, {},
+          "A run's run.json, to replay that run. Other flags override what it recorded");
 ABSL_FLAG(std::string, model, Options().model,
           "tiny, small, wide, a Hugging Face config.json, or a folder with that and safetensors");
-ABSL_FLAG(GivenPath, data, {},
-          "A text file, whose bytes are tokens, or a glob of llm.c token shards. By default, "
-          "shard8's own docs and sources");
+ABSL_FLAG(
+    GivenPath, data, {},
+    "A text file, whose bytes are tokens, or a folder or glob of llm.c token shards. By default, "
+    "shard8's own docs and sources");
 ABSL_FLAG(std::string, val_data, Options().val_data,
           "Text or shards to evaluate on, every 100 steps and after the last");
 ABSL_FLAG(std::string, out, Options().out, "The run's folder. By default, a new one under runs/");
@@ -61,8 +69,9 @@ ABSL_FLAG(std::optional<int>, fp8_history, Options().fp8_history,
           "How many amaxes a delayed scale looks back on. By default, 1024");
 ABSL_FLAG(std::optional<int>, fp8_margin, Options().fp8_margin,
           "Powers of two of headroom above the amax. By default, 0");
-ABSL_FLAG(std::string, fp8_config, Options().fp8_config,
-          "A JSON file with every recipe option, by tensor role and layer; see docs/fp8.md");
+ABSL_FLAG(
+    std::string, fp8_config, Options().fp8_config,
+    "A JSON file with every recipe option, by tensor role and layer; see fp8.md in the manual");
 ABSL_FLAG(bool, fp8_stats, Options().fp8_stats, "Also write fp8.jsonl");
 ABSL_FLAG(int, replicas, Options().replicas,
           "Copies of the model, each sharded over ranks / replicas");
@@ -91,17 +100,23 @@ ABSL_FLAG(bool, check_collectives, Options().check_collectives,
 ABSL_FLAG(bool, trace, Options().trace, "Also write trace.json, for Perfetto");
 
 namespace shard8::train {
+namespace {
 
-absl::StatusOr<Options> ParseFlags(int argc, char** argv, std::string_view purpose) {
-  ABSL_ASSIGN_OR_RETURN(const auto rest, program::Start(argc, argv, purpose));
-  if (!rest.empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("unexpected argument \"", rest[0], "\"; write flags as --name=value"));
+bool IsOurs(const absl::CommandLineFlag& flag) {
+  return flag.Filename() == absl::GetFlagReflectionHandle(FLAGS_config).Filename();
+}
+
+// Abseil has no public way to tell a flag that was given its default from one that was not given.
+FlagValues GivenFlags() {
+  FlagValues given;
+  for (const auto& [name, flag] : absl::GetAllFlags()) {
+    if (!IsOurs(*flag) || !absl::flags_internal::WasPresentOnCommandLine(name)) continue;
+    given.emplace(name, flag->CurrentValue());
   }
-  // Most likely an unset variable, and training on another text would hide that.
-  if (absl::GetFlag(FLAGS_data).path == "") {
-    return absl::InvalidArgumentError("--data is empty; name a text file");
-  }
+  return given;
+}
+
+Options FromFlags(const FlagValues& given) {
   return Options{
       .model = absl::GetFlag(FLAGS_model),
       .data = absl::GetFlag(FLAGS_data).path.value_or(""),
@@ -140,7 +155,54 @@ absl::StatusOr<Options> ParseFlags(int argc, char** argv, std::string_view purpo
       .timeout = absl::GetFlag(FLAGS_timeout),
       .check_collectives = absl::GetFlag(FLAGS_check_collectives),
       .trace = absl::GetFlag(FLAGS_trace),
+      .given = given,
   };
+}
+
+absl::StatusOr<Options> WithPhase(const ReplayPhase& phase, const FlagValues& given) {
+  const absl::FlagSaver restore;
+  for (const auto& [name, value] : phase.flags) {
+    absl::CommandLineFlag* flag = absl::FindCommandLineFlag(name);
+    if (flag == nullptr || !IsOurs(*flag)) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("this shard8 has no option ", io::Quoted(name)));
+    }
+    std::string error;
+    if (!flag->ParseFrom(value, &error)) return absl::InvalidArgumentError(error);
+  }
+  Options options = FromFlags(given);
+  options.replay = phase.replay;
+  return options;
+}
+
+absl::StatusOr<std::vector<Options>> Replayed(const std::string& path, const Options& overrides) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<ReplayPhase> recorded, ReadReplay(path, overrides));
+  std::vector<Options> phases;
+  for (const ReplayPhase& phase : recorded) {
+    ABSL_ASSIGN_OR_RETURN(phases.emplace_back(), WithPhase(phase, overrides.given));
+  }
+  return phases;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<Options>> ParseFlags(int argc, char** argv, std::string_view purpose) {
+  ABSL_ASSIGN_OR_RETURN(const auto rest, program::Start(argc, argv, purpose));
+  if (!rest.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("unexpected argument \"", rest[0], "\"; write flags as --name=value"));
+  }
+  // Most likely an unset variable, and training on something else would hide that.
+  if (absl::GetFlag(FLAGS_data).path == "") {
+    return absl::InvalidArgumentError("--data is empty; name a text file");
+  }
+  const std::optional<std::string> config = absl::GetFlag(FLAGS_config).path;
+  if (config == "") return absl::InvalidArgumentError("--config is empty; name a run.json");
+  const Options options = FromFlags(GivenFlags());
+  if (!config.has_value()) return std::vector{options};
+  absl::StatusOr<std::vector<Options>> phases = Replayed(*config, options);
+  if (!phases.ok()) return Within("--config", phases.status());
+  return phases;
 }
 
 }  // namespace shard8::train

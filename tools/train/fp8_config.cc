@@ -56,9 +56,33 @@ absl::StatusOr<Json> Parse(const std::string& text) {
   return absl::InvalidArgumentError(problem);
 }
 
+absl::StatusOr<Json> ReplayedSettings(const Options& options) {
+  ABSL_ASSIGN_OR_RETURN(Json settings, Parse(options.replay.fp8));
+  fp8::Recipe recipe;
+  ABSL_RETURN_IF_ERROR(ReadRecipe(settings, {"layers", "custom"}, recipe));
+  if (settings.contains("custom") &&
+      (options.custom_recipe == nullptr || settings["custom"] != options.custom_recipe->name())) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the run had the custom recipe ", settings["custom"].dump(), "; use that run's program"));
+  }
+  settings.erase("custom");
+  if (!options.fp8_recipe || options.fp8_recipe == Name(recipe.scaling)) return settings;
+  // The record spells out its recipe's defaults, which must not pass on to another recipe.
+  const fp8::Recipe plain = {.scaling = recipe.scaling};
+  const fp8::Role gradient = fp8::Role::kGradOutput;
+  if (recipe.format(gradient) == plain.format(gradient)) settings.erase("format");
+  for (const fp8::Role role : fp8::kRoles) {
+    if (recipe.power_of_two(role) != plain.power_of_two(role)) continue;
+    settings[Name(role)]["power_of_two"] = nullptr;
+  }
+  return settings;
+}
+
 absl::StatusOr<Json> ReadSettings(const Options& options) {
   Json settings = Json::object();
-  if (!options.fp8_config.empty()) {
+  if (!options.replay.fp8.empty()) {
+    ABSL_ASSIGN_OR_RETURN(settings, ReplayedSettings(options));
+  } else if (!options.fp8_config.empty()) {
     ABSL_ASSIGN_OR_RETURN(const std::string text,
                           io::ReadWholeFile(options.fp8_config, kMaxFileBytes));
     ABSL_ASSIGN_OR_RETURN(settings, Parse(text));
@@ -147,6 +171,12 @@ bool SetsHistory(const fp8::Recipe& recipe) {
   });
 }
 
+std::optional<int> CommonTo(const fp8::Recipe& recipe, int fp8::ScaleOptions::* option) {
+  const int value = recipe.input.*option;
+  if (recipe.weight.*option != value || recipe.grad_output.*option != value) return std::nullopt;
+  return value;
+}
+
 absl::StatusOr<Fp8Config> Configure(const Options& options, std::vector<fsdp::UnitSpec>& units) {
   ABSL_ASSIGN_OR_RETURN(const Json settings, ReadSettings(options));
   fp8::Recipe recipe;
@@ -178,8 +208,8 @@ absl::StatusOr<Fp8Config> Configure(const Options& options, std::vector<fsdp::Un
   record["layers"] = rules;
   return Fp8Config{
       .recipe = std::string(Name(recipe.scaling)),
-      .history = settings.value("history", Fp8Config().history),
-      .margin = settings.value("margin", 0),
+      .history = CommonTo(recipe, &fp8::ScaleOptions::history),
+      .margin = CommonTo(recipe, &fp8::ScaleOptions::margin),
       .json = record.dump(-1, ' ', false, Json::error_handler_t::replace),
       .note =
           sets_history && !has_history
@@ -197,6 +227,7 @@ absl::StatusOr<Fp8Config> ConfigureFp8(const Options& options, std::vector<fsdp:
     return Fp8Config{.note = given ? "the --fp8 flags have no effect without --precision=fp8" : ""};
   }
   absl::StatusOr<Fp8Config> config = Configure(options, units);
+  if (!config.ok() && !options.replay.fp8.empty()) return Within("--config", config.status());
   if (config.ok() || options.fp8_config.empty()) return config;
   return Within("--fp8_config", config.status());
 }

@@ -1,6 +1,7 @@
 #ifndef SHARD8_TOOLS_TRAIN_FP8_CONFIG_H_
 #define SHARD8_TOOLS_TRAIN_FP8_CONFIG_H_
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,10 +14,10 @@ namespace shard8::train {
 
 // What the flags and `--fp8_config` come to together.
 struct Fp8Config {
-  // The values of the flags, whether given, in the file or by default.
+  // The values of the flags, whether given, in the file or by default. None if the roles differ.
   std::string recipe = "delayed";
-  int history = fp8::ScaleOptions().history;
-  int margin = 0;
+  std::optional<int> history = fp8::ScaleOptions().history;
+  std::optional<int> margin = 0;
   // For run.json: every option, in the file's format.
   std::string json = "null";
   std::string

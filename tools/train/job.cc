@@ -7,12 +7,12 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_replace.h"
 #include "device/within.h"
 #include "models/llama_pipeline.h"
 #include "models/llama_spec.h"
 #include "models/safetensors.h"
 #include "pipeline/csv.h"
+#include "tools/program/installation.h"
 #include "tools/train/pattern.h"
 
 namespace shard8::train {
@@ -93,10 +93,6 @@ bool HasTokenizer(const std::string& model) {
          has("vocab.json");
 }
 
-std::string ShellQuoted(std::string_view word) {
-  return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", R"('\'')"}}), "'");
-}
-
 // An empty `path` means the built-in text.
 absl::StatusOr<Dataset> LoadData(std::string_view flag, const std::string& path,
                                  const Options& options, int64_t vocab_size) {
@@ -104,13 +100,32 @@ absl::StatusOr<Dataset> LoadData(std::string_view flag, const std::string& path,
   ABSL_ASSIGN_OR_RETURN(const bool is_text, path.empty() ? true : Dataset::IsText(path));
   if (is_text && HasTokenizer(options.model)) {
     return absl::InvalidArgumentError(absl::StrCat(
-        name, " is raw text, but the model has its own tokenizer. Make token shards with\n",
-        "  tools/bazel run //tools/tokenize -- --model=", ShellQuoted(options.model),
-        " --out=", flag, "_tokens ", path.empty() ? "TEXT_FILE" : ShellQuoted(path),
-        "\nand pass --", flag, "='", flag, "_tokens/*.bin'"));
+        name, " is raw text, but the model has its own tokenizer. Make token shards with\n", "  ",
+        program::CommandFor("tokenize"), " --model=", program::ShellQuoted(options.model),
+        " --out=", flag, "_tokens ", path.empty() ? "TEXT_FILE" : program::ShellQuoted(path),
+        "\nand pass --", flag, "=", flag, "_tokens"));
   }
   if (!path.empty()) return Dataset::Read(path, options.seq_len, vocab_size);
   return Dataset::Create(name, std::string(options.default_text), options.seq_len, vocab_size);
+}
+
+// That the files which a replay's flags name are still what the recorded run had.
+absl::Status CheckReplay(const Job& job) {
+  const Options& options = job.options;
+  const auto changed = [](std::string_view flag, std::string_view path) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("--config: ", path, " has changed since the recorded run; to use it anyway, ",
+                     "pass --", flag, "=", program::ShellQuoted(path)));
+  };
+  if (!options.replay.model.empty()) {
+    ABSL_ASSIGN_OR_RETURN(const auto recorded,
+                          ForFlag("config", models::ParseConfig(options.replay.model)));
+    if (models::ConfigText(recorded) != models::ConfigText(job.model.config)) {
+      return changed("model", options.model);
+    }
+  }
+  const bool has_other_file = !options.data.empty() && job.ReplaysOtherData();
+  return has_other_file ? changed("data", options.data) : absl::OkStatus();
 }
 
 }  // namespace
@@ -142,6 +157,7 @@ absl::StatusOr<Job> Job::Load(const Options& options) {
     ABSL_ASSIGN_OR_RETURN(job.val_data, load("val_data", options.val_data));
   }
   job.options.threads = ThreadsOf(options);
+  ABSL_RETURN_IF_ERROR(CheckReplay(job));
   return job;
 }
 

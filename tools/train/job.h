@@ -34,6 +34,10 @@ struct Model {
 struct Job {
   static absl::StatusOr<Job> Load(const Options& options);
 
+  bool ReplaysOtherData() const {
+    return !options.replay.data_hash.empty() && options.replay.data_hash != data.Hash();
+  }
+
   Options options;  // `threads` is set.
   Model model;
   Dataset data;

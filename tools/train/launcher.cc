@@ -97,7 +97,7 @@ absl::StatusOr<Launcher> Srun(const Variables& env) {
 absl::Status Unknown(const char* variable) {
   return absl::FailedPreconditionError(
       absl::StrCat(variable, " is set by a launcher that this program cannot join; use Open MPI's ",
-                   "mpirun (tools/env mpirun), srun or torchrun"));
+                   "mpirun, srun or torchrun, as the manual's launching.md shows"));
 }
 
 // Launchers nest, and the innermost counts: torchrun runs in srun, and an mpiexec uses it.

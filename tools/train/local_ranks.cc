@@ -4,6 +4,7 @@
 #include "absl/strings/str_format.h"
 #include "comm/threads/threads.h"
 #include "device/cpu/cpu_device.h"
+#include "tools/program/installation.h"
 #include "tools/train/machine.h"
 #include "tools/train/rendezvous.h"
 #include "tools/train/run_folder.h"
@@ -22,13 +23,15 @@ absl::StatusOr<std::unique_ptr<comm::Communicator>> JoinMpi(Device& device, cons
                                                             const Launcher& launcher) {
   if (ConnectMpi == nullptr) {
     return absl::FailedPreconditionError(absl::StrFormat(
-        "%s started this program, but it has no MPI; link //tools/train:mpi", launcher.name));
+        "%s started this program, but it has no MPI; keep %s_mpi beside it, or in a program of "
+        "your own link //tools/train:mpi",
+        launcher.name, program::OwnPath().filename().string()));
   }
   ABSL_ASSIGN_OR_RETURN(auto ranks, ConnectMpi(device, CommOptionsOf(options)));
   if (ranks->size() == launcher.size && ranks->rank().value() == launcher.rank) return ranks;
   return absl::FailedPreconditionError(absl::StrFormat(
       "%s started this as rank %d of %d, but MPI made it rank %v of %d; use the mpirun of the MPI "
-      "that it links (tools/env mpirun)",
+      "that it links, as the manual's launching.md shows",
       launcher.name, launcher.rank, launcher.size, ranks->rank(), ranks->size()));
 }
 

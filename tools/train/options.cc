@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -103,6 +104,15 @@ int64_t MicrobatchesOf(const Options& options) {
 
 int64_t RoundsOf(const Options& options) {
   return CeilDiv(MicrobatchesOf(options), DataRanksOf(options));
+}
+
+std::string DescribeIdleRanks(const Options& options) {
+  const int64_t places = RoundsOf(options) * DataRanksOf(options);
+  if (places == MicrobatchesOf(options)) return "";
+  return absl::StrCat(places - MicrobatchesOf(options), " of the ", DataRanksOf(options),
+                      options.pipeline_ranks > 1 ? " pipelines" : " ranks", " will idle ",
+                      RoundsOf(options) == 1 ? "in every step" : "in each step's last round",
+                      "; --global_batch=", places * options.microbatch_size, " uses them all");
 }
 
 int ThreadsOf(const Options& options) {

@@ -19,6 +19,18 @@ namespace shard8::train {
 
 inline constexpr int kMaxRanks = 1 << 20;
 
+// By name, as they would be typed.
+using FlagValues = std::map<std::string, std::string>;
+
+// What `--config` takes from a run.json beside flags. A text is empty where a flag overrides it.
+struct Replay {
+  std::string fp8;    // The recipe as JSON, in place of the file that `fp8_config` names.
+  std::string model;  // The config that `model` must still have, as JSON.
+  std::string data_hash;
+  bool may_hide_phases = false;      // The run was resumed by a shard8 that recorded none.
+  std::optional<int64_t> last_step;  // Where this phase ends, if another follows.
+};
+
 // One field for each flag of the training binary, which docs/training.md describes.
 struct Options {
   std::string model = "tiny";
@@ -59,6 +71,8 @@ struct Options {
   bool check_collectives = false;
   bool trace = false;
 
+  FlagValues given;  // The flags on the command line.
+  Replay replay;
   // What to train on when `data` is empty.
   std::string_view default_text;
   // Optional: takes over from `delayed` in every layer that would use it.
@@ -91,6 +105,8 @@ int DataRanksOf(const Options& options);
 // The microbatches of a step, and the most that one of those gets.
 int64_t MicrobatchesOf(const Options& options);
 int64_t RoundsOf(const Options& options);
+// A note for the user if some of them idle in a step, or else empty.
+std::string DescribeIdleRanks(const Options& options);
 int ThreadsOf(const Options& options);
 fsdp::Options ShardOptionsOf(const Options& options);
 models::LlamaOptions LlamaOptionsOf(const Options& options);

@@ -1,18 +1,26 @@
 #include "tools/train/rank_run.h"
 
+#include <unistd.h>
+
+#include <cerrno>
 #include <string>
+#include <system_error>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "io/output_file.h"
+#include "tools/program/installation.h"
 #include "tools/train/records.h"
 #include "tools/train/run_plan.h"
+#include "tools/train/run_record.h"
 #include "tools/train/sample.h"
 
 namespace shard8::train {
 namespace {
 
-constexpr int kMaxSkippedInARow = 10;
+constexpr int kMaxFailedInARow = 10;
 constexpr int64_t kValidateEvery = 100;
 
 absl::Status CheckRecipes(const Job& job, const Device& device) {
@@ -34,13 +42,14 @@ RankRun::RankRun(const Job& job, comm::Communicator& ranks, Console& console)
       options_(job.options),
       ranks_(ranks),
       console_(console),
-      watch_(ranks, job.options.give_up) {}
+      watch_(ranks, job.options.give_up),
+      health_{.vocab_size = job.model.config.vocab_size} {}
 
 absl::Status RankRun::Run(absl::Span<const comm::Fact> facts, const LocalRanks& local) {
   absl::Status status = SetUp(facts, local);
   if (status.ok()) status = Train();
   if (trace_ != nullptr) status.Update(trace_->Close(folder_.get()));
-  if (status.ok()) return status;
+  if (status.ok() || diverged_) return status;  // All ranks know of that.
   ranks_.Abort(status);
   return watch_.Report(status);
 }
@@ -70,13 +79,13 @@ absl::Status RankRun::OpenFolder(std::string_view placement) {
   }
   ABSL_ASSIGN_OR_RETURN(path_, ranks_.BroadcastText(folder ? folder->path().string() : "",
                                                     comm::Rank(0), "the run's folder"));
-  ABSL_ASSIGN_OR_RETURN(checkpoints_, Checkpoints::Create(job_, ranks_, *trainer_, path_));
+  ABSL_ASSIGN_OR_RETURN(checkpoints_, Checkpoints::Create(job_, ranks_, *trainer_, health_, path_));
   ABSL_ASSIGN_OR_RETURN(const Resumption resumption,
                         options_.resume ? checkpoints_->Resume() : Resumption());
   steps_done_ = resumption.step;
   if (folder != nullptr) {
-    ABSL_RETURN_IF_ERROR(folder->SetAsideEarlierRun(steps_done_));
     folder_ = std::move(folder);
+    ABSL_RETURN_IF_ERROR(SetAsideEarlierRun());
     ABSL_RETURN_IF_ERROR(BeginOutput(resumption, placement));
   }
   ABSL_RETURN_IF_ERROR(ranks_.CheckAgreement({}));  // Until the earlier run's files have moved.
@@ -84,10 +93,29 @@ absl::Status RankRun::OpenFolder(std::string_view placement) {
   return absl::OkStatus();
 }
 
+absl::Status RankRun::SetAsideEarlierRun() {
+  const std::filesystem::path checkpoints = path_ / kCheckpointsFolder;
+  if (options_.checkpoint_every > 0 && steps_done_ < options_.steps &&
+      access(checkpoints.c_str(), W_OK) != 0 && errno != ENOENT) {
+    return io::FileError(errno, "write to", checkpoints);
+  }
+  ABSL_RETURN_IF_ERROR(folder_->SetAsideEarlierRun(steps_done_));
+  std::error_code ignored;
+  // A resumption needs the input where it is.
+  if (std::filesystem::equivalent(options_.model, path_ / kModelFolder, ignored)) {
+    Say(absl::StrCat("Note: ", options_.model, " is this run's input, and not its result"));
+    return absl::OkStatus();
+  }
+  const bool is_current = steps_done_ == options_.steps && !folder_->rewound();
+  return is_current && !options_.export_model ? absl::OkStatus() : folder_->SetAsideModel();
+}
+
 absl::Status RankRun::BeginOutput(const Resumption& resumption, std::string_view placement) {
   const Device& device = ranks_.device();
-  ABSL_RETURN_IF_ERROR(
-      folder_->Append(kRunFile, RunRecord(job_, path_.string(), device.description())));
+  std::string record =
+      RunRecord(job_, path_.string(), device.description(), steps_done_, resumption.record);
+  ABSL_RETURN_IF_ERROR(folder_->Append(kRunFile, record));
+  checkpoints_->SetRecord(std::move(record));
   console_.DescribeRun(job_, device, placement);
   for (const std::string& note : resumption.notes) Say(note);
   if (!folder_->earlier().empty()) {
@@ -105,6 +133,10 @@ absl::Status RankRun::WriteStep(const StepMetrics& metrics) {
   ABSL_RETURN_IF_ERROR(trace_ ? trace_->Flush(folder_.get()) : absl::OkStatus());
   ABSL_ASSIGN_OR_RETURN(const std::string fp8,
                         options_.fp8_stats ? trainer_->ShareFp8Lines(metrics) : "");
+  const fsdp::ShardManager& shards = trainer_->shards();
+  if (shards.mesh().data_rank() == 0 && shards.fp8_scaler() != nullptr) {
+    console_.WarnOfMisfits(metrics, shards.fp8_scaler()->products());
+  }
   if (folder_ == nullptr) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(folder_->Append(kMetricsFile, MetricsLine(metrics)));
   ABSL_RETURN_IF_ERROR(fp8.empty() ? absl::OkStatus() : folder_->Append(kFp8File, fp8));
@@ -112,8 +144,35 @@ absl::Status RankRun::WriteStep(const StepMetrics& metrics) {
   return absl::OkStatus();
 }
 
+// The flags give that state again, so a run that goes well need not have saved it.
+absl::Status RankRun::SaveInitialState() {
+  std::string record = checkpoints_->record();
+  checkpoints_.reset();
+  trainer_.reset();
+  ABSL_ASSIGN_OR_RETURN(trainer_, RankTrainer::Create(job_, ranks_));
+  ABSL_ASSIGN_OR_RETURN(checkpoints_, Checkpoints::Create(job_, ranks_, *trainer_, health_, path_));
+  checkpoints_->SetRecord(std::move(record));
+  return checkpoints_->Save(0, folder_.get(), /*in_background=*/false);
+}
+
+absl::Status RankRun::Diverged(std::string_view sign) {
+  std::string advice =
+      "No step has trained, so --lr is not the cause. Check the model, and try "
+      "another --precision.";
+  if (health_.has_trained || checkpoints_->newest() > 0) {
+    ABSL_ASSIGN_OR_RETURN(const FallBack fall_back, checkpoints_->ChooseFallBack());
+    ABSL_RETURN_IF_ERROR(fall_back.needs_initial_state ? SaveInitialState() : absl::OkStatus());
+    advice = fall_back.advice;
+  }
+  diverged_ = true;
+  return absl::FailedPreconditionError(
+      absl::StrCat(sign, options_.export_model ? ", so nothing was exported.\n" : ".\n", advice));
+}
+
 absl::Status RankRun::Train() {
-  int skipped_in_a_row = 0;
+  if (steps_done_ == options_.steps) {
+    ABSL_RETURN_IF_ERROR(job_.val_data ? ValidateWithoutTraining() : absl::OkStatus());
+  }
   for (; steps_done_ < options_.steps && !stopped_; ++steps_done_) {
     ABSL_ASSIGN_OR_RETURN(StepMetrics metrics,
                           trainer_->Step(steps_done_, [&] { return checkpoints_->Flags(); }));
@@ -121,21 +180,57 @@ absl::Status RankRun::Train() {
       ABSL_ASSIGN_OR_RETURN(metrics.val_loss, trainer_->Validate(*job_.val_data));
     }
     ABSL_RETURN_IF_ERROR(WriteStep(metrics));
-    skipped_in_a_row = metrics.skipped ? skipped_in_a_row + 1 : 0;
-    if (skipped_in_a_row == kMaxSkippedInARow) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("steps ", metrics.step - kMaxSkippedInARow + 1, " to ", metrics.step,
-                       " all had gradients that are not finite; try a lower --lr"));
+    health_.Note(metrics);
+    if (health_.failed_in_a_row == kMaxFailedInARow ||
+        (!health_.has_trained && metrics.step == options_.steps)) {
+      return Diverged(absl::StrCat("steps ", metrics.step - health_.failed_in_a_row + 1, " to ",
+                                   metrics.step,
+                                   " all had gradients that are not finite, or zero"));
     }
-    ABSL_ASSIGN_OR_RETURN(stopped_, checkpoints_->AfterStep(metrics, folder_.get()));
+    const absl::StatusOr<bool> stops = checkpoints_->AfterStep(metrics, folder_.get());
+    if (absl::IsInvalidArgument(stops.status())) return Diverged(stops.status().message());
+    ABSL_ASSIGN_OR_RETURN(stopped_, stops);
   }
-  if (!stopped_) return Finish(skipped_in_a_row > 0);
-  Say(absl::StrCat("Stopped after step ", steps_done_, ", with a checkpoint. To continue, run ",
-                   "again with --resume --out=", path_.string()));
+  if (!stopped_) return Finish();
+  if (steps_done_ == options_.replay.last_step) Say("The recorded run's flags change here.");
+  Say(absl::StrCat(
+      "Stopped after step ", steps_done_,
+      checkpoints_->newest() == steps_done_
+          ? ", with a checkpoint"
+          : ", with no new checkpoint, since no step after the last one was sound",
+      ". To continue, run again with --resume --out=", program::ShellQuoted(path_.string())));
   return absl::OkStatus();
 }
 
-absl::Status RankRun::Finish(bool ended_on_skip) {
+absl::Status RankRun::ValidateWithoutTraining() {
+  ABSL_ASSIGN_OR_RETURN(const double loss, trainer_->Validate(*job_.val_data));
+  Say(absl::StrFormat("step %d/%d  val_loss %.4f", steps_done_, options_.steps, loss));
+  return folder_ ? folder_->AddValidationLoss(steps_done_, loss) : absl::OkStatus();
+}
+
+// A step's loss is from before its update, so no step has tested the last one.
+absl::Status RankRun::CheckFinalModel() {
+  const int64_t one_round = options_.microbatch_size * DataRanksOf(options_);
+  ABSL_ASSIGN_OR_RETURN(double loss, trainer_->Validate(job_.data, options_.shuffle, one_round));
+  if (!health_.IsWithinLimit(loss)) {  // That may be one odd batch.
+    ABSL_ASSIGN_OR_RETURN(loss, trainer_->Validate(job_.data, options_.shuffle));
+  }
+  if (health_.failed_in_a_row > 0 || health_.IsGuessing(loss)) {
+    ABSL_ASSIGN_OR_RETURN(const StepMetrics next,
+                          trainer_->TryStep(steps_done_, [] { return StepFlags(); }));
+    if (!health_.Trains(next)) {
+      return Diverged("the run has diverged: its gradients are not finite, or zero");
+    }
+  }
+  const std::string sign = absl::StrFormat(
+      "the final model's loss is %.4g, where guessing gives %.4g", loss, health_.GuessingLoss());
+  if (!health_.IsWithinLimit(loss)) return Diverged("the run has diverged: " + sign);
+  if (health_.IsWorseThanGuessing(loss)) Say("Warning: " + sign);
+  return absl::OkStatus();
+}
+
+absl::Status RankRun::Finish() {
+  ABSL_RETURN_IF_ERROR(CheckFinalModel());
   if (options_.export_model) {
     const std::filesystem::path path = path_ / kModelFolder;
     ABSL_ASSIGN_OR_RETURN(
@@ -143,10 +238,6 @@ absl::Status RankRun::Finish(bool ended_on_skip) {
         models::ExportModel(trainer_->stream(), *trainer_->Part().shards, model_files_, path));
     if (!earlier.empty()) Say("Note: moved an earlier model to " + earlier.string());
     Say("Exported the model to " + path.string());
-  }
-  if (ended_on_skip) {
-    Say("Warning: the run ended on a skipped step; try a lower --lr");
-    return absl::OkStatus();
   }
   ABSL_ASSIGN_OR_RETURN(const std::string sample, Sample(job_, *trainer_));
   Say("\nSample:\n" + sample);

@@ -13,6 +13,7 @@
 #include "tools/train/checkpoints.h"
 #include "tools/train/console.h"
 #include "tools/train/failure_watch.h"
+#include "tools/train/health.h"
 #include "tools/train/job.h"
 #include "tools/train/local_ranks.h"
 #include "tools/train/rank_trainer.h"
@@ -23,7 +24,8 @@ namespace shard8::train {
 
 // Not thread-safe. What it is given must outlive it.
 //
-// One rank's part in a run. Only rank 0 prints, and holds the folder.
+// One rank's part in a run. Only rank 0 holds the folder, and prints all but the FP8 warnings of
+// other pipeline stages.
 class RankRun {
  public:
   RankRun(const Job& job, comm::Communicator& ranks, Console& console);
@@ -38,9 +40,15 @@ class RankRun {
   absl::Status SetUp(absl::Span<const comm::Fact> facts, const LocalRanks& local);
   absl::Status OpenFolder(std::string_view placement);
   absl::Status BeginOutput(const Resumption& resumption, std::string_view placement);
+  absl::Status SetAsideEarlierRun();
   absl::Status Train();
   absl::Status WriteStep(const StepMetrics& metrics);
-  absl::Status Finish(bool ended_on_skip);
+  absl::Status ValidateWithoutTraining();
+  absl::Status CheckFinalModel();
+  absl::Status Finish();
+  absl::Status SaveInitialState();
+  // Collective. The error that ends a run which has diverged, with advice.
+  absl::Status Diverged(std::string_view sign);
   void Say(std::string_view text);
 
   const Job& job_;
@@ -54,8 +62,10 @@ class RankRun {
   std::unique_ptr<TraceFile> trace_;
   std::unique_ptr<RankTrainer> trainer_;
   std::unique_ptr<Checkpoints> checkpoints_;
+  Health health_;
   int64_t steps_done_ = 0;
   bool stopped_ = false;
+  bool diverged_ = false;
 };
 
 }  // namespace shard8::train

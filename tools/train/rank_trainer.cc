@@ -78,9 +78,9 @@ absl::Status RankTrainer::ShareLosses(View losses) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index, absl::FunctionRef<StepFlags()> flags) {
+absl::StatusOr<StepMetrics> RankTrainer::TryStep(int64_t index,
+                                                 absl::FunctionRef<StepFlags()> flags) {
   const Options& options = job_.options;
-  const auto start = std::chrono::steady_clock::now();
   const View losses = loss_.view().First(MicrobatchesOf(options));
   ABSL_RETURN_IF_ERROR(stream_->Zero(losses));
   ABSL_ASSIGN_OR_RETURN(fsdp::Step step,
@@ -100,21 +100,27 @@ absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index, absl::FunctionRef<S
   ABSL_RETURN_IF_ERROR(stream_->Copy(host_flags_.view(), flags_.view()));
   ABSL_ASSIGN_OR_RETURN(fsdp::StepResult result, step.Finish(*stream_, flags_.view()));
   const float* host = host_results_.view().as<float>();
-  const double lr = LearningRate(options, index);
-  const Trace::SpanId span = trace_ ? trace_->Begin(*stream_, {"step", "optimizer"}) : 0;
-  ABSL_RETURN_IF_ERROR(optimizer_->Step(*stream_, lr));
-  if (trace_ != nullptr) trace_->End(*stream_, span);
-
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
   return StepMetrics{
       .step = index + 1,
       .loss = std::accumulate(host, host + losses.count, 0.0) / static_cast<double>(losses.count),
       .grad_norm = result.grad_norm,
-      .lr = lr,
-      .tokens_per_s = static_cast<double>(options.global_batch * options.seq_len) / elapsed.count(),
       .skipped = !result.finite,
       .fp8 = std::move(result.fp8),
       .flags = {result.sums[0], result.sums[1]}};
+}
+
+absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index, absl::FunctionRef<StepFlags()> flags) {
+  const Options& options = job_.options;
+  const auto start = std::chrono::steady_clock::now();
+  ABSL_ASSIGN_OR_RETURN(StepMetrics metrics, TryStep(index, flags));
+  metrics.lr = LearningRate(options, index);
+  const Trace::SpanId span = trace_ ? trace_->Begin(*stream_, {"step", "optimizer"}) : 0;
+  ABSL_RETURN_IF_ERROR(optimizer_->Step(*stream_, metrics.lr));
+  if (trace_ != nullptr) trace_->End(*stream_, span);
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  metrics.tokens_per_s =
+      static_cast<double>(options.global_batch * options.seq_len) / elapsed.count();
+  return metrics;
 }
 
 absl::StatusOr<std::string> RankTrainer::ShareFp8Lines(const StepMetrics& metrics) const {
@@ -132,10 +138,10 @@ absl::StatusOr<std::string> RankTrainer::ShareFp8Lines(const StepMetrics& metric
   return lines;
 }
 
-absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {
+absl::StatusOr<double> RankTrainer::Validate(const Dataset& data, bool shuffle, int64_t limit) {
   const int64_t size = job_.options.microbatch_size;
   const int64_t sequences =
-      std::min(data.sequences(), kValidationSteps * job_.options.global_batch);
+      std::min({data.sequences(), kValidationSteps * job_.options.global_batch, limit});
   const int64_t batches = CeilDiv(sequences, size);
   const auto size_of = [&](int64_t batch) {
     return std::clamp<int64_t>(sequences - batch * size, 1, size);
@@ -146,7 +152,7 @@ absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {
   for (int64_t first = 0; first < batches; first += groups_->mesh().data_size()) {
     const int64_t index = std::min(batches, first + groups_->mesh().data_rank());
     ABSL_ASSIGN_OR_RETURN(const models::Batch batch,
-                          Stage(0, data, index * size, size_of(index), /*shuffle=*/false));
+                          Stage(0, data, index * size, size_of(index), shuffle));
     ABSL_RETURN_IF_ERROR(model_->Evaluate(batch, losses.Slice(index, 1)));
     ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
   }

@@ -42,11 +42,15 @@ class RankTrainer {
   absl::StatusOr<StepMetrics> Step(
       int64_t index, absl::FunctionRef<StepFlags()> flags = [] { return StepFlags(); });
 
+  // The same without the optimizer. It changes FP8 scales, but no weight.
+  absl::StatusOr<StepMetrics> TryStep(int64_t index, absl::FunctionRef<StepFlags()> flags);
+
   // Rank 0 gets the step's lines of fp8.jsonl, for all stages.
   absl::StatusOr<std::string> ShareFp8Lines(const StepMetrics& metrics) const;
 
-  // The mean loss on the start of `data`: as many sequences as eight steps take.
-  absl::StatusOr<double> Validate(const Dataset& data);
+  // The mean loss on the start of `data`: as many sequences as eight steps take, or else `limit`.
+  absl::StatusOr<double> Validate(const Dataset& data, bool shuffle = false,
+                                  int64_t limit = INT64_MAX);
 
   // The logits after the last of these tokens, which are at most `seq_len`.
   absl::StatusOr<std::vector<float>> NextLogits(absl::Span<const uint32_t> tokens);

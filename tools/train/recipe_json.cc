@@ -15,8 +15,8 @@ namespace {
 
 using Names = absl::Span<const std::string_view>;
 
-constexpr auto kScaleKeys =
-    std::to_array<std::string_view>({"margin", "power_of_two", "history", "amax", "start_at_one"});
+constexpr auto kScaleKeys = std::to_array<std::string_view>(
+    {"margin", "power_of_two", "history", "amax", "start_at_one", "max_headroom"});
 constexpr auto kRecipeKeys =
     std::to_array<std::string_view>({"recipe", "format", "stochastic_rounding", "fast_accumulation",
                                      "emulate", "input", "weight", "grad_output"});
@@ -63,7 +63,8 @@ absl::Status ReadBool(const Json& object, std::string_view key, Bool& to) {
   return absl::OkStatus();
 }
 
-absl::Status ReadInt(const Json& object, std::string_view key, int min, int max, int& to) {
+template <typename Int>
+absl::Status ReadInt(const Json& object, std::string_view key, int min, int max, Int& to) {
   const auto value = object.find(key);
   if (value == object.end()) return absl::OkStatus();
   const double number = value->is_number() ? value->get<double>() : NAN;
@@ -85,6 +86,11 @@ absl::Status ReadScaleOptions(const Json& object, fp8::ScaleOptions& to) {
   if (object.contains("amax")) {
     ABSL_ASSIGN_OR_RETURN(const int amax, ReadChoice("amax", object["amax"], kAmaxes));
     to.most_recent = amax == 1;
+  }
+  if (IsNull(object, "max_headroom")) {
+    to.max_headroom.reset();
+  } else {
+    ABSL_RETURN_IF_ERROR(ReadInt(object, "max_headroom", 0, fp8::kMaxHeadroom, to.max_headroom));
   }
   return ReadBool(object, "start_at_one", to.start_at_one);
 }
@@ -147,6 +153,7 @@ Json WriteRecipe(const fp8::Recipe& recipe, bool scaling_varies) {
     own["history"] = options.history;
     own["amax"] = kAmaxes[options.most_recent ? 1 : 0];
     own["start_at_one"] = options.start_at_one;
+    own["max_headroom"] = options.max_headroom ? Json(*options.max_headroom) : Json();
   }
   return json;
 }

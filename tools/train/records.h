@@ -1,4 +1,4 @@
-// The text of a run's files. docs/training.md gives their formats.
+// The text of a run's logs. docs/training.md gives their formats.
 
 #ifndef SHARD8_TOOLS_TRAIN_RECORDS_H_
 #define SHARD8_TOOLS_TRAIN_RECORDS_H_
@@ -11,8 +11,8 @@
 
 #include "absl/types/span.h"
 #include "comm/operation.h"
-#include "comm/types.h"
 #include "fp8/scaler.h"
+#include "nlohmann/json_fwd.hpp"
 #include "tools/train/job.h"
 
 namespace shard8::train {
@@ -35,9 +35,11 @@ struct StepMetrics {
   StepFlags flags;
 };
 
-std::string RunRecord(const Job& job, std::string_view folder, std::string_view device);
-// What every process of a run must have alike. Paths may differ, but not what is in the files.
-std::vector<comm::Fact> FactsOf(const Job& job);
+// Ends in a line feed. Doubles read back exactly, and those that are not finite are null.
+std::string Dump(const nlohmann::ordered_json& json, int indent = -1);
+// As in "model.layers.0.mlp.up_proj.input".
+std::string NameOf(fp8::Slot slot, absl::Span<const fp8::Product> products);
+
 std::string CollectivesRecord(int rank, std::string_view error,
                               absl::Span<const comm::Operation> operations);
 std::string MetricsLine(const StepMetrics& metrics);

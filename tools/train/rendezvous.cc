@@ -17,6 +17,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
+#include "comm/wait_clock.h"
 #include "io/input_file.h"
 
 namespace shard8::train {
@@ -59,7 +60,7 @@ absl::Status Late(int rank, absl::Duration timeout, std::string_view whom, const
 
 absl::Status Answer(const fs::path& place, int size, std::string_view text,
                     absl::Duration timeout) {
-  const absl::Time deadline = absl::Now() + timeout;
+  comm::WaitClock clock(timeout);
   std::vector<std::string> tokens(size);
   absl::Status read_error;
   while (true) {
@@ -75,7 +76,7 @@ absl::Status Answer(const fs::path& place, int size, std::string_view text,
       ABSL_RETURN_IF_ERROR(
           Publish(place / "id", absl::StrCat(absl::StrJoin(tokens, " "), "\n", text)));
     }
-    if (absl::Now() > deadline) {
+    if (clock.TimedOut()) {
       const std::string_view more = missing.size() > kMaxNamed ? " and more" : "";
       missing.resize(std::min(missing.size(), kMaxNamed));
       return Late(0, timeout, absl::StrCat("rank ", absl::StrJoin(missing, ", "), more), place,
@@ -86,12 +87,11 @@ absl::Status Answer(const fs::path& place, int size, std::string_view text,
 }
 
 absl::StatusOr<std::string> Ask(const fs::path& place, int rank, absl::Duration timeout) {
-  const absl::Time deadline = absl::Now() + timeout;
   std::random_device random;
   const std::string token = absl::StrFormat("%08x%08x", random(), random());
   ABSL_RETURN_IF_ERROR(Publish(RequestOf(place, rank), token));
   absl::Status read_error;
-  for (; absl::Now() <= deadline; absl::SleepFor(kPause)) {
+  for (comm::WaitClock clock(timeout); !clock.TimedOut(); absl::SleepFor(kPause)) {
     const std::string answer = ReadShared(place / "id", read_error).value_or("");
     if (!absl::StrContains(answer, token)) continue;
     std::error_code ignored;  // Rank 0 would report it.

@@ -14,7 +14,10 @@
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 #include "fsdp/checkpoint/checkpointer.h"
+#include "io/input_file.h"
 #include "io/output_file.h"
+#include "nlohmann/json.hpp"
+#include "tools/train/records.h"
 
 namespace shard8::train {
 namespace {
@@ -46,6 +49,12 @@ int64_t EndOfStep(std::istream& lines, int64_t last) {
   return end;
 }
 
+// A dangling link counts, since writing would follow it or fail.
+bool IsTaken(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<RunFolder>> RunFolder::Create(const std::string& path, bool resume) {
@@ -65,8 +74,12 @@ absl::StatusOr<std::unique_ptr<RunFolder>> RunFolder::Create(const std::string& 
     return absl::FailedPreconditionError(
         absl::StrCat("another run is using ", folder->path_.string(), "; choose another --out"));
   }
-  ABSL_ASSIGN_OR_RETURN(const auto saved,
-                        fsdp::ListCheckpoints(folder->path_ / kCheckpointsFolder));
+  const fs::path checkpoints = folder->path_ / kCheckpointsFolder;
+  if (IsTaken(checkpoints) && !fs::is_directory(checkpoints, error)) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        checkpoints.string(), " is no folder, or a link to none, so no checkpoint could be saved"));
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto saved, fsdp::ListCheckpoints(checkpoints));
   if (resume || saved.empty()) return folder;
   return absl::FailedPreconditionError(
       absl::StrCat(folder->path_.string(), " holds checkpoints, up to step ", saved.back(),
@@ -91,6 +104,7 @@ absl::Status RunFolder::SetAsideLinesAfter(std::string_view file, int64_t step) 
   lines.clear();
   if (lines.seekg(end).peek() == std::ifstream::traits_type::eof()) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(MakeEarlier());
+  rewound_ = true;
   std::ofstream rest(earlier_ / file, std::ios::binary);
   rest << lines.rdbuf();
   rest.close();
@@ -100,20 +114,43 @@ absl::Status RunFolder::SetAsideLinesAfter(std::string_view file, int64_t step) 
   return truncate(path.c_str(), end) == 0 ? absl::OkStatus() : FileError(errno, "shorten", path);
 }
 
+absl::Status RunFolder::SetAside(std::string_view file) {
+  ABSL_RETURN_IF_ERROR(MakeEarlier());
+  std::error_code error;
+  fs::rename(path_ / file, earlier_ / file, error);
+  return error ? FileError(error.value(), "move", path_ / file) : absl::OkStatus();
+}
+
 absl::Status RunFolder::SetAsideEarlierRun(int64_t steps) {
   for (const std::string_view file :
        {kRunFile, kMetricsFile, kFp8File, kTraceFile, kCollectivesFolder}) {
-    std::error_code error;
-    if (!fs::exists(path_ / file, error)) continue;
-    if (steps > 0 && (file == kMetricsFile || file == kFp8File)) {
-      ABSL_RETURN_IF_ERROR(SetAsideLinesAfter(file, steps));
-      continue;
-    }
-    ABSL_RETURN_IF_ERROR(MakeEarlier());
-    fs::rename(path_ / file, earlier_ / file, error);
-    if (error) return FileError(error.value(), "move", path_ / file);
+    if (!IsTaken(path_ / file)) continue;
+    const bool goes_on = steps > 0 && (file == kMetricsFile || file == kFp8File);
+    ABSL_RETURN_IF_ERROR(goes_on ? SetAsideLinesAfter(file, steps) : SetAside(file));
   }
   return absl::OkStatus();
+}
+
+// Something else of that name is the user's own.
+absl::Status RunFolder::SetAsideModel() {
+  const bool is_export = IsTaken(path_ / kModelFolder / "model.safetensors");
+  return is_export ? SetAside(kModelFolder) : absl::OkStatus();
+}
+
+absl::Status RunFolder::AddValidationLoss(int64_t step, double loss) {
+  const fs::path path = path_ / kMetricsFile;
+  if (!IsTaken(path)) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const std::string lines, io::ReadWholeFile(path, INT64_MAX));
+  const size_t begin = lines.rfind('\n', lines.size() - 2) + 1;
+  const std::string last = lines.substr(begin);
+  auto line = nlohmann::ordered_json::parse(last, nullptr, /*allow_exceptions=*/false);
+  if (!line.is_object() || line["step"] != step) return absl::OkStatus();
+  if (line.contains("val_loss") && line["val_loss"] != loss) {
+    ABSL_RETURN_IF_ERROR(MakeEarlier());
+    ABSL_RETURN_IF_ERROR(Append((earlier_.filename() / kMetricsFile).string(), last));
+  }
+  line["val_loss"] = loss;
+  return io::ReplaceFile(path, lines.substr(0, begin) + Dump(line));
 }
 
 absl::Status RunFolder::SyncSteps() const {

@@ -11,6 +11,7 @@
 #include "absl/strings/str_replace.h"
 #include "models/llama_pipeline.h"
 #include "nlohmann/json.hpp"
+#include "tools/program/installation.h"
 
 namespace shard8::train {
 namespace {
@@ -96,6 +97,7 @@ absl::StatusOr<RunPlan> PlanModel(const Options& options, const models::LlamaCon
     Add(Purpose::kActivations, llama.activation_bytes, plan);
   }
   plan.parameters = config.parameter_count();
+  plan.note = DescribeIdleRanks(options);
   const int64_t tokens_and_targets = 2 * rounds * options.microbatch_size * options.seq_len;
   Add(Purpose::kActivations, tokens_and_targets * SizeOf(DType::kU32), plan);
   Add(Purpose::kWorkspace, llama.workspace_bytes, plan);
@@ -134,14 +136,16 @@ absl::Status CheckMemory(const Job& job, int64_t bytes_available_per_rank) {
       "this run would be out of memory: with %d parameters and --ranks=%d, a rank needs %.1f MiB "
       "and has %.1f MiB\n%s"
       "Ranks on more machines or GPUs, or --freeze, shrink the shards. --recompute, or a smaller "
-      "--microbatch_size or --seq_len, shrinks the activations. //tools/plan takes the same flags.",
+      "--microbatch_size or --seq_len, shrinks the activations. To try such flags, pass them to\n  "
+      "%s",
       plan.parameters, job.options.ranks, InMebibytes(plan.memory_bytes() + snapshot),
-      InMebibytes(bytes_available_per_rank), AsLines(rows)));
+      InMebibytes(bytes_available_per_rank), AsLines(rows), program::CommandFor("plan")));
 }
 
 std::string AsTable(const RunPlan& plan) {
-  return absl::StrFormat("Parameters: %d\nMemory per rank:\n%sSent per rank and step:\n%s",
-                         plan.parameters, AsLines(MemoryRows(plan)), AsLines(WireRows(plan)));
+  return absl::StrFormat("Parameters: %d\nMemory per rank:\n%sSent per rank and step:\n%s%s",
+                         plan.parameters, AsLines(MemoryRows(plan)), AsLines(WireRows(plan)),
+                         plan.note.empty() ? "" : "Note: " + plan.note + "\n");
 }
 
 std::string AsJson(const RunPlan& plan) {
@@ -152,6 +156,7 @@ std::string AsJson(const RunPlan& plan) {
       json[title][absl::StrReplaceAll(name, {{" ", "_"}})] = bytes;
     }
   }
+  if (!plan.note.empty()) json["note"] = plan.note;
   return json.dump(2) + "\n";
 }
 

@@ -15,6 +15,7 @@ struct RunPlan {
   int64_t parameters = 0;
   fsdp::Plan rank;          // With the model's activations and workspace.
   int64_t stage_bytes = 0;  // What it sends to other pipeline ranks.
+  std::string note;         // For the user, or empty.
 
   int64_t memory_bytes() const;
   int64_t wire_bytes() const {

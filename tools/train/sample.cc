@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "device/split_mix.h"
+#include "tools/program/installation.h"
 
 namespace shard8::train {
 namespace {
@@ -47,7 +48,9 @@ absl::StatusOr<std::string> Sample(const Job& job, RankTrainer& trainer) {
   }
   if (job.data.is_text()) return std::string(tokens.begin(), tokens.end());
   return absl::StrCat(absl::StrJoin(tokens, " "), "\nThese are token ids, the last ", count,
-                      " of them generated. //tools/tokenize --decode shows them as text.");
+                      " of them generated. For their text, run\n  ",
+                      program::CommandFor("tokenize"),
+                      " --model=", program::ShellQuoted(job.options.model), " --decode ID...");
 }
 
 }  // namespace shard8::train

@@ -13,7 +13,7 @@
 #include "tools/train/local_ranks.h"
 #include "tools/train/machine.h"
 #include "tools/train/rank_run.h"
-#include "tools/train/records.h"
+#include "tools/train/run_record.h"
 
 namespace shard8::train {
 

@@ -1,0 +1,272 @@
+"""The training binary as a process: its record, replays, the files of earlier runs, and signals."""
+
+import gzip
+import json
+import os
+import shutil
+import signal
+import struct
+import subprocess
+import tempfile
+import time
+import unittest
+from pathlib import Path
+
+TRAIN = Path("tools/train/train").absolute()
+PLAN = Path("tools/plan/plan").absolute()
+FIXTURES = Path("tests/train/parity").absolute()
+MODEL = f"--model={FIXTURES}/even/config.json"
+SIZES = ["--seq_len=8", "--microbatch_size=1", "--global_batch=2"]
+QUICK = [MODEL, "--data=text.txt", *SIZES]
+SAVING = [*QUICK, "--out=a", "--checkpoint_every=2", "--resume"]
+
+
+class Runs(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(tempfile.mkdtemp(dir=os.environ["TEST_TMPDIR"]))
+        shutil.copy(FIXTURES / "text.txt", self.folder)
+
+    def train(self, *flags, code=0, program=TRAIN):
+        """Returns all that the run printed."""
+        result = subprocess.run([program, *flags], cwd=self.folder, capture_output=True)
+        output = (result.stdout + result.stderr).decode()
+        self.assertEqual(result.returncode, code, output)
+        return output
+
+    def write(self, name, value):
+        (self.folder / name).write_text(json.dumps(value))
+
+    def record(self, run):
+        return json.loads((self.folder / run / "run.json").read_text())
+
+    def metrics(self, run):
+        lines = (self.folder / run / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+    def losses(self, run):
+        return [line["loss"] for line in self.metrics(run)]
+
+
+class Record(Runs):
+    def test_it_has_the_version_and_the_flags_that_were_given(self):
+        self.train(*QUICK, "--steps", "1", "--noshuffle", "--seed=0", "--out=a")
+        record = self.record("a")
+        self.assertEqual(self.train("--version"), f"shard8 {record['version']}\n")
+        self.assertRegex(record["version"], r"^\d+\.\d+\.\d+$")
+        names = "model data seq_len microbatch_size global_batch steps shuffle seed out"
+        self.assertEqual(set(record["given"]), set(names.split()))
+        self.assertEqual(record["given"]["shuffle"], "false")
+
+    def test_it_lists_the_phases_that_led_to_its_steps(self):
+        self.train(*SAVING, "--steps=2")
+        self.train(*SAVING, "--steps=3", "--precision=fp32", "--checkpoint_every=0")  # Is dropped.
+        self.train(*SAVING, "--steps=4", "--precision=bf16")
+        self.train(*SAVING, "--steps=4", "--export")  # Trains nothing.
+        record = self.record("a")
+        phases = [(p["first_step"], p["options"]["precision"]) for p in record["phases"]]
+        self.assertEqual(phases, [(1, "fp8"), (3, "bf16"), (5, "fp8")])
+        self.assertEqual(record["options"]["precision"], "bf16")
+        self.assertEqual(record["products"]["model.layers.0.mlp.up_proj"], "bf16")
+
+    def test_options_passed_back_as_flags_do_not_override_the_fp8_config(self):
+        self.write("fp8.json", {"grad_output": {"margin": 20, "history": 2}})
+        self.train(*QUICK, "--steps=4", "--fp8_config=fp8.json", "--out=a")
+        options = self.record("a")["options"] | {"out": "b"}
+        self.train(
+            *(f"--{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in options.items())
+        )
+        self.assertEqual(self.record("b")["fp8"], self.record("a")["fp8"])
+        self.assertEqual(self.losses("b"), self.losses("a"))
+
+    def test_idle_ranks_are_noted_with_the_batch_that_uses_them(self):
+        note = "2 of the 4 ranks will idle in every step; --global_batch=4 uses them all"
+        self.assertIn(note, self.train(*QUICK, "--steps=1", "--ranks=4"))
+        self.assertNotIn("idle", self.train(*QUICK, "--steps=1"))
+        plan = ["--device=cuda", "--ranks=64"]
+        self.assertIn("--global_batch=512", self.train(*plan, program=PLAN))
+        self.assertIn("62 of", json.loads(self.train(*plan, "--json", program=PLAN))["note"])
+
+
+class Replay(Runs):
+    def test_it_gives_the_same_losses_without_the_fp8_config_file(self):
+        rule = {"match": "down_proj", "recipe": "blockwise"}
+        self.write("fp8.json", {"input": {"margin": 3}, "history": 2, "layers": [rule]})
+        self.train(*QUICK, "--steps=4", "--fp8_config=fp8.json", "--lr=0.0123456789", "--out=a")
+        (self.folder / "fp8.json").unlink()
+        self.train("--config=a/run.json")
+        (replay,) = (self.folder / "runs").iterdir()
+        self.assertEqual(self.losses(replay), self.losses("a"))
+        self.assertEqual(self.record(replay)["given"], {"config": "a/run.json"})
+
+    def test_flags_override_it_as_they_would_the_original_command(self):
+        original = [*QUICK, "--steps=3", "--lr=0.01", "--fp8_margin=1", "--fp8_stats"]
+        self.train(*original, "--out=a")
+        for flag in ["--lr=0.001", "--steps=2", "--fp8_margin=0", "--fp8_recipe=mxfp8"]:
+            with self.subTest(flag):
+                self.train("--config=a/run.json", flag, "--out=b")
+                self.train(*original, flag, "--out=c")
+                self.assertEqual(self.losses("b"), self.losses("c"))
+                self.assertEqual(self.record("b")["fp8"], self.record("c")["fp8"])
+        self.train("--precision=bf16", "--config=a", "--out=b")
+        self.assertIsNone(self.record("b")["fp8"])
+
+    def test_it_follows_every_phase(self):
+        self.train(*SAVING, "--steps=2")
+        self.train(*SAVING, "--steps=4")
+        self.train(*SAVING, "--steps=6", "--precision=bf16", "--lr=0.01", "--ranks=1")
+        self.train("--config=a/run.json", "--out=b")
+        self.assertEqual(self.losses("b"), self.losses("a"))
+        self.assertEqual([phase["first_step"] for phase in self.record("b")["phases"]], [1, 5])
+        self.train("--config=a/run.json", "--out=c", "--steps=3")
+        self.assertEqual(self.losses("c"), self.losses("a")[:3])
+        self.train("--config=a/run.json", "--out=c", "--resume")
+        self.assertEqual(self.losses("c"), self.losses("a"))
+
+    def test_a_record_without_phases_had_no_cap(self):
+        self.train(*QUICK, "--steps=2", "--out=a")
+        old = {k: v for k, v in self.record("a").items() if k not in ("version", "given", "phases")}
+        for role in ("input", "weight", "grad_output"):
+            del old["fp8"][role]["max_headroom"]
+        self.write("old.json", old)
+        self.train("--config=old.json", "--out=b")
+        self.assertEqual(self.losses("b"), self.losses("a"))
+        self.assertIsNone(self.record("b")["fp8"]["input"]["max_headroom"])
+
+    def test_changed_inputs_and_bad_records_are_refused(self):
+        shutil.copy(FIXTURES / "even/config.json", self.folder)
+        self.train(*QUICK, "--model=config.json", "--steps=1", "--out=a")
+        (phase,) = self.record("a")["phases"]
+        for change, reason in [
+            ({"format_version": 2}, "newer"),
+            ({"phases": [3]}, "is not a run's run.json"),
+            ({"phases": [phase | {"first_step": 9}]}, "steps from 9 on"),
+            ({"phases": [phase | {"options": {"flagfile": "x"}}]}, 'no option "flagfile"'),
+            ({"phases": [phase | {"options": {"steps": "many"}}]}, "steps"),
+            ({"phases": [phase | {"fp8": {"custom": "mine"}}]}, 'custom recipe "mine"'),
+        ]:
+            self.write("bad.json", self.record("a") | change)
+            self.assertIn(reason, self.train("--config=bad.json", code=1))
+        (self.folder / "text.txt").write_text("another text, long enough")
+        self.assertIn("text.txt has changed", self.train("--config=a/run.json", code=1))
+        self.write("config.json", self.record("a")["model"] | {"rms_norm_eps": 0.5})
+        replay = ["--config=a/run.json", "--data=text.txt"]
+        self.assertIn("config.json has changed", self.train(*replay, code=1))
+        self.train(*replay, "--model=config.json")
+
+
+class Folder(Runs):
+    def test_a_resume_without_the_data_is_refused(self):
+        self.train(*SAVING, "--steps=2", "--lr=0.01")
+        without = [flag for flag in SAVING if not flag.startswith("--data")]
+        self.write("config.json", self.record("a")["model"] | {"vocab_size": 256})
+        wide = ["--model=config.json", "--out=b"]  # The built-in text needs all bytes.
+        self.train(*SAVING, *wide, "--steps=2")
+        self.assertIn("--data='text.txt'", self.train(*without, *wide, "--steps=8", code=1))
+        self.assertEqual(os.listdir(self.folder / "b/checkpoints"), ["step-00000002"])
+        self.assertIn("the saved run was given --lr,", self.train(*SAVING, "--steps=3"))
+
+    def test_an_earlier_export_moves_aside(self):
+        for out, again in [("a", ["--resume", "--checkpoint_every=2"]), ("b", [])]:
+            self.train(*QUICK, *again, f"--out={out}", "--steps=2", "--export")
+            self.train(*QUICK, *again, f"--out={out}", "--steps=4")
+            self.assertFalse((self.folder / out / "model").exists())
+            self.assertTrue((self.folder / out / "earlier/model/model.safetensors").exists())
+
+    def test_a_resume_at_the_last_step_evaluates_and_keeps_the_export(self):
+        self.train(*SAVING, "--steps=2", "--export")
+        self.assertIn("val_loss", self.train(*SAVING, "--steps=2", "--val_data=text.txt"))
+        self.train(*QUICK, "--steps=2", "--val_data=text.txt", "--out=b")
+        self.assertEqual(len(self.metrics("a")), 2)
+        self.assertEqual(self.metrics("a")[1]["val_loss"], self.metrics("b")[1]["val_loss"])
+        self.assertEqual(self.record("a")["val_data"], self.record("b")["val_data"])
+        self.assertTrue((self.folder / "a/model").exists())
+
+    def test_a_dangling_link_for_the_checkpoints_fails_at_the_start(self):
+        (self.folder / "a").mkdir()
+        (self.folder / "a/checkpoints").symlink_to("absent")
+        self.assertIn("a/checkpoints is no folder", self.train(*QUICK, "--out=a", code=1))
+        self.assertEqual(os.listdir(self.folder / "a"), ["checkpoints"])
+
+
+class Data(Runs):
+    def test_what_is_not_prose_in_utf8_gets_a_warning(self):
+        text = (self.folder / "text.txt").read_text()
+        for contents, warning in [
+            (gzip.compress(text.encode()), "is not UTF-8 text"),
+            (text.encode("utf-16"), "is not UTF-8 text"),
+            (text.encode("utf-16-le"), "is not UTF-8 text"),
+            (json.dumps({"text": text}).encode() + b"\n{}\n", "holds JSON"),
+            (json.dumps([{"text": text}], indent=1).encode(), "holds JSON"),
+            (("[1] {" + "\N{EURO SIGN}" * 400_000).encode(), None),
+        ]:
+            (self.folder / "data").write_bytes(contents)
+            output = self.train(*SIZES, "--data=data", "--steps=1")
+            expected = [f"Warning: data {warning}, and its bytes are used as they are"]
+            warnings = [line for line in output.splitlines() if line.startswith("Warning")]
+            self.assertEqual(warnings, expected if warning else [])
+
+    def test_a_folder_means_its_shards(self):
+        (self.folder / "t[0]").mkdir()
+        for i in range(2):
+            tokens = struct.pack("<256i20H", 20240520, 1, 20, *[0] * 253, *range(i, i + 20))
+            (self.folder / f"t[0]/{i}.bin").write_bytes(tokens)
+        self.train(*QUICK, "--steps=1", "--data=t[0]", "--out=a")
+        self.train(*QUICK, "--steps=1", "--data=t?0?/*.bin", "--out=b")
+        self.assertEqual(self.record("a")["data"], self.record("b")["data"])
+        self.assertEqual(self.record("a")["data"]["tokens"], 40)
+
+
+class Signals(Runs):
+    def start(self, *flags, program=TRAIN, hangup=signal.SIG_DFL):
+        shutil.rmtree(self.folder / "a", ignore_errors=True)
+        process = subprocess.Popen(
+            [program, *QUICK, "--steps=100000000", "--out=a", *flags],
+            cwd=self.folder,
+            stdout=subprocess.DEVNULL,
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, hangup),
+        )
+        self.addCleanup(process.wait)
+        self.addCleanup(process.kill)
+        self.await_steps(process)
+        return process
+
+    def await_steps(self, process):
+        metrics = self.folder / "a/metrics.jsonl"
+
+        def size():
+            return metrics.stat().st_size if metrics.exists() else 0
+
+        enough = size() + 1000
+        while size() < enough:
+            self.assertIsNone(process.poll())
+            time.sleep(0.01)
+
+    def test_a_hangup_saves_and_stops_unless_it_was_ignored(self):
+        for program in (TRAIN, f"{TRAIN}_mpi"):
+            process = self.start(program=program)
+            process.send_signal(signal.SIGHUP)
+            self.assertEqual(process.wait(60), 75)
+            self.assertTrue(list(self.folder.glob("a/checkpoints/*/manifest.json")))
+
+            process = self.start(program=program, hangup=signal.SIG_IGN)
+            process.send_signal(signal.SIGHUP)
+            self.await_steps(process)
+            process.terminate()
+            self.assertEqual(process.wait(60), 75)
+
+    def test_a_run_goes_on_after_a_suspension_longer_than_the_timeout(self):
+        # With more ranks than microbatches, some are nearly always waiting.
+        process = self.start("--timeout=2s", "--ranks=6", "--seq_len=256")
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(2.5)
+        process.send_signal(signal.SIGCONT)
+        self.await_steps(process)
+
+    def test_a_run_with_no_launcher_loads_no_mpi(self):
+        libraries = Path(f"/proc/{self.start().pid}/maps").read_text()
+        self.assertIn("libabsl_status", libraries)
+        self.assertNotRegex(libraries, "libmpi|libucs")
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,110 @@
+#include "tools/train/replay.h"
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <system_error>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "fsdp/checkpoint/checkpointer.h"
+#include "io/json.h"
+#include "nlohmann/json.hpp"
+#include "tools/train/run_folder.h"
+#include "tools/train/run_record.h"
+
+namespace shard8::train {
+namespace {
+
+using io::Member;
+
+std::string TextOf(const nlohmann::json& value) {
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+FlagValues FlagsOf(const nlohmann::json& phase, const Options& overrides) {
+  FlagValues flags;
+  for (const auto& [name, value] : Member(phase, "options").items()) flags[name] = TextOf(value);
+  // A replay is a run of its own, and the recorded recipe stands for the other three.
+  for (const char* name : {"out", "resume", "fp8_recipe", "fp8_history", "fp8_margin"}) {
+    flags.erase(name);
+  }
+  if (flags.contains("data") && flags["data"].empty()) flags.erase("data");
+  if (overrides.given.contains("ranks") && !Member(phase, "given").contains("threads")) {
+    flags.erase("threads");  // They were the cores divided by the old ranks.
+  }
+  if (overrides.precision != "fp8") {
+    for (const char* name : {"fp8_config", "fp8_stats"}) flags.erase(name);
+  }
+  for (const auto& [name, value] : overrides.given) flags.erase(name);
+  return flags;
+}
+
+Replay ReplayOf(const nlohmann::json& record, const nlohmann::json& phase,
+                const Options& overrides) {
+  const auto unless_given = [&](const char* flag, const nlohmann::json& value) {
+    return overrides.given.contains(flag) || value.is_null() ? "" : TextOf(value);
+  };
+  nlohmann::json fp8 = Member(phase, "fp8");
+  const bool is_unversioned = !phase.contains("version");
+  if (fp8.is_object() && is_unversioned) fp8["max_headroom"] = nullptr;  // There was no cap.
+  return {.fp8 = unless_given("fp8_config", fp8),
+          .model = unless_given("model", Member(record, "model")),
+          .data_hash = unless_given("data", Member(Member(phase, "data"), "hash")),
+          .may_hide_phases = is_unversioned && Member(Member(phase, "options"), "resume") == true};
+}
+
+bool TrainAlike(ReplayPhase one, ReplayPhase other) {
+  for (FlagValues* flags : {&one.flags, &other.flags}) {
+    for (const char* name : {"val_data", "fp8_config", "fp8_stats", "checkpoint_every", "export",
+                             "timeout", "check_collectives", "trace"}) {
+      flags->erase(name);
+    }
+    if ((*flags)["lr_schedule"] == "constant") flags->erase("steps");
+  }
+  return one.flags == other.flags && one.replay.fp8 == other.replay.fp8 &&
+         one.replay.data_hash == other.replay.data_hash;
+}
+
+absl::StatusOr<int64_t> StepsDone(const Options& overrides) {
+  if (!overrides.resume) return 0;
+  ABSL_ASSIGN_OR_RETURN(
+      const auto saved,
+      fsdp::ListCheckpoints(std::filesystem::path(overrides.out) / kCheckpointsFolder));
+  return saved.empty() ? 0 : saved.back();
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<ReplayPhase>> ReadReplay(const std::string& path,
+                                                    const Options& overrides) {
+  std::error_code ignored;
+  const std::string file =
+      std::filesystem::is_directory(path, ignored) ? absl::StrCat(path, "/", kRunFile) : path;
+  ABSL_ASSIGN_OR_RETURN(const nlohmann::json record, ReadRunRecord(file));
+  ABSL_ASSIGN_OR_RETURN(const int64_t done, StepsDone(overrides));
+  std::vector<ReplayPhase> phases;
+  for (const nlohmann::json& recorded : record["phases"]) {
+    const auto first = recorded["first_step"].get<int64_t>();
+    if (phases.empty() && first > done + 1) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          file, " records only the steps from ", first, " on; pass --resume, with an --out that ",
+          "holds the checkpoint of step ", first - 1));
+    }
+    const int64_t steps = overrides.given.contains("steps")
+                              ? overrides.steps
+                              : io::ToCount(Member(recorded["options"], "steps")).value_or(first);
+    if (!phases.empty() && first > steps) break;
+    ReplayPhase phase = {FlagsOf(recorded, overrides), ReplayOf(record, recorded, overrides)};
+    if (!phases.empty() && (first <= done + 1 || TrainAlike(phases.back(), phase))) {
+      phases.pop_back();
+    } else if (!phases.empty()) {
+      phases.back().replay.last_step = first - 1;
+    }
+    phases.push_back(std::move(phase));
+  }
+  return phases;
+}
+
+}  // namespace shard8::train

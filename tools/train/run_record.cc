@@ -1,0 +1,169 @@
+#include "tools/train/run_record.h"
+
+#include <optional>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "io/input_file.h"
+#include "io/json.h"
+#include "nlohmann/json.hpp"
+#include "tools/program/installation.h"
+#include "tools/train/records.h"
+
+namespace shard8::train {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+constexpr int kRunFormatVersion = 1;
+constexpr int64_t kMaxRecordBytes = 64 << 20;
+
+// As the value of a flag, the empty text overrides nothing.
+Json ValueOrEmpty(std::optional<int> value) { return value ? Json(*value) : Json(""); }
+
+Json OptionsOf(const Job& job, std::string_view folder) {
+  const Options& options = job.options;
+  return {{"model", options.model},
+          {"data", options.data},
+          {"val_data", options.val_data},
+          {"out", folder},
+          {"device", options.device},
+          {"ranks", options.ranks},
+          {"threads", options.threads.value_or(1)},
+          {"steps", options.steps},
+          {"seq_len", options.seq_len},
+          {"microbatch_size", options.microbatch_size},
+          {"global_batch", options.global_batch},
+          {"lr", options.lr},
+          {"lr_schedule", options.lr_schedule},
+          {"warmup_steps", options.warmup_steps},
+          {"weight_decay", options.weight_decay},
+          {"clip_norm", options.clip_norm},
+          {"seed", options.seed},
+          {"shuffle", options.shuffle},
+          {"precision", options.precision},
+          {"fp8_recipe", job.model.fp8.recipe},
+          {"fp8_history", ValueOrEmpty(job.model.fp8.history)},
+          {"fp8_margin", ValueOrEmpty(job.model.fp8.margin)},
+          {"fp8_config", options.fp8_config},
+          {"fp8_stats", options.fp8_stats},
+          {"replicas", options.replicas},
+          {"reshard_after_forward", options.reshard_after_forward},
+          {"recompute", options.recompute},
+          {"freeze", options.freeze},
+          {"reproducible", options.reproducible},
+          {"pipeline_ranks", options.pipeline_ranks},
+          {"schedule", job.model.pipeline ? ScheduleOf(options) : ""},
+          {"checkpoint_every", options.checkpoint_every},
+          {"resume", options.resume},
+          {"export", options.export_model},
+          {"timeout", absl::FormatDuration(options.timeout)},
+          {"check_collectives", options.check_collectives},
+          {"trace", options.trace}};
+}
+
+Json ToJson(const Dataset& data) { return {{"tokens", data.tokens()}, {"hash", data.Hash()}}; }
+
+Json Products(const Job& job) {
+  nlohmann::json products;  // Sorted, so that adding one does not search the others.
+  for (const fsdp::UnitSpec& unit : absl::MakeSpan(job.model.units).subspan(1)) {
+    for (const fsdp::ParamSpec& param : unit.params) {
+      if (param.shape.size() != 2) continue;
+      const std::string_view fp8 = param.recipe.emulate ? "fp8_emulated" : "fp8";
+      products[LayerOf(param.name)] = IsFp8(param.dtype) ? fp8 : Name(param.dtype);
+    }
+  }
+  if (job.model.config.tie_word_embeddings) {
+    products["lm_head"] = Name(job.model.units[0].params[0].dtype);
+  }
+  return products;
+}
+
+Json PhaseOf(const Json& record, int64_t first_step) {
+  Json phase = {{"first_step", first_step}};
+  for (const char* key : {"version", "given", "options", "fp8", "device", "data", "val_data"}) {
+    if (record.contains(key)) phase[key] = record[key];
+  }
+  return phase;
+}
+
+}  // namespace
+
+std::string RunRecord(const Job& job, std::string_view folder, std::string_view device,
+                      int64_t steps_done, const nlohmann::json& earlier) {
+  Json record = {{"format_version", kRunFormatVersion},
+                 {"version", program::kVersion},
+                 {"given", job.options.given},
+                 {"options", OptionsOf(job, folder)},
+                 {"fp8", Json::parse(job.model.fp8.json)},
+                 {"device", device},
+                 {"model", Json::parse(models::ConfigText(job.model.config))},
+                 {"parameters", job.model.config.parameter_count()},
+                 {"data", ToJson(job.data)},
+                 {"val_data", job.val_data ? ToJson(*job.val_data) : Json()},
+                 {"products", Products(job)}};
+  const Json own = PhaseOf(record, steps_done + 1);
+  if (!earlier.is_null() && steps_done == job.options.steps) {
+    record = earlier;  // This job trains nothing, so its settings explain no loss.
+    if (job.val_data.has_value()) record["val_data"] = own["val_data"];
+  }
+  record["phases"] = Json::array();
+  for (const nlohmann::json& phase : io::Member(earlier, "phases")) {
+    if (phase["first_step"] <= steps_done) record["phases"].emplace_back(phase);
+  }
+  record["phases"].push_back(own);
+  return Dump(record, /*indent=*/2);
+}
+
+absl::StatusOr<nlohmann::json> ParseRunRecord(std::string_view text, std::string_view source) {
+  ABSL_ASSIGN_OR_RETURN(nlohmann::json record, io::ParseJsonObject(text, source));
+  const int64_t version = io::ToCount(io::Member(record, "format_version")).value_or(0);
+  if (version > kRunFormatVersion) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(source, " has format_version ", version, ", which needs a newer shard8"));
+  }
+  if (!record.contains("phases")) record["phases"] = Json::array({PhaseOf(record, 1)});
+  bool valid = version > 0 && record["phases"].is_array() && !record["phases"].empty();
+  int64_t previous = 0;
+  for (const nlohmann::json& phase : record["phases"]) {
+    const nlohmann::json& first = io::Member(phase, "first_step");
+    valid = valid && first.is_number_integer() && first > previous &&
+            io::Member(phase, "options").is_object();
+    if (valid) previous = first;
+  }
+  if (valid) return record;
+  return absl::InvalidArgumentError(absl::StrCat(
+      source, " is not a run's run.json: it lacks a valid format_version, options or phases"));
+}
+
+absl::StatusOr<nlohmann::json> ReadRunRecord(const std::filesystem::path& path) {
+  ABSL_ASSIGN_OR_RETURN(const std::string text, io::ReadWholeFile(path, kMaxRecordBytes));
+  return ParseRunRecord(text, path.string());
+}
+
+std::vector<comm::Fact> FactsOf(const Job& job) {
+  std::vector<comm::Fact> facts;
+  const auto add = [&](std::string name, const Json& value) {
+    facts.push_back(
+        {std::move(name), std::string(absl::StripTrailingAsciiWhitespace(Dump(value)))});
+  };
+  const Json model = Json::parse(models::ConfigText(job.model.config));
+  for (const auto& [key, value] : model.items()) add("the model's " + key, value);
+  Json options = OptionsOf(job, "");
+  for (const char* path : {"model", "data", "val_data", "out", "fp8_config", "schedule"}) {
+    options.erase(path);
+  }
+  if (!job.options.reproducible) options.erase("threads");  // Hosts may differ in their cores.
+  for (const auto& [key, value] : options.items()) add("--" + key, value);
+  add("the FP8 recipe", Json::parse(job.model.fp8.json));
+  for (const auto& [flag, data] :
+       {std::pair("--data", &job.data), {"--val_data", job.val_data ? &*job.val_data : nullptr}}) {
+    add(absl::StrCat("the number of tokens in ", flag), data == nullptr ? 0 : data->tokens());
+    add(absl::StrCat("the hash of ", flag), data == nullptr ? "" : data->Hash());
+  }
+  return facts;
+}
+
+}  // namespace shard8::train
