@@ -15,6 +15,9 @@ filegroup(
 
 filegroup(
     name = "manual",
-    srcs = [":text"] + glob(["docs/*.png"]),
+    srcs = [
+        ":text",
+        "//examples:text",
+    ] + glob(["docs/*.png"]),
     visibility = ["//tools/dist:__pkg__"],
 )

@@ -59,3 +59,9 @@ shard8_library(
         "//fsdp",
     ],
 )
+
+filegroup(
+    name = "text",
+    srcs = glob(["**"]) + ["//examples/libtorch:text"],
+    visibility = ["//:__pkg__"],
+)

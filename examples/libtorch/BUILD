@@ -11,3 +11,9 @@ libtorch_binary(
         "//fsdp/libtorch",
     ],
 )
+
+filegroup(
+    name = "text",
+    srcs = glob(["*"]),
+    visibility = ["//examples:__pkg__"],
+)

@@ -27,7 +27,7 @@ fi
 isolated() { "${hide[@]}" env -i PATH=/usr/bin:/bin "$@"; }
 
 no_library_comes_from_the_environment() {
-  ldd "$root"/bin/{train,plan,schedule} "$root"/lib/libshard8*.so >libraries
+  ldd "$root"/bin/{train,train_mpi,plan,schedule} "$root"/lib/libshard8*.so >libraries
   grep -F "$root/bin/../lib/libabsl_status" libraries
   if grep -F -e 'not found' -e "$environment" libraries; then return 1; fi
 }
@@ -44,6 +44,17 @@ the_other_tools_run() {
   isolated "$root/bin/schedule" 1f1b --format=csv | grep 0F0
   "$root/bin/compare" --json --no_html runs/* | grep '"runs"'
   "$root/bin/tokenize" --help
+}
+
+the_advice_and_the_manual_suit_the_archive() {
+  mkdir with_tokenizer
+  cp "$checkout"/tests/train/parity/even/* with_tokenizer
+  touch with_tokenizer/tokenizer.json
+  if isolated "$root/bin/train" --model=with_tokenizer 2>advice; then return 1; fi
+  grep -F "'$root/bin/tokenize' --model=" advice
+  cd "$root/share/doc/shard8/docs"
+  grep '^train --model=small' training.md
+  grep -ohP '\]\((?!https:)\K[^)#]+' ./*.md | xargs ls -d
 }
 
 # It is slow, so headers that passed with this compiler are not checked again.
@@ -92,6 +103,7 @@ both_run_under_mpirun() {
 check no_library_comes_from_the_environment
 check the_main_job_runs
 check the_other_tools_run
+check the_advice_and_the_manual_suit_the_archive
 check every_header_compiles_alone
 check a_cmake_project_runs
 check the_cmake_project_of_the_release_runs

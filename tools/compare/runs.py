@@ -62,10 +62,10 @@ class _Metrics:
 def _load_history(folder: str) -> History:
     if not os.path.isdir(folder):
         problem = "is not a folder" if os.path.exists(folder) else "does not exist"
-        raise CompareError(f'"{folder}" {problem}; give the folders that //tools/train wrote')
+        raise CompareError(f'"{folder}" {problem}; give the folders that train wrote')
     path = os.path.join(folder, "run.json")
     if os.access(folder, os.X_OK) and not os.path.lexists(path):
-        raise CompareError(f"{folder} has no run.json; give the folders that //tools/train wrote")
+        raise CompareError(f"{folder} has no run.json; give the folders that train wrote")
     # The version comes first, since a newer one may lay out the rest differently.
     version = read_document(path, _Version).format_version
     if version != FORMAT_VERSION:

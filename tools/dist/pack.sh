@@ -15,6 +15,10 @@ mkdir -p "$root"/{bin,include/shard8,lib/cmake/shard8,share/shard8,share/doc/sha
   cp -L --parents $headers "$root/include/shard8"
   cp -L --parents $docs "$root/share/doc/shard8"
 }
+# In the archive, the manual's commands call its own programs.
+tools='train|plan|schedule|compare|tokenize'
+sed -i -E "s,tools/bazel run //tools/($tools)( --( |$))?,\1 ,; s,bazel-bin/tools/($tools)/\1,\1," \
+  "$root"/share/doc/shard8/{README.md,docs/*.md}
 cp -L tools/dist/shard8-config.cmake "$root/lib/cmake/shard8"
 
 # The Python tools install their own environments on first use.
