@@ -167,6 +167,11 @@ absl::Status Runtime::EndWrite(Stream& stream) {
   return AbortIfError(pool_->RenewHeldUnits());
 }
 
+absl::Status Runtime::CancelWrite(Stream& stream) {
+  writing_ = false;
+  return store_->MarkUse(stream);
+}
+
 absl::Status Runtime::BeginStep(const StepOptions& options) {
   if (step_.has_value()) {
     return absl::FailedPreconditionError("a step is already running; finish it first");

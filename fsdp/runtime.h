@@ -63,6 +63,7 @@ class Runtime {
   absl::Status Unshard(UnitId unit);
   absl::Status BeginWrite(Stream& stream);
   absl::Status EndWrite(Stream& stream);
+  absl::Status CancelWrite(Stream& stream);
 
   absl::Status BeginStep(const StepOptions& options);
   absl::Status Idle(Stream& stream);

@@ -17,6 +17,11 @@ absl::Status ShardWriter::Close() {
   return std::exchange(runtime_, nullptr)->EndWrite(*stream_);
 }
 
+absl::Status ShardWriter::Cancel() {
+  if (runtime_ == nullptr) return absl::OkStatus();
+  return std::exchange(runtime_, nullptr)->CancelWrite(*stream_);
+}
+
 ShardManager::ShardManager(std::unique_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
 
 ShardManager::~ShardManager() = default;

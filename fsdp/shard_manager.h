@@ -26,6 +26,8 @@ class ShardWriter {
   ~ShardWriter();
 
   absl::Status Close();
+  // Closes a writer through which nothing was written. Copies stay valid, and nothing is gathered.
+  absl::Status Cancel();
 
  private:
   friend class ShardManager;

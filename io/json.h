@@ -23,8 +23,7 @@ inline constexpr int kMaxJsonDepth = 32;
 absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, std::string_view source);
 // The same for a large object, of which a whole tree would take twenty times the text's memory.
 // `take` is offered each member of the root, and of an object in the root, whose key is then
-// `within`. Members come as they end, and those for which it returns true are left out of the
-// result.
+// `within`. Members come as they end, and those for which it returns true are not kept.
 using TakeMember = absl::FunctionRef<bool(std::optional<std::string_view> within,
                                           const std::string& key, const nlohmann::json& value)>;
 absl::StatusOr<nlohmann::json> ParseJsonObject(std::string_view text, std::string_view source,

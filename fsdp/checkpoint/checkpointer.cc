@@ -65,8 +65,7 @@ struct StepCounts {
 struct Checkpointer::State {
   absl::Status Save(Stream& stream, absl::Span<const ModelPart> parts, const Progress& progress,
                     bool in_background);
-  absl::Status Prepare(Stream& stream, const Progress& progress, const absl::Status& local,
-                       const OpenParts& open);
+  absl::Status Prepare(Stream& stream, const Progress& progress, const OpenParts& open);
   absl::Status WriteNow(Stream& stream, const fs::path& path, const Contents& contents) const;
   absl::Status StartWriting(Stream& stream, fs::path path, Contents contents);
   absl::Status Complete(Stream& stream);
@@ -86,10 +85,8 @@ struct Checkpointer::State {
 };
 
 absl::Status Checkpointer::State::Prepare(Stream& stream, const Progress& progress,
-                                          const absl::Status& local, const OpenParts& open) {
+                                          const OpenParts& open) {
   const int64_t step = progress.step;
-  // This also keeps a job whose communicator has failed from touching the folder.
-  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, local));
   std::array range = {static_cast<uint64_t>(step), ~static_cast<uint64_t>(step)};
   ABSL_RETURN_IF_ERROR(consensus.Largest(stream, absl::MakeSpan(range)));
   if (range[0] != ~range[1] || range[0] > kMaxStep) {
@@ -158,7 +155,9 @@ absl::Status Checkpointer::State::Save(Stream& stream, absl::Span<const ModelPar
                                        const Progress& progress, bool in_background) {
   ABSL_RETURN_IF_ERROR(Complete(stream));
   OpenParts open;
-  ABSL_RETURN_IF_ERROR(Prepare(stream, progress, open.Open(stream, parts), open));
+  // This also keeps a job whose communicator has failed from touching the folder.
+  ABSL_RETURN_IF_ERROR(open.Open(stream, consensus, parts));
+  ABSL_RETURN_IF_ERROR(Prepare(stream, progress, open));
 
   // From here on an error may be this rank's alone, so it waits for `Complete` to share it.
   pending_step = progress.step;

@@ -72,6 +72,23 @@ absl::Status AddSlices(const ModelPart& part, std::vector<LiveSlice>& slices) {
   return absl::OkStatus();
 }
 
+absl::Status OpenOwnParts(Stream& stream, absl::Span<const ModelPart> parts, OpenParts& open) {
+  for (const ModelPart& part : parts) {
+    if (part.shards == nullptr) return absl::InvalidArgumentError("a part has no shard manager");
+    absl::StatusOr<ShardWriter> writer = part.shards->Write(stream);
+    if (!writer.ok()) return Within("cannot save or load now", writer.status());
+    open.writers.push_back(*std::move(writer));
+  }
+  for (const ModelPart& part : parts) ABSL_RETURN_IF_ERROR(AddSlices(part, open.slices));
+  std::set<std::string_view> keys;
+  for (const LiveSlice& live : open.slices) {
+    if (keys.insert(live.key).second) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("this rank lists ", io::Quoted(live.key), " twice"));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status CheckFinite(const LiveSlice& live, std::string_view bytes, absl::StatusCode code) {
@@ -80,21 +97,13 @@ absl::Status CheckFinite(const LiveSlice& live, std::string_view bytes, absl::St
                              " has a value that is not finite")};
 }
 
-absl::Status OpenParts::Open(Stream& stream, absl::Span<const ModelPart> parts) {
-  for (const ModelPart& part : parts) {
-    if (part.shards == nullptr) return absl::InvalidArgumentError("a part has no shard manager");
-    absl::StatusOr<ShardWriter> writer = part.shards->Write(stream);
-    if (!writer.ok()) return Within("cannot save or load now", writer.status());
-    writers.push_back(*std::move(writer));
-  }
-  for (const ModelPart& part : parts) ABSL_RETURN_IF_ERROR(AddSlices(part, slices));
-  std::set<std::string_view> keys;
-  for (const LiveSlice& live : slices) {
-    if (keys.insert(live.key).second) continue;
-    return absl::InvalidArgumentError(
-        absl::StrCat("this rank lists ", io::Quoted(live.key), " twice"));
-  }
-  return absl::OkStatus();
+absl::Status OpenParts::Open(Stream& stream, io::Consensus& consensus,
+                             absl::Span<const ModelPart> parts) {
+  absl::Status status = consensus.Agree(stream, OpenOwnParts(stream, parts, *this));
+  if (status.ok()) return status;
+  // Closing can be collective, and some rank may have no writer to close.
+  for (ShardWriter& writer : writers) status.Update(writer.Cancel());
+  return status;
 }
 
 absl::Status OpenParts::Close() {

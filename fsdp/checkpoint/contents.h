@@ -12,6 +12,7 @@
 #include "absl/types/span.h"
 #include "fsdp/checkpoint/checkpointer.h"
 #include "fsdp/checkpoint/rank_file.h"
+#include "io/consensus.h"
 
 namespace shard8::fsdp {
 
@@ -38,8 +39,8 @@ absl::Status CheckFinite(const LiveSlice& live, std::string_view bytes, absl::St
 // Open parts: nothing else reads or writes them while this lives, and `stream` is ordered after all
 // that did.
 struct OpenParts {
-  // Closing a writer can be collective, so after an error keep this until all ranks know of it.
-  absl::Status Open(Stream& stream, absl::Span<const ModelPart> parts);
+  // Collective. If any rank cannot open its parts, all get that error and none has a part open.
+  absl::Status Open(Stream& stream, io::Consensus& consensus, absl::Span<const ModelPart> parts);
   absl::Status Close();
 
   std::vector<ShardWriter> writers;

@@ -84,6 +84,54 @@ TEST_CASE("A run that diverges later goes back to its last sound checkpoint") {
   ExpectSameCurve(resumed.Lines(), Run(options).Lines(), 0, 0);
 }
 
+TEST_CASE("A model that has learnt and then does worse than guessing is kept only on request") {
+  const TempFolder out;
+  train::Options options = Small(out, 1e-2, 60);
+  options.device = "cpu";  // Learning takes too many steps for a simulator.
+  options.global_batch = options.microbatch_size = 8;
+  options.checkpoint_every = 60;
+  options.resume = true;
+  Must(Run(options).status());
+  options.lr = 0.4;
+  options.steps = 63;
+  options.checkpoint_every = 1;
+  ExpectError(Run(options).status(), {"diverged", "--allow_high_loss", "go on from"});
+  options.allow_high_loss = true;
+  const Run allowed(options);
+  Must(allowed.status());
+  ExpectSaid(allowed, {"Warning: the final model's loss"});
+  CHECK(allowed.Lines().back()["loss"] < 2 * allowed.Lines().front()["loss"].get<double>());
+  CHECK(CheckpointsIn(out).back() == 63);
+}
+
+TEST_CASE("A high loss on new data, or on data that the run has left behind, is no divergence") {
+  const TempFolder out;
+  const TempFolder inputs;
+  train::Options options = Small(out, 3e-2, 100);
+  options.device = "cpu";
+  const std::string text = options.data;
+  options.data = inputs.Write("a.txt", ReadFile(text).substr(0, 32) + std::string(2000, 'a'));
+  options.checkpoint_every = 100;
+  options.resume = true;
+  Must(Run(options).status());
+  options.data = text;
+  options.lr = 1e-4;
+  options.steps = 103;
+  const Run resumed(options);
+  Must(resumed.status());
+  CHECK(resumed.Lines().back()["loss"] > 1.5 * resumed.Lines().front()["loss"].get<double>());
+  CHECK(CheckpointsIn(out) == std::vector<int64_t>{100, 103});
+}
+
+TEST_CASE("A run whose FP8 gradients all flush to zero has not trained") {
+  const TempFolder out;
+  train::Options options = Small(out, 1e-3, 2);
+  options.precision = "fp8";
+  options.fp8_margin = 32;
+  options.freeze = "embed|lm_head|norm";
+  ExpectError(Run(options).status(), {"vanished", "No step has trained"});
+}
+
 TEST_CASE("A run in which no step trained fails, and does not blame the learning rate") {
   const TempFolder out;
   const TempFolder inputs;

@@ -93,7 +93,7 @@ class Replay(Runs):
         self.write("fp8.json", {"input": {"margin": 3}, "history": 2, "layers": [rule]})
         self.train(*QUICK, "--steps=4", "--fp8_config=fp8.json", "--lr=0.0123456789", "--out=a")
         (self.folder / "fp8.json").unlink()
-        self.train("--config=a/run.json")
+        self.assertNotIn("flag.cc", self.train("--config=a/run.json"))  # Abseil logs nothing.
         (replay,) = (self.folder / "runs").iterdir()
         self.assertEqual(self.losses(replay), self.losses("a"))
         self.assertEqual(self.record(replay)["given"], {"config": "a/run.json"})
@@ -122,6 +122,19 @@ class Replay(Runs):
         self.train("--config=a/run.json", "--out=c", "--resume")
         self.assertEqual(self.losses("c"), self.losses("a"))
 
+    def test_a_phase_that_trained_nothing_is_passed_over(self):
+        self.train(*SAVING, "--steps=2")
+        self.train(*SAVING, "--steps=2", "--lr=0.5", "--export")
+        self.train("--config=a/run.json", "--out=a", "--resume", "--steps=3")
+        self.assertEqual(self.metrics("a")[2]["lr"], 0.001)
+
+    def test_a_run_that_replaced_its_own_model_needs_the_earlier_one(self):
+        self.train(*QUICK, "--steps=1", "--out=a", "--export")
+        self.train(*QUICK, "--steps=2", "--out=a", "--export", "--model=a/model")
+        self.assertIn("a/model.earlier", self.train("--config=a/run.json", code=1))
+        self.train("--config=a/run.json", "--model=a/model.earlier", "--out=b")
+        self.assertEqual(self.losses("b"), self.losses("a"))
+
     def test_a_record_without_phases_had_no_cap(self):
         self.train(*QUICK, "--steps=2", "--out=a")
         old = {k: v for k, v in self.record("a").items() if k not in ("version", "given", "phases")}
@@ -131,6 +144,12 @@ class Replay(Runs):
         self.train("--config=old.json", "--out=b")
         self.assertEqual(self.losses("b"), self.losses("a"))
         self.assertIsNone(self.record("b")["fp8"]["input"]["max_headroom"])
+
+        (phase,) = self.record("b")["phases"]
+        resumed = {"first_step": 1, "fp8": old["fp8"], "data": old["data"]}
+        resumed["options"] = old["options"] | {"resume": True}
+        self.write("old.json", old | {"phases": [resumed, phase | {"first_step": 2}]})
+        self.assertIn("only the flags of its run's latest", self.train("--config=old.json"))
 
     def test_changed_inputs_and_bad_records_are_refused(self):
         shutil.copy(FIXTURES / "even/config.json", self.folder)

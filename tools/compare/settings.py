@@ -14,7 +14,15 @@ MAX_SETTINGS = 1024
 _MAX_DEPTH = 8
 _ROLES = ("input", "weight", "grad_output")
 _RESOLVED_BY_FP8 = ("fp8_recipe", "fp8_history", "fp8_margin", "fp8_config")
-_IGNORED = ("out", "fp8_stats", "checkpoint_every", "resume", "export", *_RESOLVED_BY_FP8)
+_IGNORED = (
+    "out",
+    "fp8_stats",
+    "checkpoint_every",
+    "resume",
+    "export",
+    "allow_high_loss",
+    *_RESOLVED_BY_FP8,
+)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # usage: headers=FILES docs=FILES pack.sh ARCHIVE BUILD_PREFIX_FILE DIST_PREFIX_FILE BINARY...
 set -euo pipefail
+shopt -s extglob
 
 environment=$(<"$2")
 PATH=$(<"$3")/bin:$PATH
@@ -17,8 +18,12 @@ mkdir -p "$root"/{bin,include/shard8,lib/cmake/shard8,share/shard8,share/doc/sha
 }
 # In the archive, the manual's commands call its own programs.
 tools='train|plan|schedule|compare|tokenize'
-sed -i -E "s,tools/bazel run //tools/($tools)( --( |$))?,\1 ,; s,bazel-bin/tools/($tools)/\1,\1," \
-  "$root"/share/doc/shard8/{README.md,docs/*.md}
+sed -i -E -e "s,tools/bazel run //tools/($tools)( --( |$))?,\1 ,; s,bazel-bin/tools/($tools)/\1,\1," \
+  -e "s,\`//tools/($tools)( --)?([ \`]),\`\1\3,g" \
+  -e 's,^tools/env --name=tokenize,share/shard8/&,; s,^From the repository.s root,From the unpacked folder,' \
+  "$root"/share/doc/shard8/{README.md,docs/!(compatibility).md}
+sed -i '2a Put bin/ on your PATH. Commands that begin with tools/ need a checkout of the sources.\n' \
+  "$root/share/doc/shard8/README.md"
 cp -L tools/dist/shard8-config.cmake "$root/lib/cmake/shard8"
 
 # The Python tools install their own environments on first use.

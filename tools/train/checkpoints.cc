@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -38,7 +37,8 @@ std::string StateText(const Job& job, int64_t sequences, const Health& health,
   return json({{"model", json::parse(models::ConfigText(job.model.config))},
                {"tokens", sequences * job.options.seq_len},
                {"settings", SettingsOf(job)},
-               {"first_loss", health.first_loss.value_or(NAN)},
+               {"smoothed_loss", health.smoothed},
+               {"best_loss", health.best},
                {"record", record}})
       .dump();
 }
@@ -72,6 +72,10 @@ void NoteChanges(const json& saved, const Job& job, std::vector<std::string>& no
   for (const auto& [name, now] : settings.items()) {
     const json& before = Member(saved, name);
     if (!before.is_string() || before == now) continue;
+    if (before.get<std::string>().starts_with('{') || now.get<std::string>().starts_with('{')) {
+      notes.push_back(absl::StrCat("Note: ", name, " has changed; run.json has both"));
+      continue;
+    }
     notes.push_back(absl::StrCat("Note: ", name, " was ", before.get<std::string>(), " and is now ",
                                  now.get<std::string>()));
   }
@@ -114,6 +118,10 @@ absl::Status CheckDataIsGiven(const json& record, const Options& options, std::s
 
 }  // namespace
 
+bool RefusesWeights(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) && status.message().ends_with("is not finite");
+}
+
 absl::StatusOr<std::unique_ptr<Checkpoints>> Checkpoints::Create(const Job& job,
                                                                  comm::Communicator& ranks,
                                                                  RankTrainer& trainer,
@@ -150,8 +158,14 @@ absl::StatusOr<Resumption> Checkpoints::Resume() {
   trainer_.Seek(resumption.step, CeilDiv(*tokens, job_.options.seq_len));
   newest_ = resumption.step;
   loaded_ = true;
-  if (const json& loss = Member(state, "first_loss"); resumption.step > 0) {
-    health_.first_loss = loss.is_number() ? loss.get<double>() : health_.GuessingLoss();
+  // Losses on other data set no limit for these.
+  const char* const data = "the hash of --data";
+  const json& smoothed = Member(state, "smoothed_loss");
+  const json& best = Member(state, "best_loss");
+  const bool same_data = Member(Member(state, "settings"), data) == SettingsOf(job_)[data];
+  if (resumption.step > 0 && same_data && smoothed.is_number() && best.is_number()) {
+    health_.smoothed = smoothed.get<double>();
+    health_.best = best.get<double>();
   }
 
   for (const absl::Status& damage : loaded.damaged) {
@@ -204,7 +218,7 @@ absl::Status Checkpoints::Save(int64_t step, const RunFolder* folder, bool in_ba
 
 absl::StatusOr<FallBack> Checkpoints::ChooseFallBack() {
   absl::Status completed = checkpointer_->Wait(trainer_.stream());
-  if (!completed.ok() && !absl::IsInvalidArgument(completed)) return completed;
+  if (!completed.ok() && !RefusesWeights(completed)) return completed;
   const std::optional<int64_t> newest = checkpointer_->saved_step();
   if (!newest.has_value()) return FallBack{"Run it again with a lower --lr."};
 
@@ -215,6 +229,9 @@ absl::StatusOr<FallBack> Checkpoints::ChooseFallBack() {
         "--lr and --resume --out=", program::ShellQuoted(folder_.parent_path().string()));
   };
   if (health_.last_sound > *newest) return FallBack{resume_from(*newest)};
+  if (!health_.has_trained && health_.failed_in_a_row == 0) {
+    return FallBack{"This run took no step, and leaves the checkpoints as they are."};
+  }
   // Only rank 0 looks at the folder. It tells the others which checkpoint is left, if any.
   std::string before;
   if (ranks_.rank() == comm::Rank(0)) {

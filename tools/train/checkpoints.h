@@ -30,6 +30,9 @@ struct FallBack {
   bool needs_initial_state = false;
 };
 
+// Whether a save failed for weights that are not finite. All ranks then have this error.
+bool RefusesWeights(const absl::Status& status);
+
 // Not thread-safe. What it is given must outlive it. Calls that return a status are collective.
 //
 // When one rank of a run saves, and what it makes of a checkpoint that it resumes from.
@@ -54,7 +57,7 @@ class Checkpoints {
   StepFlags Flags() const;
 
   // Once a step's lines are in `folder`, which only rank 0 has. Returns whether the run should stop
-  // early. Weights that are not finite are a `kInvalidArgument` error.
+  // early.
   absl::StatusOr<bool> AfterStep(const StepMetrics& metrics, const RunFolder* folder);
 
   // The step of the newest checkpoint, complete or being written, or 0.
@@ -63,8 +66,7 @@ class Checkpoints {
   absl::Status Save(int64_t step, const RunFolder* folder, bool in_background);
 
   // For a run that has diverged. Renames the newest checkpoint if no sound step followed it, so
-  // that
-  // `--resume` finds one from which training goes on.
+  // that `--resume` finds one from which training goes on.
   absl::StatusOr<FallBack> ChooseFallBack();
 
  private:

@@ -59,6 +59,9 @@ absl::Status Run(int argc, char** argv,
     // A launched process can join its job only once, so its next phase needs another launch.
     if (!absl::IsCancelled(status) || StopSignalArrived() || launcher.has_value()) break;
   }
+  if (absl::IsCancelled(status) && launcher && launcher->rank == 0 && phases[0].replay.last_step) {
+    std::cout << "To go on, launch the replay again with --resume and its --out\n" << std::flush;
+  }
   if (!status.ok() && !absl::IsCancelled(status) && launcher.has_value()) {
     ExitAfterLingering(status);
   }

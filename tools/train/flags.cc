@@ -1,5 +1,6 @@
 #include "tools/train/flags.h"
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -98,6 +99,8 @@ ABSL_FLAG(absl::Duration, timeout, Options().timeout,
 ABSL_FLAG(bool, check_collectives, Options().check_collectives,
           "Compare each collective among the ranks before it runs, which is slow");
 ABSL_FLAG(bool, trace, Options().trace, "Also write trace.json, for Perfetto");
+ABSL_FLAG(bool, allow_high_loss, Options().allow_high_loss,
+          "Save, export and succeed however far the loss has risen, as long as it is finite");
 
 namespace shard8::train {
 namespace {
@@ -155,23 +158,27 @@ Options FromFlags(const FlagValues& given) {
       .timeout = absl::GetFlag(FLAGS_timeout),
       .check_collectives = absl::GetFlag(FLAGS_check_collectives),
       .trace = absl::GetFlag(FLAGS_trace),
+      .allow_high_loss = absl::GetFlag(FLAGS_allow_high_loss),
       .given = given,
   };
 }
 
 absl::StatusOr<Options> WithPhase(const ReplayPhase& phase, const FlagValues& given) {
-  const absl::FlagSaver restore;
+  // `absl::FlagSaver` would log each flag that it restores.
+  std::map<absl::CommandLineFlag*, std::string> before;
+  std::string error;
   for (const auto& [name, value] : phase.flags) {
     absl::CommandLineFlag* flag = absl::FindCommandLineFlag(name);
     if (flag == nullptr || !IsOurs(*flag)) {
       return absl::InvalidArgumentError(
           absl::StrCat("this shard8 has no option ", io::Quoted(name)));
     }
-    std::string error;
+    before[flag] = flag->CurrentValue();
     if (!flag->ParseFrom(value, &error)) return absl::InvalidArgumentError(error);
   }
   Options options = FromFlags(given);
   options.replay = phase.replay;
+  for (const auto& [flag, value] : before) flag->ParseFrom(value, &error);
   return options;
 }
 

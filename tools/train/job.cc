@@ -124,6 +124,10 @@ absl::Status CheckReplay(const Job& job) {
       return changed("model", options.model);
     }
   }
+  if (const std::string& hash = options.replay.val_data_hash;
+      job.val_data.has_value() && !hash.empty() && hash != job.val_data->Hash()) {
+    return changed("val_data", options.val_data);
+  }
   const bool has_other_file = !options.data.empty() && job.ReplaysOtherData();
   return has_other_file ? changed("data", options.data) : absl::OkStatus();
 }

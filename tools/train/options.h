@@ -27,6 +27,7 @@ struct Replay {
   std::string fp8;    // The recipe as JSON, in place of the file that `fp8_config` names.
   std::string model;  // The config that `model` must still have, as JSON.
   std::string data_hash;
+  std::string val_data_hash;
   bool may_hide_phases = false;      // The run was resumed by a shard8 that recorded none.
   std::optional<int64_t> last_step;  // Where this phase ends, if another follows.
 };
@@ -70,6 +71,7 @@ struct Options {
   absl::Duration timeout = comm::Options().timeout;
   bool check_collectives = false;
   bool trace = false;
+  bool allow_high_loss = false;
 
   FlagValues given;  // The flags on the command line.
   Replay replay;

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cmath>
 #include <string>
 #include <system_error>
 #include <utility>
@@ -43,7 +44,8 @@ RankRun::RankRun(const Job& job, comm::Communicator& ranks, Console& console)
       ranks_(ranks),
       console_(console),
       watch_(ranks, job.options.give_up),
-      health_{.vocab_size = job.model.config.vocab_size} {}
+      health_{.vocab_size = job.model.config.vocab_size,
+              .allow_high_loss = job.options.allow_high_loss} {}
 
 absl::Status RankRun::Run(absl::Span<const comm::Fact> facts, const LocalRanks& local) {
   absl::Status status = SetUp(facts, local);
@@ -102,7 +104,9 @@ absl::Status RankRun::SetAsideEarlierRun() {
   ABSL_RETURN_IF_ERROR(folder_->SetAsideEarlierRun(steps_done_));
   std::error_code ignored;
   // A resumption needs the input where it is.
-  if (std::filesystem::equivalent(options_.model, path_ / kModelFolder, ignored)) {
+  const std::filesystem::path input = options_.model;
+  if (std::filesystem::equivalent(input, path_ / kModelFolder, ignored) ||
+      std::filesystem::equivalent(input.parent_path(), path_ / kModelFolder, ignored)) {
     Say(absl::StrCat("Note: ", options_.model, " is this run's input, and not its result"));
     return absl::OkStatus();
   }
@@ -157,8 +161,7 @@ absl::Status RankRun::SaveInitialState() {
 
 absl::Status RankRun::Diverged(std::string_view sign) {
   std::string advice =
-      "No step has trained, so --lr is not the cause. Check the model, and try "
-      "another --precision.";
+      "No step has trained, so --lr is not the cause. Check the model and the FP8 options.";
   if (health_.has_trained || checkpoints_->newest() > 0) {
     ABSL_ASSIGN_OR_RETURN(const FallBack fall_back, checkpoints_->ChooseFallBack());
     ABSL_RETURN_IF_ERROR(fall_back.needs_initial_state ? SaveInitialState() : absl::OkStatus());
@@ -185,20 +188,24 @@ absl::Status RankRun::Train() {
         (!health_.has_trained && metrics.step == options_.steps)) {
       return Diverged(absl::StrCat("steps ", metrics.step - health_.failed_in_a_row + 1, " to ",
                                    metrics.step,
-                                   " all had gradients that are not finite, or zero"));
+                                   " all had gradients that are not finite, or have vanished"));
     }
     const absl::StatusOr<bool> stops = checkpoints_->AfterStep(metrics, folder_.get());
-    if (absl::IsInvalidArgument(stops.status())) return Diverged(stops.status().message());
+    if (RefusesWeights(stops.status())) return Diverged(stops.status().message());
     ABSL_ASSIGN_OR_RETURN(stopped_, stops);
   }
   if (!stopped_) return Finish();
-  if (steps_done_ == options_.replay.last_step) Say("The recorded run's flags change here.");
+  if (steps_done_ == options_.replay.last_step) {
+    Say(absl::StrCat("The recorded phase ends after step ", steps_done_, ", with a checkpoint."));
+    return absl::OkStatus();
+  }
   Say(absl::StrCat(
       "Stopped after step ", steps_done_,
-      checkpoints_->newest() == steps_done_
-          ? ", with a checkpoint"
-          : ", with no new checkpoint, since no step after the last one was sound",
+      checkpoints_->newest() == steps_done_ ? ", with a checkpoint" : ", with no new checkpoint",
       ". To continue, run again with --resume --out=", program::ShellQuoted(path_.string())));
+  if (health_.last_sound < steps_done_) {
+    Say("Warning: the last step was not sound, so the run may be diverging; try a lower --lr");
+  }
   return absl::OkStatus();
 }
 
@@ -211,26 +218,35 @@ absl::Status RankRun::ValidateWithoutTraining() {
 // A step's loss is from before its update, so no step has tested the last one.
 absl::Status RankRun::CheckFinalModel() {
   const int64_t one_round = options_.microbatch_size * DataRanksOf(options_);
-  ABSL_ASSIGN_OR_RETURN(double loss, trainer_->Validate(job_.data, options_.shuffle, one_round));
-  if (!health_.IsWithinLimit(loss)) {  // That may be one odd batch.
-    ABSL_ASSIGN_OR_RETURN(loss, trainer_->Validate(job_.data, options_.shuffle));
+  ABSL_ASSIGN_OR_RETURN(double loss, trainer_->EvaluateBefore(steps_done_, one_round));
+  if (!health_.IsWithinLimit(loss) || health_.last_sound < steps_done_) {
+    ABSL_ASSIGN_OR_RETURN(loss, trainer_->EvaluateBefore(steps_done_, INT64_MAX));
   }
-  if (health_.failed_in_a_row > 0 || health_.IsGuessing(loss)) {
+  // A dead model's logits are zero.
+  if (health_.failed_in_a_row > 0 || std::abs(loss / health_.GuessingLoss() - 1) < 1e-4) {
     ABSL_ASSIGN_OR_RETURN(const StepMetrics next,
                           trainer_->TryStep(steps_done_, [] { return StepFlags(); }));
-    if (!health_.Trains(next)) {
-      return Diverged("the run has diverged: its gradients are not finite, or zero");
+    if (!Health::Trains(next)) {
+      return Diverged("the run has diverged: its gradients are not finite, or have vanished");
     }
   }
   const std::string sign = absl::StrFormat(
       "the final model's loss is %.4g, where guessing gives %.4g", loss, health_.GuessingLoss());
-  if (!health_.IsWithinLimit(loss)) return Diverged("the run has diverged: " + sign);
-  if (health_.IsWorseThanGuessing(loss)) Say("Warning: " + sign);
+  if (!health_.IsWithinLimit(loss)) {
+    return Diverged(
+        absl::StrCat("the run has diverged: ", sign,
+                     std::isfinite(loss) ? " (--allow_high_loss would accept that)" : ""));
+  }
+  if (loss > 1.1 * health_.GuessingLoss()) Say("Warning: " + sign);
   return absl::OkStatus();
 }
 
 absl::Status RankRun::Finish() {
   ABSL_RETURN_IF_ERROR(CheckFinalModel());
+  if (options_.checkpoint_every > 0 && checkpoints_->newest() < steps_done_) {
+    // Its last steps were not sound, but the model has turned out to be.
+    ABSL_RETURN_IF_ERROR(checkpoints_->Save(steps_done_, folder_.get(), /*in_background=*/false));
+  }
   if (options_.export_model) {
     const std::filesystem::path path = path_ / kModelFolder;
     ABSL_ASSIGN_OR_RETURN(

@@ -138,10 +138,20 @@ absl::StatusOr<std::string> RankTrainer::ShareFp8Lines(const StepMetrics& metric
   return lines;
 }
 
-absl::StatusOr<double> RankTrainer::Validate(const Dataset& data, bool shuffle, int64_t limit) {
+absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {
+  return MeanLoss(data, 0, std::min(data.sequences(), kValidationSteps * job_.options.global_batch),
+                  /*shuffle=*/false);
+}
+
+absl::StatusOr<double> RankTrainer::EvaluateBefore(int64_t index, int64_t sequences) {
+  const int64_t end = FirstSequence(index);
+  sequences = std::min({sequences, end, kValidationSteps * job_.options.global_batch});
+  return MeanLoss(job_.data, end - sequences, sequences, job_.options.shuffle);
+}
+
+absl::StatusOr<double> RankTrainer::MeanLoss(const Dataset& data, int64_t start, int64_t sequences,
+                                             bool shuffle) {
   const int64_t size = job_.options.microbatch_size;
-  const int64_t sequences =
-      std::min({data.sequences(), kValidationSteps * job_.options.global_batch, limit});
   const int64_t batches = CeilDiv(sequences, size);
   const auto size_of = [&](int64_t batch) {
     return std::clamp<int64_t>(sequences - batch * size, 1, size);
@@ -152,7 +162,7 @@ absl::StatusOr<double> RankTrainer::Validate(const Dataset& data, bool shuffle, 
   for (int64_t first = 0; first < batches; first += groups_->mesh().data_size()) {
     const int64_t index = std::min(batches, first + groups_->mesh().data_rank());
     ABSL_ASSIGN_OR_RETURN(const models::Batch batch,
-                          Stage(0, data, index * size, size_of(index), shuffle));
+                          Stage(0, data, start + index * size, size_of(index), shuffle));
     ABSL_RETURN_IF_ERROR(model_->Evaluate(batch, losses.Slice(index, 1)));
     ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
   }

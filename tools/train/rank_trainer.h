@@ -48,9 +48,10 @@ class RankTrainer {
   // Rank 0 gets the step's lines of fp8.jsonl, for all stages.
   absl::StatusOr<std::string> ShareFp8Lines(const StepMetrics& metrics) const;
 
-  // The mean loss on the start of `data`: as many sequences as eight steps take, or else `limit`.
-  absl::StatusOr<double> Validate(const Dataset& data, bool shuffle = false,
-                                  int64_t limit = INT64_MAX);
+  // The mean loss on the start of `data`: as many sequences as eight steps take.
+  absl::StatusOr<double> Validate(const Dataset& data);
+  // The same on the last `sequences` that the run took before this step, up to as many.
+  absl::StatusOr<double> EvaluateBefore(int64_t index, int64_t sequences);
 
   // The logits after the last of these tokens, which are at most `seq_len`.
   absl::StatusOr<std::vector<float>> NextLogits(absl::Span<const uint32_t> tokens);
@@ -60,6 +61,8 @@ class RankTrainer {
       : job_(job), ranks_(ranks), trace_(trace) {}
 
   absl::Status Allocate();
+  absl::StatusOr<double> MeanLoss(const Dataset& data, int64_t start, int64_t sequences,
+                                  bool shuffle);
   // Queues the upload of some sequences to a round's place. The host must wait for the stream
   // before it stages that round again.
   absl::StatusOr<models::Batch> Stage(int64_t round, const Dataset& data, int64_t first,

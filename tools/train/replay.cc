@@ -52,19 +52,35 @@ Replay ReplayOf(const nlohmann::json& record, const nlohmann::json& phase,
   return {.fp8 = unless_given("fp8_config", fp8),
           .model = unless_given("model", Member(record, "model")),
           .data_hash = unless_given("data", Member(Member(phase, "data"), "hash")),
+          .val_data_hash = unless_given("val_data", Member(Member(phase, "val_data"), "hash")),
           .may_hide_phases = is_unversioned && Member(Member(phase, "options"), "resume") == true};
 }
 
 bool TrainAlike(ReplayPhase one, ReplayPhase other) {
   for (FlagValues* flags : {&one.flags, &other.flags}) {
     for (const char* name : {"val_data", "fp8_config", "fp8_stats", "checkpoint_every", "export",
-                             "timeout", "check_collectives", "trace"}) {
+                             "timeout", "check_collectives", "trace", "allow_high_loss"}) {
       flags->erase(name);
     }
     if ((*flags)["lr_schedule"] == "constant") flags->erase("steps");
   }
   return one.flags == other.flags && one.replay.fp8 == other.replay.fp8 &&
          one.replay.data_hash == other.replay.data_hash;
+}
+
+// A run that exports to the folder that it started from renames that folder.
+absl::Status CheckModelIsIntact(const nlohmann::json& options) {
+  const std::filesystem::path exported =
+      std::filesystem::path(TextOf(Member(options, "out"))) / kModelFolder;
+  std::error_code ignored;
+  if (Member(options, "export") != true ||
+      !std::filesystem::equivalent(TextOf(Member(options, "model")), exported, ignored)) {
+    return absl::OkStatus();
+  }
+  return absl::FailedPreconditionError(absl::StrCat(
+      "the recorded run exported to its own --model; pass --model, with the folder that it started "
+      "from, such as ",
+      exported.string(), ".earlier"));
 }
 
 absl::StatusOr<int64_t> StepsDone(const Options& overrides) {
@@ -84,6 +100,9 @@ absl::StatusOr<std::vector<ReplayPhase>> ReadReplay(const std::string& path,
       std::filesystem::is_directory(path, ignored) ? absl::StrCat(path, "/", kRunFile) : path;
   ABSL_ASSIGN_OR_RETURN(const nlohmann::json record, ReadRunRecord(file));
   ABSL_ASSIGN_OR_RETURN(const int64_t done, StepsDone(overrides));
+  if (done == 0 && !overrides.given.contains("model")) {
+    ABSL_RETURN_IF_ERROR(CheckModelIsIntact(Member(record, "options")));
+  }
   std::vector<ReplayPhase> phases;
   for (const nlohmann::json& recorded : record["phases"]) {
     const auto first = recorded["first_step"].get<int64_t>();
@@ -92,12 +111,19 @@ absl::StatusOr<std::vector<ReplayPhase>> ReadReplay(const std::string& path,
           file, " records only the steps from ", first, " on; pass --resume, with an --out that ",
           "holds the checkpoint of step ", first - 1));
     }
-    const int64_t steps = overrides.given.contains("steps")
-                              ? overrides.steps
-                              : io::ToCount(Member(recorded["options"], "steps")).value_or(first);
-    if (!phases.empty() && first > steps) break;
+    const bool trained = first <= io::ToCount(Member(recorded["options"], "steps")).value_or(first);
+    if (!phases.empty() && overrides.given.contains("steps")) {
+      if (!trained || first > overrides.steps) break;
+    } else if (!phases.empty() && !trained) {
+      // The run was cut back to a checkpoint, unless this phase only exported or evaluated.
+      if (phases.back().flags["steps"] != absl::StrCat(first - 1)) {
+        phases.back().replay.last_step = first - 1;
+      }
+      break;
+    }
     ReplayPhase phase = {FlagsOf(recorded, overrides), ReplayOf(record, recorded, overrides)};
     if (!phases.empty() && (first <= done + 1 || TrainAlike(phases.back(), phase))) {
+      phase.replay.may_hide_phases |= first > done + 1 && phases.back().replay.may_hide_phases;
       phases.pop_back();
     } else if (!phases.empty()) {
       phases.back().replay.last_step = first - 1;

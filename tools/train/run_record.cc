@@ -61,7 +61,8 @@ Json OptionsOf(const Job& job, std::string_view folder) {
           {"export", options.export_model},
           {"timeout", absl::FormatDuration(options.timeout)},
           {"check_collectives", options.check_collectives},
-          {"trace", options.trace}};
+          {"trace", options.trace},
+          {"allow_high_loss", options.allow_high_loss}};
 }
 
 Json ToJson(const Dataset& data) { return {{"tokens", data.tokens()}, {"hash", data.Hash()}}; }
@@ -124,8 +125,13 @@ absl::StatusOr<nlohmann::json> ParseRunRecord(std::string_view text, std::string
     return absl::FailedPreconditionError(
         absl::StrCat(source, " has format_version ", version, ", which needs a newer shard8"));
   }
+  const auto lacks = [&](std::string_view what) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(source, " is not a run's run.json: it lacks ", what));
+  };
+  if (version == 0) return lacks("a format_version that is a whole number");
   if (!record.contains("phases")) record["phases"] = Json::array({PhaseOf(record, 1)});
-  bool valid = version > 0 && record["phases"].is_array() && !record["phases"].empty();
+  bool valid = record["phases"].is_array() && !record["phases"].empty();
   int64_t previous = 0;
   for (const nlohmann::json& phase : record["phases"]) {
     const nlohmann::json& first = io::Member(phase, "first_step");
@@ -134,8 +140,7 @@ absl::StatusOr<nlohmann::json> ParseRunRecord(std::string_view text, std::string
     if (valid) previous = first;
   }
   if (valid) return record;
-  return absl::InvalidArgumentError(absl::StrCat(
-      source, " is not a run's run.json: it lacks a valid format_version, options or phases"));
+  return lacks("options, or phases that each have options and a whole, rising first_step");
 }
 
 absl::StatusOr<nlohmann::json> ReadRunRecord(const std::filesystem::path& path) {

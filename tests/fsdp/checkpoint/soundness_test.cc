@@ -1,6 +1,7 @@
 // A checkpoint holds what was saved, and is one from which training can go on.
 
 #include <cmath>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -98,6 +99,24 @@ TEST_CASE("Loading passes over a checkpoint whose trainable weights are not fini
     Expect(loaded.progress->step == 1);
     ExpectError(loaded.damaged.at(0), {"step-00000002", "\"w0\"", "not finite"});
     ExpectEqual(toy.Weights(0), Counting(200));
+  });
+}
+
+TEST_CASE("A save that one rank's open pass prevents leaves held units and the ranks in step") {
+  const TempFolder folder;
+  OnRanks(2, [&](Rank& rank) {
+    const Toy toy(rank, Stack(1), {.reduce = fsdp::Reduce::kOnRequest});
+    const auto checkpointer = CheckpointerFor(rank, folder.path());
+    Must(toy.shards().Unshard(UnitId(0)));
+    {
+      std::optional<fsdp::Pass> pass;
+      if (rank.index() == 1) pass = Must(toy.shards().Evaluate(UnitId(0), rank.stream()));
+      ExpectError(checkpointer->Save(rank.stream(), {{&toy.shards()}}, {1}), {"or a pass"});
+    }
+    Must(checkpointer->Save(rank.stream(), {{&toy.shards()}}, {1}));
+    Must(checkpointer->Load(rank.stream(), {{&toy.shards()}}));
+    if (rank.index() == 0) Must(toy.shards().Evaluate(UnitId(0), rank.stream()));
+    ExpectEqual(toy.Weights(0), Counting(3));
   });
 }
 
