@@ -274,8 +274,9 @@ class Signals(Runs):
             self.assertEqual(process.wait(60), 75)
 
     def test_a_run_goes_on_after_a_suspension_longer_than_the_timeout(self):
-        # With more ranks than microbatches, some are nearly always waiting.
-        process = self.start("--timeout=2s", "--ranks=6", "--seq_len=256")
+        # One rank waits for the other's microbatch, which outlasts a time slice of the scheduler.
+        sizes = ["--seq_len=256", "--microbatch_size=16", "--global_batch=16"]
+        process = self.start("--timeout=2s", *sizes)
         process.send_signal(signal.SIGSTOP)
         time.sleep(2.5)
         process.send_signal(signal.SIGCONT)
