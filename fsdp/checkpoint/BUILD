@@ -6,8 +6,6 @@ shard8_library(
         "checkpointer.cc",
         "contents.cc",
         "contents.h",
-        "folder.cc",
-        "folder.h",
         "fp8_state.cc",
         "fp8_state.h",
         "load.cc",
@@ -35,16 +33,21 @@ shard8_library(
 shard8_library(
     name = "format",
     srcs = [
+        "folder.cc",
         "manifest.cc",
         "rank_file.cc",
         "reader.cc",
     ],
     hdrs = [
+        "folder.h",
         "manifest.h",
         "rank_file.h",
         "reader.h",
     ],
-    visibility = ["//tests:__subpackages__"],
+    visibility = [
+        "//tests:__subpackages__",
+        "//tools/train:__pkg__",
+    ],
     deps = [
         "//device",
         "//io:files",

@@ -10,6 +10,7 @@ shard8_library(
     kind = "tests",
     visibility = ["//tests:__subpackages__"],
     deps = [
+        "//fsdp/checkpoint",
         "//tests/support",
         "//third_party:absl",
         "//third_party:json",

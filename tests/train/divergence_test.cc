@@ -6,7 +6,6 @@
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
-#include "fsdp/checkpoint/checkpointer.h"
 #include "tests/train/run.h"
 
 namespace shard8::testing {
@@ -23,10 +22,6 @@ train::Options Small(const TempFolder& folder, double lr, int64_t steps) {
   options.lr = lr;
   options.steps = steps;
   return options;
-}
-
-std::vector<int64_t> CheckpointsIn(const TempFolder& folder) {
-  return Must(fsdp::ListCheckpoints(folder.path() / "checkpoints"));
 }
 
 TEST_CASE("A run that ends diverged fails, and exports nothing") {

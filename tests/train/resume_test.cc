@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "catch2/catch_test_macros.hpp"
-#include "fsdp/checkpoint/checkpointer.h"
 #include "tests/support/file_size_limit.h"
 #include "tests/train/run.h"
 
@@ -36,10 +35,6 @@ std::vector<json> Curve(const Run& run) {
   return lines;
 }
 
-Steps Saved(const TempFolder& out) {
-  return Must(fsdp::ListCheckpoints(out.path() / "checkpoints"));
-}
-
 TEST_CASE("In FP8, a run saved on 2 ranks and resumed on 3 continues bit for bit") {
   const TempFolder inputs;
   // A history that wraps around, and then a mix of recipes with stochastic rounding.
@@ -68,7 +63,7 @@ TEST_CASE("In FP8, a run saved on 2 ranks and resumed on 3 continues bit for bit
     CHECK((ReadFile(broken.path() / "model/model.safetensors") ==
            ReadFile(whole.path() / "model/model.safetensors")));
     ExpectSaid(resumed, {"Resuming from the checkpoint of step 3", "--ranks was 2 and is now 3"});
-    CHECK(Saved(broken) == Steps{3, 6});
+    CHECK(CheckpointsIn(broken) == Steps{3, 6});
     // What the resumed run replaced is kept.
     CHECK(resumed.Lines("earlier/metrics.jsonl").at(0)["step"] == 4);
     CHECK(fs::exists(broken.path() / "earlier/run.json"));
@@ -86,7 +81,7 @@ TEST_CASE("One rank's wish to stop saves that step on all, without --checkpoint_
   const Run stopped(options);
   CHECK(absl::IsCancelled(stopped.status()));
   ExpectSaid(stopped, {"starting from step 1", "Stopped after step 2", "--resume"});
-  CHECK(Saved(out) == Steps{2});
+  CHECK(CheckpointsIn(out) == Steps{2});
   CHECK(!fs::exists(out.path() / "model"));
   out.Write("metrics.jsonl",
             ReadFile(out.path() / "metrics.jsonl") + "{\"step\":1");  // Of 10, say.
@@ -171,7 +166,7 @@ TEST_CASE("A full disk or an unwritable folder ends the run, and earlier checkpo
   // Permissions would not stop root.
   const std::string in_the_way = out.Write("checkpoints/step-00000003", "");
   ExpectError(Run(options).status(), {"cannot create the folder", in_the_way});
-  CHECK(Saved(out) == Steps{1, 2});
+  CHECK(CheckpointsIn(out) == Steps{1, 2});
 
   fs::remove(in_the_way);
   const Run resumed(options);

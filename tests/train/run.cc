@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "fsdp/checkpoint/checkpointer.h"
 #include "tests/support/back_end.h"
 #include "tools/train/trainer.h"
 
@@ -85,6 +86,10 @@ std::vector<json> Run::Lines(std::string_view file) const {
     lines.push_back(json::parse(line));
   }
   return lines;
+}
+
+std::vector<int64_t> CheckpointsIn(const TempFolder& out) {
+  return Must(fsdp::ListCheckpoints(out.path() / "checkpoints"));
 }
 
 void ExpectSaid(const Run& run, std::initializer_list<std::string_view> parts, Where where) {

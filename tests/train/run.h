@@ -1,6 +1,7 @@
 #ifndef SHARD8_TESTS_TRAIN_RUN_H_
 #define SHARD8_TESTS_TRAIN_RUN_H_
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -39,6 +40,9 @@ class Run {
   absl::Status status_;
   std::string console_;
 };
+
+// The steps of the checkpoints in a run's folder.
+std::vector<int64_t> CheckpointsIn(const TempFolder& out);
 
 // The console's output holds all of these.
 void ExpectSaid(const Run& run, std::initializer_list<std::string_view> parts,

@@ -101,6 +101,7 @@ shard8_library(
         "//device:split_mix",
         "//fp8",
         "//fsdp/checkpoint",
+        "//fsdp/checkpoint:format",
         "//io:json",
         "//models:export",
         "//models:llama",

@@ -8,7 +8,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
+#include "fsdp/checkpoint/folder.h"
 #include "io/json.h"
 #include "io/output_file.h"
 #include "nlohmann/json.hpp"
@@ -190,16 +190,15 @@ absl::StatusOr<bool> Checkpoints::AfterStep(const StepMetrics& metrics, const Ru
   const int64_t every = job_.options.checkpoint_every;
   const bool is_last = metrics.step == job_.options.steps;
   const bool ends_phase = metrics.step == job_.options.replay.last_step;
-  const bool ends = is_last || ends_phase || metrics.flags.stopping > 0;
-  const bool stops = ends_phase || (ends && !is_last);
-  const bool is_due =
-      metrics.flags.stopping > 0 || (every > 0 && (metrics.step % every == 0 || is_last));
-  if (!ends_phase && (!is_due || health_.last_sound <= newest_)) {
-    ABSL_RETURN_IF_ERROR(ends ? checkpointer_->Wait(stream) : absl::OkStatus());
-    return stops;
+  const bool is_asked = metrics.flags.stopping > 0;
+  const bool ends = is_last || ends_phase || is_asked;
+  const bool is_due = is_asked || (every > 0 && (metrics.step % every == 0 || is_last));
+  if (ends_phase || (is_due && health_.last_sound > newest_)) {
+    ABSL_RETURN_IF_ERROR(Save(metrics.step, folder, /*in_background=*/!ends));
+  } else if (ends) {
+    ABSL_RETURN_IF_ERROR(checkpointer_->Wait(stream));
   }
-  ABSL_RETURN_IF_ERROR(Save(metrics.step, folder, /*in_background=*/!ends));
-  return stops;
+  return ends_phase || (is_asked && !is_last);
 }
 
 absl::Status Checkpoints::Save(int64_t step, const RunFolder* folder, bool in_background) {
@@ -222,7 +221,7 @@ absl::StatusOr<FallBack> Checkpoints::ChooseFallBack() {
   const std::optional<int64_t> newest = checkpointer_->saved_step();
   if (!newest.has_value()) return FallBack{"Run it again with a lower --lr."};
 
-  const auto path_of = [&](int64_t step) { return folder_ / absl::StrFormat("step-%08d", step); };
+  const auto path_of = [&](int64_t step) { return fsdp::StepFolder(folder_, step); };
   const auto resume_from = [&](int64_t step) {
     return absl::StrCat(
         "To go on from ", path_of(step).string(), ", run it again with a lower ",

@@ -58,9 +58,10 @@ void DescribeInputs(const Job& job, Console& console) {
   const Options& options = job.options;
   for (const auto& [path, data] : {std::pair(options.data, &job.data),
                                    {options.val_data, job.val_data ? &*job.val_data : nullptr}}) {
-    if (path.empty() || data->Oddity().empty()) continue;
-    console.Say(absl::StrCat("Warning: ", path, " ", data->Oddity(),
-                             ", and its bytes are used as they are"));
+    const std::string_view oddity = path.empty() ? "" : data->Oddity();
+    if (oddity.empty()) continue;
+    console.Say(
+        absl::StrCat("Warning: ", path, " ", oddity, ", and its bytes are used as they are"));
   }
   if (job.ReplaysOtherData()) {
     console.Say("Warning: the recorded run had another version's built-in text, so losses differ");

@@ -103,32 +103,36 @@ absl::StatusOr<std::vector<ReplayPhase>> ReadReplay(const std::string& path,
   if (done == 0 && !overrides.given.contains("model")) {
     ABSL_RETURN_IF_ERROR(CheckModelIsIntact(Member(record, "options")));
   }
-  std::vector<ReplayPhase> phases;
-  for (const nlohmann::json& recorded : record["phases"]) {
-    const auto first = recorded["first_step"].get<int64_t>();
-    if (phases.empty() && first > done + 1) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          file, " records only the steps from ", first, " on; pass --resume, with an --out that ",
-          "holds the checkpoint of step ", first - 1));
-    }
-    const bool trained = first <= io::ToCount(Member(recorded["options"], "steps")).value_or(first);
-    if (!phases.empty() && overrides.given.contains("steps")) {
-      if (!trained || first > overrides.steps) break;
-    } else if (!phases.empty() && !trained) {
+  const nlohmann::json& all = record["phases"];
+  if (const auto first = all[0]["first_step"].get<int64_t>(); first > done + 1) {
+    return absl::FailedPreconditionError(absl::StrCat(file, " records only the steps from ", first,
+                                                      " on; pass --resume, with an --out that ",
+                                                      "holds the checkpoint of step ", first - 1));
+  }
+  const auto replay_of = [&](const nlohmann::json& recorded) {
+    return ReplayPhase{FlagsOf(recorded, overrides), ReplayOf(record, recorded, overrides)};
+  };
+  std::vector<ReplayPhase> phases = {replay_of(all[0])};
+  for (size_t i = 1; i < all.size(); ++i) {
+    ReplayPhase& previous = phases.back();
+    const auto first = all[i]["first_step"].get<int64_t>();
+    const bool trained = first <= io::ToCount(Member(all[i]["options"], "steps")).value_or(first);
+    if (overrides.given.contains("steps") && (!trained || first > overrides.steps)) break;
+    if (!trained) {
       // The run was cut back to a checkpoint, unless this phase only exported or evaluated.
-      if (phases.back().flags["steps"] != absl::StrCat(first - 1)) {
-        phases.back().replay.last_step = first - 1;
-      }
+      if (previous.flags["steps"] != absl::StrCat(first - 1)) previous.replay.last_step = first - 1;
       break;
     }
-    ReplayPhase phase = {FlagsOf(recorded, overrides), ReplayOf(record, recorded, overrides)};
-    if (!phases.empty() && (first <= done + 1 || TrainAlike(phases.back(), phase))) {
-      phase.replay.may_hide_phases |= first > done + 1 && phases.back().replay.may_hide_phases;
-      phases.pop_back();
-    } else if (!phases.empty()) {
-      phases.back().replay.last_step = first - 1;
+    ReplayPhase phase = replay_of(all[i]);
+    if (first <= done + 1) {
+      previous = std::move(phase);
+    } else if (TrainAlike(previous, phase)) {
+      phase.replay.may_hide_phases |= previous.replay.may_hide_phases;
+      previous = std::move(phase);
+    } else {
+      previous.replay.last_step = first - 1;
+      phases.push_back(std::move(phase));
     }
-    phases.push_back(std::move(phase));
   }
   return phases;
 }
