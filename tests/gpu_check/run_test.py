@@ -28,6 +28,21 @@ STAGES = [
 ]
 # Under the wheels' own folders. No real library has these names.
 WHEELS = {"cu13": "libmockblas.so.13", "nccl": "libmockccl.so.2"}
+# The signal arrives once the stage's process exists, but before its caller knows of it.
+SIGNAL_AT_THE_START = """
+import os, pathlib, signal, subprocess, sys
+from tools.gpu_check import process, stages
+
+def start(*words, popen=subprocess.Popen, **options):
+    child = popen(*words, **options)
+    pathlib.Path(sys.argv[1]).write_text(str(child.pid))
+    signal.raise_signal(signal.SIGTERM)
+    return child
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+subprocess.Popen = start
+process.run(stages.Command(["sleep", "30"], dict(os.environ)), pathlib.Path(), 30)
+"""
 LOG_CALL = 'echo "${0##*/} $* share=${SHARD8_TEST_SHARE_GPU:-0}" >>"$CALLS"'
 LEARNS = [{"loss": 5, "tokens_per_s": 10}, {"loss": 2, "tokens_per_s": 30}]
 
@@ -259,6 +274,11 @@ class WithMocks(Case):
         self.assertEqual(check.returncode, 128 + signal.SIGTERM)
         results = self.results()
         self.assertEqual([results["training"], results["suites"]], ["passed", "unfinished"])
+        self.assert_no_process_is_left()
+
+    def test_a_signal_while_a_stage_starts_leaves_no_process(self):
+        command = [sys.executable, "-B", "-c", SIGNAL_AT_THE_START, self.folder / "calls.pid"]
+        self.assertEqual(subprocess.run(command, cwd=HERE).returncode, 7)
         self.assert_no_process_is_left()
 
 

@@ -203,7 +203,7 @@ def main() -> int:
         print("\n".join(f"{stage.name:<11} {stage.checks}" for stage in STAGES))
         return 0
     # An orderly exit ends the stage's processes, which are in a session of their own.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    for number in process.STOP_SIGNALS:
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         if arguments.exec:
