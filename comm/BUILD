@@ -20,11 +20,11 @@ shard8_library(
         "run_ranks.h",
         "types.h",
     ],
-    visibility = ["//visibility:public"],
     deps = [
         ":transport",
         "//device",
         "//device:split_mix",
+        "//device:within",
         "//third_party:absl",
     ],
 )
@@ -47,6 +47,7 @@ shard8_library(
         ":wait_clock",
         "//device",
         "//device:split_mix",
+        "//device:within",
         "//third_party:absl",
     ],
 )

@@ -93,13 +93,14 @@ Communicator::Communicator(std::unique_ptr<Transport> transport, const Options& 
     : Communicator(std::move(transport), options, nullptr, "world") {}
 
 Communicator::Communicator(std::unique_ptr<Transport> transport, const Options& options,
-                           std::shared_ptr<History> history, std::string group)
+                           const Communicator* parent, std::string group)
     : options_(options),
-      history_(history ? std::move(history) : std::make_shared<History>(transport->rank())),
+      history_(parent ? parent->history_ : std::make_shared<History>(transport->rank())),
       group_(std::move(group)),
       hash_(HashText(0, group_)),
       transport_(std::move(transport)),
-      comparer_(std::make_unique<Comparer>(*transport_, history_->rank())) {}
+      comparer_(std::make_unique<Comparer>(*transport_, history_->rank(),
+                                           parent ? parent->comparer_.get() : nullptr)) {}
 
 Communicator::~Communicator() = default;
 
@@ -237,7 +238,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> Communicator::Split(std::optional<
   if (child == nullptr) return nullptr;
   // The sequence number tells apart splits of one name.
   std::string group = absl::StrCat(group_, ".", record->operation.sequence, "/", name, " ", *color);
-  return absl::WrapUnique(new Communicator(std::move(child), options_, history_, std::move(group)));
+  return absl::WrapUnique(new Communicator(std::move(child), options_, this, std::move(group)));
 }
 
 absl::StatusOr<std::string> Communicator::BroadcastText(std::string_view text, Rank root,
@@ -284,6 +285,10 @@ void Communicator::JoinFailures(absl::Span<Communicator* const> groups) {
       if (own != nullptr && followed != nullptr) own->Follow(*followed);
     }
   }
+}
+
+absl::Status Communicator::ReserveWorkspaces(absl::Span<const int64_t> bytes) {
+  return transport_->ReserveWorkspaces(bytes);
 }
 
 absl::Status Communicator::Await(Stream& stream) { return transport_->Await(stream); }

@@ -128,11 +128,17 @@ class Communicator {
   // one could take the undefined result of another for a good one.
   static void JoinFailures(absl::Span<Communicator* const> groups);
 
+  // Not public. The device memory through which related communicators pass texts and facts.
+  static int64_t TextBufferBytes(int ranks);
+  // Not public. On MPI, a reduce-scatter fetches the other ranks' pieces into a workspace. This
+  // allocates workspaces of these sizes, the largest first. Other back ends need none.
+  absl::Status ReserveWorkspaces(absl::Span<const int64_t> bytes);
+
  private:
   struct Result;
 
   Communicator(std::unique_ptr<Transport> transport, const Options& options,
-               std::shared_ptr<History> history, std::string group);
+               const Communicator* parent, std::string group);
 
   // Records and hashes a collective. `Announce` also compares it, if the options ask for that.
   std::shared_ptr<Record> Note(Operation&& operation);

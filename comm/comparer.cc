@@ -9,6 +9,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "device/within.h"
 
 namespace shard8::comm {
 namespace {
@@ -16,6 +17,7 @@ namespace {
 using Kind = Collective::Kind;
 
 constexpr int64_t kMaxTextBytes = int64_t{1} << 30;
+constexpr int64_t kMinBufferBytes = 16 << 10;
 constexpr std::string_view kEnd("\0", 1);
 
 struct Digest {
@@ -57,27 +59,31 @@ Difference FirstDifference(absl::Span<const Fact> first, absl::Span<const Fact> 
 }  // namespace
 
 absl::Status Difference::AsError(std::string_view verb) const {
-  return absl::FailedPreconditionError(
-      absl::StrCat("ranks disagree on ", name, ": rank ", first_rank, " ", verb, " ",
-                   first_value.value_or("none"), ", but rank ", other_rank, " ", verb, " ",
-                   other_value.value_or("none")));
+  return Tagged(kMismatchTag, absl::FailedPreconditionError(absl::StrCat(
+                                  "ranks disagree on ", name, ": rank ", first_rank, " ", verb, " ",
+                                  first_value.value_or("none"), ", but rank ", other_rank, " ",
+                                  verb, " ", other_value.value_or("none"))));
 }
 
-absl::StatusOr<View> Comparer::Reserve(int64_t bytes) {
+int64_t Communicator::TextBufferBytes(int ranks) {
+  return ranks == 1 ? 0 : std::max<int64_t>(kMinBufferBytes, sizeof(Digest) * ranks);
+}
+
+absl::StatusOr<View> Comparer::HostMemory(int64_t bytes) {
   Device& device = transport_.device();
   if (stream_ == nullptr) {
     ABSL_ASSIGN_OR_RETURN(stream_, device.CreateStream());
   }
-  if (on_device_.view().count < bytes) {
-    const int64_t room = std::max(bytes, 2 * on_device_.view().count);
-    ABSL_ASSIGN_OR_RETURN(on_host_, device.AllocateHost(DType::kU8, room));
-    ABSL_ASSIGN_OR_RETURN(on_device_, device.Allocate(DType::kU8, room, Purpose::kWorkspace));
+  auto& [capacity, on_host, on_device] = *memory_;
+  if (on_device.view().empty()) {
+    ABSL_ASSIGN_OR_RETURN(on_host, device.AllocateHost(DType::kU8, capacity));
+    ABSL_ASSIGN_OR_RETURN(on_device, device.Allocate(DType::kU8, capacity, Purpose::kWorkspace));
   }
-  return on_host_.view().First(bytes);
+  return on_host.view().First(std::min(bytes, capacity));
 }
 
 absl::Status Comparer::Share(View host, Kind kind, Rank root, std::string_view label) {
-  const View whole = on_device_.view().First(host.count);
+  const View whole = memory_->on_device.view().First(host.count);
   const int64_t piece = whole.count / transport_.size();
   const Collective call = {.kind = kind,
                            .send = kind == Kind::kAllGather
@@ -97,7 +103,7 @@ absl::Status Comparer::Share(View host, Kind kind, Rank root, std::string_view l
 absl::StatusOr<std::string> Comparer::Broadcast(std::string_view text, Rank root,
                                                 std::string_view label) {
   if (transport_.size() == 1) return std::string(text);
-  ABSL_ASSIGN_OR_RETURN(View host, Reserve(sizeof(int64_t)));
+  ABSL_ASSIGN_OR_RETURN(View host, HostMemory(sizeof(int64_t)));
   *host.as<int64_t>() = std::ssize(text);
   ABSL_RETURN_IF_ERROR(Share(host, Kind::kBroadcast, root, label));
   const int64_t bytes = *host.as<int64_t>();
@@ -105,17 +111,21 @@ absl::StatusOr<std::string> Comparer::Broadcast(std::string_view text, Rank root
     return absl::InvalidArgumentError(
         absl::StrCat("a text for other ranks has at most 1 GiB, not ", bytes, " bytes"));
   }
-  ABSL_ASSIGN_OR_RETURN(host, Reserve(bytes));
-  if (transport_.rank() == root) text.copy(host.as<char>(), bytes);
-  ABSL_RETURN_IF_ERROR(Share(host, Kind::kBroadcast, root, label));
-  return std::string(host.as<char>(), bytes);
+  std::string result;
+  while (std::ssize(result) < bytes) {
+    ABSL_ASSIGN_OR_RETURN(host, HostMemory(bytes - std::ssize(result)));
+    if (transport_.rank() == root) text.copy(host.as<char>(), host.count, result.size());
+    ABSL_RETURN_IF_ERROR(Share(host, Kind::kBroadcast, root, label));
+    result.append(host.as<char>(), host.count);
+  }
+  return result;
 }
 
 absl::StatusOr<std::optional<Difference>> Comparer::Compare(absl::Span<const Fact> facts,
                                                             std::string_view label) {
   if (transport_.size() == 1) return std::nullopt;
   const std::string text = Encode(facts);
-  ABSL_ASSIGN_OR_RETURN(const View host, Reserve(sizeof(Digest) * transport_.size()));
+  ABSL_ASSIGN_OR_RETURN(const View host, HostMemory(sizeof(Digest) * transport_.size()));
   const absl::Span<Digest> digests(host.as<Digest>(), transport_.size());
   digests[transport_.rank().value()] = {HashText(0, text), shown_rank_.value()};
   ABSL_RETURN_IF_ERROR(Share(host, Kind::kAllGather, Rank(0), label));

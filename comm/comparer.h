@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "comm/communicator.h"
 #include "comm/transport.h"
 
 namespace shard8::comm {
@@ -30,9 +31,13 @@ struct Difference {
 // Shares and compares text among the ranks of a transport, on a stream of its own.
 class Comparer {
  public:
-  // Messages call this rank `shown_rank`.
-  Comparer(Transport& transport, Rank shown_rank)
-      : transport_(transport), shown_rank_(shown_rank) {}
+  // Messages call this rank `shown_rank`. A split communicator uses the memory of its `parent`.
+  Comparer(Transport& transport, Rank shown_rank, const Comparer* parent)
+      : transport_(transport),
+        shown_rank_(shown_rank),
+        memory_(parent
+                    ? parent->memory_
+                    : std::make_shared<Memory>(Communicator::TextBufferBytes(transport.size()))) {}
 
   absl::StatusOr<std::string> Broadcast(std::string_view text, Rank root, std::string_view label);
 
@@ -42,14 +47,19 @@ class Comparer {
                                                     std::string_view label);
 
  private:
-  // Returns host memory of this size, for `Share`.
-  absl::StatusOr<View> Reserve(int64_t bytes);
+  struct Memory {
+    int64_t capacity = 0;
+    Buffer on_host, on_device;
+  };
+
+  // Returns up to this much, for `Share`.
+  absl::StatusOr<View> HostMemory(int64_t bytes);
   // Runs an all-gather in place or a broadcast on that memory, by way of the device.
   absl::Status Share(View host, Collective::Kind kind, Rank root, std::string_view label);
 
   Transport& transport_;
   const Rank shown_rank_;
-  Buffer on_host_, on_device_;
+  std::shared_ptr<Memory> memory_;
   std::unique_ptr<Stream> stream_;
 };
 

@@ -1,9 +1,19 @@
 #include "comm/mesh.h"
 
+#include <algorithm>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 
 namespace shard8::comm {
+
+std::vector<Communicator*> Mesh::groups() const {
+  std::vector<Communicator*> groups;
+  for (Communicator* group : {shard, replicate, data, pipeline, world}) {
+    if (group != nullptr && std::ranges::count(groups, group) == 0) groups.push_back(group);
+  }
+  return groups;
+}
 
 absl::StatusOr<Communicator*> MeshGroups::Add(Communicator& parent, int color,
                                               std::string_view name) {

@@ -31,6 +31,9 @@ struct Mesh {
            shard->rank().value();
   }
   int data_size() const { return (replicate == nullptr ? 1 : replicate->size()) * shard->size(); }
+
+  // The groups that are set, each once.
+  std::vector<Communicator*> groups() const;
 };
 
 // The ranks that remain for each replica are its shards.

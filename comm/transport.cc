@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "device/split_mix.h"
+#include "device/within.h"
 
 namespace shard8::comm {
 namespace {
@@ -83,7 +84,8 @@ absl::Status CheckOptions(const Options& options) {
 }
 
 absl::Status AbortedBy(Rank rank, const absl::Status& cause) {
-  return absl::AbortedError(absl::StrCat("rank ", rank, " failed: ", cause.message()));
+  return Tagged(TagOf(cause),
+                absl::AbortedError(absl::StrCat("rank ", rank, " failed: ", cause.message())));
 }
 
 }  // namespace shard8::comm

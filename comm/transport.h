@@ -82,6 +82,7 @@ class Transport {
       absl::Span<const std::shared_ptr<Record>> records) = 0;
   // A negative `color` gives null.
   virtual absl::StatusOr<std::unique_ptr<Transport>> Split(int color, int key) = 0;
+  virtual absl::Status ReserveWorkspaces(absl::Span<const int64_t> /*bytes*/) { return {}; }
   virtual absl::Status Await(Stream& stream) = 0;
   virtual void Abort(const absl::Status& cause) = 0;
 };

@@ -15,6 +15,9 @@
 
 namespace shard8::comm {
 
+// Not public. The payload of an error about ranks that differ in their calls or their facts.
+inline constexpr std::string_view kMismatchTag = "shard8/mismatch";
+
 // A member of one communicator, from 0.
 using Rank = Id<struct RankTag>;
 

@@ -8,9 +8,11 @@
 
 Each also takes a `kind`, which is a key of KINDS, and `join`. Targets with Highway kernels set that
 to False, since Highway includes each such file again for every instruction set.
+A library is public if public.bzl lists it.
 """
 
 load("@rules_cc//cc:defs.bzl", "CcInfo", "cc_binary", "cc_common", "cc_library", "cc_test")
+load(":public.bzl", "PUBLIC")
 
 visibility(["//..."])
 
@@ -77,6 +79,8 @@ def shard8_binary(**attributes):
     _declare(cc_binary, "deps", **attributes)
 
 def shard8_library(**attributes):
+    if native.package_relative_label(":" + attributes["name"]) in PUBLIC:
+        attributes["visibility"] = ["//visibility:public"]
     _declare(cc_library, "implementation_deps", **attributes)
 
 def shard8_test(**attributes):

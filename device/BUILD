@@ -18,7 +18,6 @@ shard8_library(
         "stream.h",
         "view.h",
     ],
-    visibility = ["//visibility:public"],
     deps = ["//third_party:absl"],
 )
 
@@ -27,11 +26,20 @@ shard8_library(
     srcs = ["trace.cc"],
     hdrs = ["trace.h"],
     implementation_deps = ["//third_party:json"],
-    visibility = ["//visibility:public"],
     deps = [
         ":device",
         "//third_party:absl",
     ],
+)
+
+shard8_library(
+    name = "arena",
+    hdrs = [
+        "arena.h",
+        "scratch.h",
+    ],
+    visibility = ["//:__subpackages__"],
+    deps = [":device"],
 )
 
 shard8_library(

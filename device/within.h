@@ -1,6 +1,7 @@
 #ifndef SHARD8_DEVICE_WITHIN_H_
 #define SHARD8_DEVICE_WITHIN_H_
 
+#include <string>
 #include <string_view>
 
 #include "absl/status/status.h"
@@ -8,10 +9,25 @@
 
 namespace shard8 {
 
+// Code tells one kind of error from another by a tag, and not by its words. A tag is an empty
+// payload with a name such as "shard8/mismatch".
+inline absl::Status Tagged(std::string_view tag, absl::Status error) {
+  if (!tag.empty()) error.SetPayload(tag, {});
+  return error;
+}
+
+inline std::string TagOf(const absl::Status& status) {
+  std::string tag;
+  status.ForEachPayload([&](std::string_view name, const auto& /*data*/) {
+    if (name.starts_with("shard8/")) tag = name;
+  });
+  return tag;
+}
+
 // Says where an error happened, as in "place: message". Success stays as it is.
 inline absl::Status Within(std::string_view place, const absl::Status& status) {
   if (status.ok()) return status;
-  return {status.code(), absl::StrCat(place, ": ", status.message())};
+  return Tagged(TagOf(status), {status.code(), absl::StrCat(place, ": ", status.message())});
 }
 
 }  // namespace shard8

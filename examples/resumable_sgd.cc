@@ -27,7 +27,7 @@ constexpr int kSaveEvery = 20;
 
 // The host can write a CPU device's memory. On a GPU, the inner loop is a kernel on `stream`.
 absl::Status SgdStep(const fsdp::ModelPart& model, Stream& stream) {
-  ABSL_ASSIGN_OR_RETURN(fsdp::ShardWriter writer, model.shards->Write(stream));
+  ABSL_ASSIGN_OR_RETURN(fsdp::ShardWriter writer, model.shards->WriteTrainable(stream));
   for (const fsdp::StateTensor& state : model.state) {
     const fsdp::ParamShard& param = model.shards->params()[state.param];
     float* velocity = state.view.as<float>();

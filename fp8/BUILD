@@ -18,11 +18,11 @@ shard8_library(
         "slot.h",
         "tensor.h",
     ],
-    visibility = ["//visibility:public"],
     deps = [
         ":kernels",
         "//comm",
         "//device",
+        "//device:arena",
         "//device:split_mix",
         "//device:within",
         "//third_party:absl",
@@ -41,6 +41,7 @@ shard8_library(
         ":fp8",
         ":kernels",
         "//comm",
+        "//device:arena",
         "//third_party:absl",
     ],
 )

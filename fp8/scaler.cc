@@ -8,6 +8,7 @@
 #include "absl/crc/crc32c.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "device/arena.h"
 #include "device/split_mix.h"
 #include "device/within.h"
 #include "fp8/host_slot.h"
@@ -76,9 +77,8 @@ double Share(uint64_t part, uint64_t whole) {
 
 }  // namespace
 
-Scaler::Scaler(const Kernels& kernels, absl::Span<const Product> products,
-               const ScalerOptions& options)
-    : kernels_(kernels), products_(products.begin(), products.end()), options_(options) {
+Scaler::Scaler(absl::Span<const Product> products, const ScalerOptions& options)
+    : products_(products.begin(), products.end()), options_(options) {
   int64_t offset = 0;
   for (const Role role : kRoles) {
     for (int product = 0; product < product_count(); ++product) {
@@ -100,19 +100,33 @@ absl::StatusOr<std::unique_ptr<Scaler>> Scaler::Create(Stream& stream,
                                                        absl::Span<const Product> products,
                                                        const ScalerOptions& options) {
   ABSL_RETURN_IF_ERROR(Check(products, stream.device()));
-  ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
-  std::unique_ptr<Scaler> scaler(new Scaler(*kernels, products, options));
+  std::unique_ptr<Scaler> scaler(new Scaler(products, options));
+  ABSL_ASSIGN_OR_RETURN(scaler->kernels_, KernelsFor(stream.device()));
   ABSL_RETURN_IF_ERROR(scaler->Allocate(stream));
   return scaler;
 }
 
-absl::Status Scaler::Allocate(Stream& stream) {
-  const auto zeroed = [&](View& view, DType dtype, int64_t count) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(Buffer buffer,
-                          stream.device().Allocate(dtype, count, Purpose::kWorkspace));
-    view = buffers_.emplace_back(std::move(buffer)).view();
-    return stream.Zero(view);
+void Scaler::Request(Arena& arena) {
+  const auto take = [&](DType dtype, int64_t count) {
+    return arena.New(dtype, count, Purpose::kWorkspace);
   };
+  const int64_t slots = std::ssize(slots_);
+  rules_ = take(DType::kU8, slots * int64_t{sizeof(SlotRule)});
+  history_ = take(DType::kU32, slots_.back().rule.offset + slots_.back().rule.length);
+  cursors_ = take(DType::kU32, slots);
+  scales_ = take(DType::kF32, slots);
+  records_ = take(DType::kU32, slots * kRecordWords);
+  counts_ = take(DType::kU64, slots * kCountWords);
+  non_finite_ = take(DType::kF32, 1);
+  // The results of an update's functional all-reduces.
+  arena.Count(slots * int64_t{sizeof(SlotRecord)});
+  if (options_.statistics) arena.Count(slots * int64_t{sizeof(SlotCounts)});
+}
+
+absl::Status Scaler::Allocate(Stream& stream) {
+  Arena arena(&stream.device());
+  Request(arena);
+  ABSL_ASSIGN_OR_RETURN(buffers_, std::move(arena).TakeZeroed(stream));
   const auto mirrored = [&](View& host, View original) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(Buffer buffer,
                           stream.device().AllocateHost(original.dtype, original.count));
@@ -125,14 +139,6 @@ absl::Status Scaler::Allocate(Stream& stream) {
     rules.push_back(slot.rule);
     scales.push_back(slot.scale);
   }
-  const int64_t slots = std::ssize(slots_);
-  ABSL_RETURN_IF_ERROR(zeroed(rules_, DType::kU8, slots * int64_t{sizeof(SlotRule)}));
-  ABSL_RETURN_IF_ERROR(zeroed(history_, DType::kU32, rules.back().offset + rules.back().length));
-  ABSL_RETURN_IF_ERROR(zeroed(cursors_, DType::kU32, slots));
-  ABSL_RETURN_IF_ERROR(zeroed(scales_, DType::kF32, slots));
-  ABSL_RETURN_IF_ERROR(zeroed(records_, DType::kU32, slots * kRecordWords));
-  ABSL_RETURN_IF_ERROR(zeroed(counts_, DType::kU64, slots * kCountWords));
-  ABSL_RETURN_IF_ERROR(zeroed(non_finite_, DType::kF32, 1));
   ABSL_RETURN_IF_ERROR(stream.Upload(rules.data(), rules_));
   ABSL_RETURN_IF_ERROR(stream.Upload(scales.data(), scales_));
   ABSL_RETURN_IF_ERROR(mirrored(host_scales_, scales_));
@@ -187,16 +193,16 @@ absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& 
     args.dither =
         DitherFor(options_.seed, steps_, *microbatch, products_[slot.product.value()].name);
   }
-  if (to.scale_mode != ScaleMode::kTensor) return CastByBlocks(kernels_, stream, args);
-  ABSL_RETURN_IF_ERROR(NeedsAmax(index) ? kernels_.Amax(stream, source, &to.state->amax)
+  if (to.scale_mode != ScaleMode::kTensor) return CastByBlocks(*kernels_, stream, args);
+  ABSL_RETURN_IF_ERROR(NeedsAmax(index) ? kernels_->Amax(stream, source, &to.state->amax)
                                         : absl::OkStatus());
-  return kernels_.Cast(stream, args);
+  return kernels_->Cast(stream, args);
 }
 
 absl::Status Scaler::RecordRange(Stream& stream, int first, int count, const TensorState* states) {
   if (states == nullptr) return absl::InvalidArgumentError("the FP8 tensor has no state to record");
-  return kernels_.Record(stream, states, count, records_.as<SlotRecord>() + first,
-                         options_.statistics ? counts_.as<SlotCounts>() + first : nullptr);
+  return kernels_->Record(stream, states, count, records_.as<SlotRecord>() + first,
+                          options_.statistics ? counts_.as<SlotCounts>() + first : nullptr);
 }
 
 absl::Status Scaler::Record(Stream& stream, Slot slot, const Tensor& tensor) {
@@ -218,14 +224,14 @@ absl::Status Scaler::Update(Stream& stream, comm::Communicator& ranks, Direction
       Synchronize(stream, ranks, part(records_, kRecordWords), comm::ReduceOp::kMax, "amaxes",
                   part(host_records_, kRecordWords)));
   ABSL_RETURN_IF_ERROR(stream.Zero(non_finite_));
-  ABSL_RETURN_IF_ERROR(kernels_.Update(stream, {.records = records.result().as<SlotRecord>(),
-                                                .count = count,
-                                                .products = product_count(),
-                                                .rules = rules_.as<SlotRule>() + first,
-                                                .history = history_.as<uint32_t>(),
-                                                .cursors = cursors_.as<uint32_t>() + first,
-                                                .scales = scales_.as<float>() + first,
-                                                .non_finite = non_finite_.as<float>()}));
+  ABSL_RETURN_IF_ERROR(kernels_->Update(stream, {.records = records.result().as<SlotRecord>(),
+                                                 .count = count,
+                                                 .products = product_count(),
+                                                 .rules = rules_.as<SlotRule>() + first,
+                                                 .history = history_.as<uint32_t>(),
+                                                 .cursors = cursors_.as<uint32_t>() + first,
+                                                 .scales = scales_.as<float>() + first,
+                                                 .non_finite = non_finite_.as<float>()}));
   ABSL_RETURN_IF_ERROR(stream.Copy(scales_, host_scales_));
   if (!options_.statistics) return absl::OkStatus();
   return Synchronize(stream, ranks, part(counts_, kCountWords), comm::ReduceOp::kSum,

@@ -18,6 +18,10 @@
 #include "fp8/slot.h"
 #include "fp8/tensor.h"
 
+namespace shard8 {
+class Arena;
+}
+
 namespace shard8::fp8 {
 
 class Kernels;
@@ -108,9 +112,10 @@ class Scaler {
   friend class ShardedWeights;
   struct HostSlot;
 
-  Scaler(const Kernels& kernels, absl::Span<const Product> products, const ScalerOptions& options);
+  Scaler(absl::Span<const Product> products, const ScalerOptions& options);
 
   int product_count() const { return static_cast<int>(products_.size()); }
+  void Request(Arena& arena);
   absl::Status Allocate(Stream& stream);
   absl::StatusOr<int> IndexOf(Slot slot) const;
   std::string NameOf(int index) const;
@@ -122,7 +127,7 @@ class Scaler {
   void NoteFit(int index, const SlotReport& report);
   absl::Status AskCustomRecipe(int index, int64_t step, const SlotReport& report);
 
-  const Kernels& kernels_;
+  const Kernels* kernels_ = nullptr;
   const std::vector<Product> products_;
   ScalerOptions options_;
   std::vector<HostSlot> slots_;

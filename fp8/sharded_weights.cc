@@ -9,9 +9,7 @@
 namespace shard8::fp8 {
 namespace {
 
-Tensor WholeOf(const Recipe& recipe, int64_t rows, int64_t cols) {
-  return {.rows = rows, .cols = cols, .scale_mode = recipe.scale_mode(Role::kWeight)};
-}
+constexpr int64_t kStateBytes = sizeof(TensorState);
 
 // Floats, for both orientations. Each has a multiple of 4, which keeps the next one aligned.
 int64_t BlockScaleCount(const Tensor& whole) {
@@ -35,10 +33,29 @@ absl::Status Check(const Product& product, const WeightSlice& slice) {
 
 }  // namespace
 
-int64_t ShardedWeights::BytesFor(const Recipe& recipe, int64_t rows, int64_t cols) {
-  if (!recipe.gathers_fp8()) return 0;
-  const Tensor whole = WholeOf(recipe, rows, cols);
-  return (whole.layout().count() + BlockScaleCount(whole)) * SizeOf(DType::kF32);
+ShardedWeights::ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> slices, Arena& arena)
+    : scaler_(scaler) {
+  int64_t amax_count = 0;
+  int64_t scale_count = 0;
+  for (size_t i = 0; i < slices.size(); ++i) {
+    const Recipe& recipe = scaler.products()[i].recipe;
+    const Tensor whole = {.rows = slices[i].rows,
+                          .cols = slices[i].cols,
+                          .scale_mode = recipe.scale_mode(Role::kWeight)};
+    weights_.push_back({slices[i], whole});
+    if (recipe.gathers_fp8()) amax_count += whole.layout().count();
+    scale_count += BlockScaleCount(whole);
+  }
+  states_ = arena.New(DType::kU8, std::ssize(slices) * kStateBytes, Purpose::kCastShards);
+  amaxes_ = arena.New(DType::kU32, amax_count, Purpose::kCastShards);
+  scales_ = arena.New(DType::kF32, scale_count, Purpose::kCastShards);
+}
+
+void ShardedWeights::Plan(absl::Span<const Product> products, const ScalerOptions& options,
+                          absl::Span<const WeightSlice> slices, Arena& arena) {
+  Scaler scaler(products, options);
+  scaler.Request(arena);
+  const ShardedWeights weights(scaler, slices, arena);
 }
 
 absl::StatusOr<std::unique_ptr<ShardedWeights>> ShardedWeights::Create(
@@ -47,59 +64,44 @@ absl::StatusOr<std::unique_ptr<ShardedWeights>> ShardedWeights::Create(
     return absl::InvalidArgumentError(absl::StrFormat(
         "expected a weight slice for each of %d products", scaler.products().size()));
   }
-  std::unique_ptr<ShardedWeights> weights(new ShardedWeights(scaler));
-  for (size_t i = 0; i < slices.size(); ++i) {
-    const Product& product = scaler.products()[i];
-    ABSL_RETURN_IF_ERROR(Check(product, slices[i]));
-    weights->weights_.push_back(
-        {slices[i], WholeOf(product.recipe, slices[i].rows, slices[i].cols)});
-  }
-  ABSL_RETURN_IF_ERROR(weights->Allocate(stream));
+  for (size_t i = 0; i < slices.size(); ++i)
+    ABSL_RETURN_IF_ERROR(Check(scaler.products()[i], slices[i]));
+  Arena arena(&stream.device());
+  std::unique_ptr<ShardedWeights> weights(new ShardedWeights(scaler, slices, arena));
+  ABSL_ASSIGN_OR_RETURN(weights->buffers_, std::move(arena).TakeZeroed(stream));
+  weights->PlaceScales();
+  ABSL_RETURN_IF_ERROR(stream.Synchronize());
   return weights;
 }
 
-absl::Status ShardedWeights::Allocate(Stream& stream) {
-  const auto gathers_fp8 = [&](size_t i) { return scaler_.products()[i].recipe.gathers_fp8(); };
-  int64_t amax_count = 0;
-  int64_t scale_count = 0;
-  for (size_t i = 0; i < weights_.size(); ++i) {
-    if (gathers_fp8(i)) amax_count += weights_[i].whole.layout().count();
-    scale_count += BlockScaleCount(weights_[i].whole);
-  }
-  const auto zeroed = [&](Buffer& buffer, DType dtype, int64_t count) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(buffer, stream.device().Allocate(dtype, count, Purpose::kCastShards));
-    return stream.Zero(buffer.view());
-  };
-  ABSL_RETURN_IF_ERROR(
-      zeroed(states_, DType::kU8, std::ssize(weights_) * int64_t{sizeof(TensorState)}));
-  ABSL_RETURN_IF_ERROR(zeroed(amaxes_, DType::kU32, amax_count));
-  ABSL_RETURN_IF_ERROR(zeroed(scales_, DType::kF32, scale_count));
-
-  auto* amaxes = amaxes_.view().as<uint32_t>();
-  auto* scales = scales_.view().as<float>();
+void ShardedWeights::PlaceScales() {
+  auto* amaxes = amaxes_.as<uint32_t>();
+  auto* scales = scales_.as<float>();
   const auto take_scales = [&](const ScaleLayout& layout) {
     return View{std::exchange(scales, scales + layout.count()), DType::kF32, layout.count()};
   };
   for (size_t i = 0; i < weights_.size(); ++i) {
     Tensor& whole = weights_[i].whole;
-    whole.state = states_.view().as<TensorState>() + i;
-    if (gathers_fp8(i)) weights_[i].amaxes = std::exchange(amaxes, amaxes + whole.layout().count());
+    whole.state = states_.as<TensorState>() + i;
+    if (scaler_.products()[i].recipe.gathers_fp8()) {
+      weights_[i].amaxes = std::exchange(amaxes, amaxes + whole.layout().count());
+    }
     if (whole.scale_mode != ScaleMode::kBlock128) continue;
     whole.block_scales = take_scales(whole.layout());
     whole.transposed_block_scales = take_scales(whole.transposed_layout());
   }
-  return stream.Synchronize();
 }
 
-absl::Status ShardedWeights::SettleAmaxes(Stream& stream, comm::Communicator& ranks) {
-  const Kernels& kernels = scaler_.kernels_;
+absl::Status ShardedWeights::SettleAmaxes(Stream& stream, comm::Communicator& ranks,
+                                          absl::Span<const int> stale) {
+  const Kernels& kernels = *scaler_.kernels_;
   const int products = scaler_.product_count();
   bool measured = false;
-  for (int i = 0; i < products; ++i) {
+  for (const int i : stale) {
     const auto& [slice, whole, amaxes] = weights_[i];
     if (amaxes == nullptr || !scaler_.NeedsAmax(products + i)) continue;
     if (!std::exchange(measured, true)) {
-      ABSL_RETURN_IF_ERROR(stream.Zero(amaxes_.view()));
+      ABSL_RETURN_IF_ERROR(stream.Zero(amaxes_));
     }
     ABSL_RETURN_IF_ERROR(
         whole.scale_mode == ScaleMode::kTensor
@@ -109,29 +111,37 @@ absl::Status ShardedWeights::SettleAmaxes(Stream& stream, comm::Communicator& ra
   if (!measured) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(
       comm::Future settled,
-      ranks.AllReduceInPlace(stream, amaxes_.view(), comm::ReduceOp::kMax, "weight amaxes"));
+      ranks.AllReduceInPlace(stream, amaxes_, comm::ReduceOp::kMax, "weight amaxes"));
   return settled.Wait(stream);
 }
 
-absl::Status ShardedWeights::Cast(Stream& stream, comm::Communicator& ranks) {
-  ABSL_RETURN_IF_ERROR(stream.Zero(states_.view()));
-  ABSL_RETURN_IF_ERROR(SettleAmaxes(stream, ranks));
+absl::Status ShardedWeights::Cast(Stream& stream, comm::Communicator& ranks,
+                                  absl::Span<const int> stale) {
+  // One call clears each run of neighbouring states.
+  for (size_t first = 0, end = 1; end <= stale.size(); ++end) {
+    if (end < stale.size() && stale[end] == stale[end - 1] + 1) continue;
+    const int64_t count = stale[end - 1] - stale[first] + 1;
+    ABSL_RETURN_IF_ERROR(
+        stream.Zero(states_.Slice(stale[first] * kStateBytes, count * kStateBytes)));
+    first = end;
+  }
+  ABSL_RETURN_IF_ERROR(SettleAmaxes(stream, ranks, stale));
   const int products = scaler_.product_count();
-  for (int i = 0; i < products; ++i) {
+  for (const int i : stale) {
     const auto& [slice, whole, amaxes] = weights_[i];
     if (amaxes == nullptr) continue;
     CastArgs args = scaler_.ArgsFor(products + i, slice.master, whole, amaxes);
     args.to.bytes = slice.bytes;
     ABSL_RETURN_IF_ERROR(whole.scale_mode == ScaleMode::kTensor
-                             ? scaler_.kernels_.Cast(stream, args)
-                             : scaler_.kernels_.CastSquares(stream, args, slice.offset));
+                             ? scaler_.kernels_->Cast(stream, args)
+                             : scaler_.kernels_->CastSquares(stream, args, slice.offset));
   }
   return absl::OkStatus();
 }
 
 absl::Status ShardedWeights::Record(Stream& stream) {
   const int products = scaler_.product_count();
-  return scaler_.RecordRange(stream, products, products, states_.view().as<TensorState>());
+  return scaler_.RecordRange(stream, products, products, states_.as<TensorState>());
 }
 
 }  // namespace shard8::fp8

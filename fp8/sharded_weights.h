@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "comm/communicator.h"
+#include "device/arena.h"
 #include "fp8/scaler.h"
 #include "fp8/tensor.h"
 
@@ -32,12 +33,14 @@ class ShardedWeights {
   static absl::StatusOr<std::unique_ptr<ShardedWeights>> Create(
       Stream& stream, Scaler& scaler, absl::Span<const WeightSlice> slices);
 
-  // What it allocates for one weight, beside a state.
-  static int64_t BytesFor(const Recipe& recipe, int64_t rows, int64_t cols);
+  // Counts the memory of such weights and of their scaler. Only the slices' shapes are read.
+  static void Plan(absl::Span<const Product> products, const ScalerOptions& options,
+                   absl::Span<const WeightSlice> slices, Arena& arena);
 
-  // Collective. Casts the slices whose recipes gather FP8, so that those of all ranks together
-  // equal a cast of the whole. One MAX all-reduce settles every amax that a scale needs, if any.
-  absl::Status Cast(Stream& stream, comm::Communicator& ranks);
+  // Collective. Of the `stale` weights, casts those whose recipes gather FP8, so that the slices of
+  // all ranks together equal a cast of the whole. One MAX all-reduce settles every amax that a
+  // scale needs, if any.
+  absl::Status Cast(Stream& stream, comm::Communicator& ranks, absl::Span<const int> stale);
 
   // `Scaler::Record` for the latest cast of every weight.
   absl::Status Record(Stream& stream);
@@ -53,14 +56,15 @@ class ShardedWeights {
     uint32_t* amaxes = nullptr;  // One for each place of its scales. Null unless it gathers FP8.
   };
 
-  explicit ShardedWeights(Scaler& scaler) : scaler_(scaler) {}
+  ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> slices, Arena& arena);
 
-  absl::Status Allocate(Stream& stream);
-  absl::Status SettleAmaxes(Stream& stream, comm::Communicator& ranks);
+  void PlaceScales();
+  absl::Status SettleAmaxes(Stream& stream, comm::Communicator& ranks, absl::Span<const int> stale);
 
   Scaler& scaler_;
   std::vector<Weight> weights_;
-  Buffer states_, amaxes_, scales_;
+  std::vector<Buffer> buffers_;
+  View states_, amaxes_, scales_;
 };
 
 }  // namespace shard8::fp8

@@ -2,10 +2,12 @@
 
 #include <cmath>
 #include <string_view>
+#include <tuple>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "device/arena.h"
 #include "fsdp/kernels.h"
 
 namespace shard8::fsdp {
@@ -54,6 +56,11 @@ Corrections CorrectionsAfter(int64_t steps, const AdamWOptions& options) {
 AdamW::AdamW(ShardManager& shards, AdamWOptions options)
     : shards_(&shards), options_(std::move(options)) {}
 
+std::pair<View, View> AdamW::NewMoments(int64_t gradient_count, Arena& arena) {
+  return {arena.New(DType::kF32, gradient_count, Purpose::kOptimizerState),
+          arena.New(DType::kF32, gradient_count, Purpose::kOptimizerState)};
+}
+
 absl::StatusOr<std::unique_ptr<AdamW>> AdamW::Create(ShardManager& shards,
                                                      const AdamWOptions& options) {
   ABSL_RETURN_IF_ERROR(Check(options, shards.params()));
@@ -64,11 +71,9 @@ absl::StatusOr<std::unique_ptr<AdamW>> AdamW::Create(ShardManager& shards,
     count += RoundUp(param.gradients.count, kAlignment / SizeOf(DType::kF32));
   }
   ABSL_ASSIGN_OR_RETURN(const auto stream, shards.device().CreateStream());
-  for (Buffer* moments : {&optimizer->means_, &optimizer->squares_}) {
-    ABSL_ASSIGN_OR_RETURN(*moments,
-                          shards.device().Allocate(DType::kF32, count, Purpose::kOptimizerState));
-    ABSL_RETURN_IF_ERROR(stream->Zero(moments->view()));
-  }
+  Arena arena(&shards.device());
+  std::tie(optimizer->means_, optimizer->squares_) = NewMoments(shards.gradient_count(), arena);
+  ABSL_ASSIGN_OR_RETURN(optimizer->buffers_, std::move(arena).TakeZeroed(*stream));
   ABSL_RETURN_IF_ERROR(stream->Synchronize());
   return optimizer;
 }
@@ -80,7 +85,7 @@ absl::Status AdamW::Step(Stream& stream, double lr) {
     return absl::FailedPreconditionError("no step has finished since the last optimizer step");
   }
   ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(shards_->device()));
-  ABSL_ASSIGN_OR_RETURN(ShardWriter writer, shards_->Write(stream));
+  ABSL_ASSIGN_OR_RETURN(ShardWriter writer, shards_->WriteTrainable(stream));
   last_step_ = result.number;
   // A skipped step moves the FP8 scales too. Closing the writer casts the weights with the new
   // ones, as a run that resumes here does.
@@ -99,8 +104,8 @@ absl::Status AdamW::Step(Stream& stream, double lr) {
     ABSL_RETURN_IF_ERROR(
         kernels->AdamW(stream, {.weights = param.weights,
                                 .gradients = param.gradients.as<float>(),
-                                .means = means_.view().as<float>() + states_[i].offset,
-                                .squares = squares_.view().as<float>() + states_[i].offset,
+                                .means = means_.as<float>() + states_[i].offset,
+                                .squares = squares_.as<float>() + states_[i].offset,
                                 .gradient_scale = clip,
                                 .one_minus_beta1 = narrow(1 - options_.beta1),
                                 .beta2 = narrow(options_.beta2),
@@ -118,8 +123,8 @@ std::vector<StateTensor> AdamW::State() {
   for (int i = 0; i < std::ssize(states_); ++i) {
     const ParamShard& param = shards_->params()[i];
     if (!param.spec->trainable) continue;
-    const auto slice_of = [&](const Buffer& moments) {
-      return moments.view().Slice(states_[i].offset, param.weights.count);
+    const auto slice_of = [&](View moments) {
+      return moments.Slice(states_[i].offset, param.weights.count);
     };
     tensors.push_back({i, "adamw.exp_avg", slice_of(means_)});
     tensors.push_back({i, "adamw.exp_avg_sq", slice_of(squares_)});

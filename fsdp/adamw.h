@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -42,6 +43,9 @@ class AdamW {
   // this.
   std::vector<StateTensor> State();
 
+  // Not public. Its device memory: the means and the squares.
+  static std::pair<View, View> NewMoments(int64_t gradient_count, Arena& arena);
+
  private:
   struct ParamState {
     int64_t offset = 0;  // Of its moments.
@@ -53,8 +57,8 @@ class AdamW {
   ShardManager* shards_;
   AdamWOptions options_;
   std::vector<ParamState> states_;
-  Buffer means_;
-  Buffer squares_;
+  std::vector<Buffer> buffers_;
+  View means_, squares_;
   int64_t last_step_ = 0;
 };
 

@@ -40,22 +40,13 @@ void AddFacts(const UnitSpec& unit, int index, std::vector<comm::Fact>& facts) {
                      absl::StrFormat("\"%s\" [%s] %s in group %d%s", param.name,
                                      absl::StrJoin(param.shape, ", "), Name(param.dtype),
                                      param.group, param.trainable ? "" : ", frozen")});
-    if (IsFp8(param.dtype)) {
+    if (param.quantized()) {
       facts.push_back({absl::StrCat("the recipe of ", param.name), Describe(param.recipe)});
     }
   }
 }
 
 }  // namespace
-
-std::vector<comm::Communicator*> GroupsOf(const comm::Mesh& mesh, const Options& options) {
-  std::vector<comm::Communicator*> groups = {mesh.shard};
-  if (mesh.replicate != nullptr) groups.push_back(mesh.replicate);
-  if (mesh.data != mesh.shard) groups.push_back(mesh.data);
-  if (mesh.pipeline != nullptr) groups.insert(groups.end(), {mesh.pipeline, mesh.world});
-  for (const SharedUnit& shared : options.shared_units) groups.push_back(shared.holders);
-  return groups;
-}
 
 absl::Status ShareRefusal(comm::Communicator& world, const absl::Status& refusal) {
   std::string verdict = refusal.ok() ? "none" : std::string(refusal.message());
@@ -64,13 +55,13 @@ absl::Status ShareRefusal(comm::Communicator& world, const absl::Status& refusal
   return refusal.ok() ? agreed : refusal;
 }
 
-absl::Status CheckSameModel(const comm::Mesh& mesh, const Layout& layout, const Options& options) {
+absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Options& options) {
   std::vector<comm::Fact> facts;
   const auto add = [&](std::string name, auto value) {
     facts.push_back({std::move(name), absl::StrFormat("%v", value)});
   };
-  facts.reserve(layout.units.size() + layout.param_count + layout.products.size() + kOtherFacts);
-  add("the number of shards", mesh.shard->size());
+  facts.reserve(layout.units.size() + layout.param_count + layout.fp8_layers.size() + kOtherFacts);
+  add("the number of shards", groups.gather->size());
   add("the number of units", layout.units.size());
   for (int i = 0; i < std::ssize(layout.units); ++i) AddFacts(layout.units[i].spec, i, facts);
   add("prefetch_depth", options.prefetch_depth);
@@ -85,14 +76,14 @@ absl::Status CheckSameModel(const comm::Mesh& mesh, const Layout& layout, const 
   add("reproducible", options.reproducible);
   add("fp8.statistics", options.fp8.statistics);
   add("fp8.seed", options.fp8.seed);
-  return mesh.data->CheckAgreement(facts);
+  return groups.amax->CheckAgreement(facts);
 }
 
 // A group's rank 0 subtracts what each other rank adds. With four bits of a hash in a term, FP32
 // sums are exact for 100,000 ranks.
-void WriteHashTerms(const comm::Mesh& mesh, const Options& options, absl::Span<float> terms) {
+void WriteHashTerms(const Groups& groups, absl::Span<float> terms) {
   std::ranges::fill(terms, 0);
-  for (const comm::Communicator* group : GroupsOf(mesh, options)) {
+  for (const comm::Communicator* group : groups.all) {
     const int weight = group->rank() == comm::Rank(0) ? 1 - group->size() : 1;
     for (int i = 0; i < kHashTerms; ++i) {
       terms[i] += static_cast<float>(weight * static_cast<int>((group->hash() >> (4 * i)) & 15));
@@ -100,9 +91,9 @@ void WriteHashTerms(const comm::Mesh& mesh, const Options& options, absl::Span<f
   }
 }
 
-absl::Status ExplainMismatch(const comm::Mesh& mesh, const Options& options) {
+absl::Status ExplainMismatch(const Groups& groups) {
   absl::Status status;
-  for (comm::Communicator* group : GroupsOf(mesh, options)) status.Update(group->FindMismatch());
+  for (comm::Communicator* group : groups.all) status.Update(group->FindMismatch());
   status.Update(absl::FailedPreconditionError(
       "some ranks issued different collectives in this step; set check_collectives to find which"));
   return status;

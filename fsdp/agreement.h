@@ -3,33 +3,28 @@
 #ifndef SHARD8_FSDP_AGREEMENT_H_
 #define SHARD8_FSDP_AGREEMENT_H_
 
-#include <vector>
-
 #include "absl/status/status.h"
 #include "absl/types/span.h"
-#include "comm/mesh.h"
+#include "fsdp/groups.h"
 #include "fsdp/layout.h"
 #include "fsdp/options.h"
 
 namespace shard8::fsdp {
 
-// All that a shard manager uses, each once.
-std::vector<comm::Communicator*> GroupsOf(const comm::Mesh& mesh, const Options& options);
-
 // Collective. Returns this rank's `refusal` of its own model, or else quotes another rank's.
 absl::Status ShareRefusal(comm::Communicator& world, const absl::Status& refusal);
 
 // Collective. Names the first difference between the ranks' meshes, units and options.
-absl::Status CheckSameModel(const comm::Mesh& mesh, const Layout& layout, const Options& options);
+absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Options& options);
 
 inline constexpr int kHashTerms = 16;
 
 // Writes this rank's terms of sums over the mesh, which are all zero if the ranks of each group
 // have issued the same collectives. So the comparison needs no collective of its own.
-void WriteHashTerms(const comm::Mesh& mesh, const Options& options, absl::Span<float> terms);
+void WriteHashTerms(const Groups& groups, absl::Span<float> terms);
 
 // Collective. The error for sums that are not zero.
-absl::Status ExplainMismatch(const comm::Mesh& mesh, const Options& options);
+absl::Status ExplainMismatch(const Groups& groups);
 
 }  // namespace shard8::fsdp
 

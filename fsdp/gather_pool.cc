@@ -11,45 +11,36 @@
 namespace shard8::fsdp {
 namespace {
 
-View Place(const Buffer& buffer, int64_t byte_offset, DType dtype, int64_t count) {
-  return {buffer.view().Slice(byte_offset, 0).data, dtype, count};
+View Place(View buffer, int64_t byte_offset, DType dtype, int64_t count) {
+  return {buffer.Slice(byte_offset, 0).data, dtype, count};
 }
 
 }  // namespace
 
-GatherPool::GatherPool(Stream& gather_stream, const Layout& layout, ShardStore& store,
-                       comm::Communicator& ranks, const Options& options)
-    : stream_(gather_stream),
-      layout_(layout),
+GatherPool::GatherPool(const Layout& layout, const Options& options, const Groups& groups,
+                       ShardStore& store, Arena& arena)
+    : layout_(layout),
+      options_(options),
+      groups_(groups),
       store_(store),
-      ranks_(ranks),
-      prefetch_depth_(options.prefetch_depth),
-      on_request_(options.reduce == Reduce::kOnRequest),
-      units_(layout.units.size()) {}
-
-absl::StatusOr<std::unique_ptr<GatherPool>> GatherPool::Create(Stream& gather_stream,
-                                                               const Layout& layout,
-                                                               ShardStore& store,
-                                                               comm::Communicator& ranks,
-                                                               const Options& options) {
-  std::unique_ptr<GatherPool> pool(new GatherPool(gather_stream, layout, store, ranks, options));
-  ABSL_RETURN_IF_ERROR(pool->tracer_.Attach(options.trace, gather_stream, "gathers"));
-  const auto allocate = [&](int64_t bytes) {
-    return ranks.device().Allocate(DType::kU8, bytes, Purpose::kGatheredWeights);
-  };
-  pool->own_.resize(std::ranges::count_if(layout.units, &UnitLayout::has_own_buffer));
-  auto own = pool->own_.begin();
+      own_(std::ranges::count_if(layout.units, &UnitLayout::has_own_buffer)),
+      units_(layout.units.size()) {
+  auto own = own_.begin();
+  int64_t shared_bytes = 0;
   for (size_t unit = 0; unit < layout.units.size(); ++unit) {
-    if (!layout.units[unit].has_own_buffer()) continue;
-    ABSL_ASSIGN_OR_RETURN(own->buffer, allocate(layout.units[unit].gathered_bytes));
-    pool->units_[unit].own_slot = &*own++;
+    const int64_t bytes = layout.units[unit].gathered_bytes;
+    if (layout.units[unit].has_own_buffer()) {
+      own->buffer = arena.New(DType::kU8, bytes, Purpose::kGatheredWeights);
+      units_[unit].own_slot = &*own++;
+    } else {
+      shared_bytes = std::max(shared_bytes, bytes);
+    }
   }
-  const Pool shared = layout.SharedWeights(options);
-  pool->shared_.resize(shared.buffers);
-  for (Slot& slot : pool->shared_) {
-    ABSL_ASSIGN_OR_RETURN(slot.buffer, allocate(shared.bytes));
-  }
-  return pool;
+  shared_.resize(
+      std::min<size_t>(units_.size() - own_.size(),
+                       options.max_open_passes + options.prefetch_depth + options.max_held_units));
+  for (Slot& slot : shared_)
+    slot.buffer = arena.New(DType::kU8, shared_bytes, Purpose::kGatheredWeights);
 }
 
 // Prefers a free slot, and else evicts a prefetch of a unit outside [spare_from, spare_to].
@@ -76,18 +67,20 @@ absl::Status GatherPool::AwaitGathers(Slot& slot, Stream& stream) {
 }
 
 absl::Status GatherPool::Gather(int unit, std::optional<int> microbatch, Slot& slot) {
-  if (slot.unit == unit && slot.version == store_.version()) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(AwaitGathers(slot, stream_));
+  if (slot.unit == unit && !store_.IsWrittenSince(unit, slot.version)) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(AwaitGathers(slot, gather_stream()));
   slot.gathers.clear();
-  ABSL_RETURN_IF_ERROR(store_.Refresh(stream_));
-  ABSL_RETURN_IF_ERROR(slot.readers.Guard(stream_));
+  ABSL_RETURN_IF_ERROR(store_.Refresh(gather_stream()));
+  ABSL_RETURN_IF_ERROR(slot.readers.Guard(gather_stream()));
   slot.span = tracer_.Begin("gather", layout_.units[unit].spec.name, microbatch);
   const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
   for (int i = 0; i < std::ssize(flats); ++i) {
+    if (slot.unit == unit && store_.flat(unit, i).version <= slot.version) continue;
     const FlatLayout& flat = flats[i];
     const View whole = Place(slot.buffer, flat.gathered_offset, flat.dtype, flat.count);
-    ABSL_ASSIGN_OR_RETURN(comm::Future gather, ranks_.AllGather(stream_, store_.flat(unit, i).wire,
-                                                                whole, {flat.label, microbatch}));
+    ABSL_ASSIGN_OR_RETURN(comm::Future gather,
+                          groups_.gather->AllGather(gather_stream(), store_.flat(unit, i).wire,
+                                                    whole, {flat.label, microbatch}));
     slot.gathers.push_back(std::move(gather));
   }
   if (slot.unit != unit) gathered_bytes_ += layout_.units[unit].gathered_bytes;
@@ -112,7 +105,8 @@ absl::Status GatherPool::Require(int unit, std::optional<int> microbatch) {
 
 absl::Status GatherPool::Prefetch(int unit, Direction direction, std::optional<int> microbatch) {
   const int step = direction == Direction::kForward ? 1 : -1;
-  const int last = std::clamp<int>(unit + step * prefetch_depth_, 0, std::ssize(units_) - 1);
+  const int last =
+      std::clamp<int>(unit + step * options_.prefetch_depth, 0, std::ssize(units_) - 1);
   for (int next = unit + step; next != last + step; next += step) {
     if (direction == Direction::kBackward && !layout_.units[next].spec.needs_backward()) continue;
     Slot* slot = FindSlot(next, std::min(unit, last), std::max(unit, last));
@@ -126,7 +120,7 @@ absl::Status GatherPool::Prefetch(int unit, Direction direction, std::optional<i
 // A weight that travelled as BF16 is cast once per gather. One that travelled as FP8 is transposed
 // when a backward pass first needs it.
 absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream) {
-  if (layout_.products.empty()) return absl::OkStatus();
+  if (layout_.fp8_layers.empty()) return absl::OkStatus();
   Slot& slot = *units_[unit].slot;
   ABSL_RETURN_IF_ERROR(slot.derived.Guard(stream));
   const bool cast = !std::exchange(slot.cast, true);
@@ -135,8 +129,8 @@ absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream
   bool transposed_any = false;
   bool cast_any = false;
   for (int param = 0; param < std::ssize(layout.params); ++param) {
-    const int product = layout.params[param].product;
-    if (product < 0) continue;
+    const int layer = layout.params[param].fp8_layer;
+    if (layer < 0) continue;
     const bool gathers_fp8 = layout.spec.params[param].recipe.gathers_fp8();
     if (gathers_fp8 && transpose) {
       transposed_any = true;
@@ -144,7 +138,7 @@ absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream
     } else if (!gathers_fp8 && cast) {
       ABSL_RETURN_IF_ERROR(std::exchange(cast_any, true) ? absl::OkStatus() : casts_.Guard(stream));
       ABSL_RETURN_IF_ERROR(store_.scaler()->Cast(stream,
-                                                 {fp8::ProductId(product), fp8::Role::kWeight},
+                                                 {fp8::ProductId(layer), fp8::Role::kWeight},
                                                  Gathered(unit, param), Fp8Param(unit, param)));
     }
   }
@@ -157,7 +151,7 @@ absl::Status GatherPool::Open(int unit, Direction direction, std::optional<int> 
   Residency& residency = units_[unit];
   ABSL_RETURN_IF_ERROR(Require(unit, microbatch));
   // Other ranks need not run a pass on a unit that is held on request, so it may issue nothing.
-  if (!on_request_ || !residency.pinned) {
+  if (!on_request() || !residency.pinned) {
     ABSL_RETURN_IF_ERROR(Prefetch(unit, direction, microbatch));
   }
   ABSL_RETURN_IF_ERROR(AwaitGathers(*residency.slot, stream));
@@ -195,7 +189,7 @@ absl::Status GatherPool::Unshard(int unit) {
 }
 
 absl::Status GatherPool::RenewHeldUnits() {
-  for (int unit = 0; on_request_ && unit < std::ssize(units_); ++unit) {
+  for (int unit = 0; on_request() && unit < std::ssize(units_); ++unit) {
     ABSL_RETURN_IF_ERROR(units_[unit].pinned ? Require(unit, std::nullopt) : absl::OkStatus());
   }
   return absl::OkStatus();
@@ -209,7 +203,8 @@ void GatherPool::Reshard(int unit) {
 
 bool GatherPool::IsUnsharded(int unit) const {
   const Residency& residency = units_[unit];
-  if (residency.slot == nullptr || residency.slot->version != store_.version()) return false;
+  if (residency.slot == nullptr || store_.IsWrittenSince(unit, residency.slot->version))
+    return false;
   return residency.unreleased > 0 || residency.keeps || residency.pinned || residency.prefetched;
 }
 
@@ -234,21 +229,23 @@ View GatherPool::Gathered(int unit, int param) const {
 }
 
 View GatherPool::Param(int unit, int param) const {
-  const bool is_fp8 = layout_.units[unit].params[param].product >= 0;
+  const bool is_fp8 = layout_.units[unit].params[param].fp8_layer >= 0;
   return is_fp8 ? Fp8Param(unit, param).bytes : Gathered(unit, param);
 }
 
 fp8::Tensor GatherPool::Fp8Param(int unit, int param) const {
   const ParamLayout& place = layout_.units[unit].params[param];
-  const View room = Place(units_[unit].slot->buffer, place.cast_offset, DType::kE4M3, place.count);
-  fp8::Tensor tensor = store_.fp8_weights()->tensor(fp8::ProductId(place.product));
-  if (layout_.products[place.product].recipe.gathers_fp8()) {
+  const fp8::Recipe& recipe = layout_.fp8_layers[place.fp8_layer].recipe;
+  const View derived = Place(units_[unit].slot->buffer, place.cast_offset,
+                             recipe.format(fp8::Role::kWeight), place.count);
+  fp8::Tensor tensor = store_.fp8_weights()->tensor(fp8::ProductId(place.fp8_layer));
+  if (recipe.gathers_fp8()) {
     tensor.bytes = Gathered(unit, param);
-    tensor.transposed = room;
+    tensor.transposed = derived;
     return tensor;
   }
   fp8::Tensor cast =
-      fp8::Tensor::Place(room.data, room.dtype, tensor.rows, tensor.cols, tensor.scale_mode);
+      fp8::Tensor::Place(derived.data, derived.dtype, tensor.rows, tensor.cols, tensor.scale_mode);
   cast.state = tensor.state;
   return cast;
 }

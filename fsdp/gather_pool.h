@@ -2,14 +2,13 @@
 #define SHARD8_FSDP_GATHER_POOL_H_
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "comm/communicator.h"
 #include "fp8/tensor.h"
 #include "fsdp/fence.h"
+#include "fsdp/groups.h"
 #include "fsdp/layout.h"
 #include "fsdp/options.h"
 #include "fsdp/shard_store.h"
@@ -26,10 +25,10 @@ enum class Direction : uint8_t { kForward, kBackward };
 // overwrite the buffer from that point of the stream on, but decides nothing.
 class GatherPool {
  public:
-  static absl::StatusOr<std::unique_ptr<GatherPool>> Create(Stream& gather_stream,
-                                                            const Layout& layout, ShardStore& store,
-                                                            comm::Communicator& ranks,
-                                                            const Options& options);
+  GatherPool(const Layout& layout, const Options& options, const Groups& groups, ShardStore& store,
+             Arena& arena);
+  // `options` has its streams by now.
+  absl::Status Start() { return tracer_.Attach(options_.trace, gather_stream(), "gathers"); }
 
   // Holds the unit, with its weights ready on `stream`, and prefetches the next units.
   absl::Status Open(int unit, Direction direction, std::optional<int> microbatch, Stream& stream);
@@ -55,12 +54,13 @@ class GatherPool {
   // For a unit that is open.
   View Param(int unit, int param) const;
   fp8::Tensor Fp8Param(int unit, int param) const;
+  fp8::Scaler* scaler() const { return store_.scaler(); }
 
  private:
   struct Slot {
-    Buffer buffer;
+    View buffer;
     int unit = -1;
-    int64_t version = 0;  // Of the weights in it.
+    int64_t version = 0;  // The store's, when the weights were gathered.
     // What has been made of the gathered weights since, on the streams of passes.
     bool cast = false;
     bool transposed = false;
@@ -82,9 +82,8 @@ class GatherPool {
     bool held() const { return passes > 0 || keeps || pinned; }
   };
 
-  GatherPool(Stream& gather_stream, const Layout& layout, ShardStore& store,
-             comm::Communicator& ranks, const Options& options);
-
+  Stream& gather_stream() const { return *options_.gather_stream; }
+  bool on_request() const { return options_.reduce == Reduce::kOnRequest; }
   Slot* FindSlot(int unit, int spare_from, int spare_to);
   absl::Status Require(int unit, std::optional<int> microbatch);
   absl::Status Gather(int unit, std::optional<int> microbatch, Slot& slot);
@@ -94,12 +93,10 @@ class GatherPool {
   View Gathered(int unit, int param) const;
   void VacateIfUnheld(int unit);
 
-  Stream& stream_;
   const Layout& layout_;
+  const Options& options_;
+  const Groups& groups_;
   ShardStore& store_;
-  comm::Communicator& ranks_;
-  const int prefetch_depth_;
-  const bool on_request_;
   std::vector<Slot> shared_;
   std::vector<Slot> own_;
   std::vector<Residency> units_;

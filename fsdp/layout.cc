@@ -30,7 +30,7 @@ absl::StatusOr<int64_t> CountElements(const ParamSpec& param) {
     if (size > kMaxUnitElements / count) return invalid("it has more than 2^44 elements");
     count *= size;
   }
-  if (param.dtype == DType::kE4M3) {
+  if (param.quantized()) {
     if (param.shape.size() != 2 || !fp8::SupportsWeight(param.shape[0], param.shape[1])) {
       return invalid("an FP8 weight needs two sizes that are multiples of 16; use bf16");
     }
@@ -47,7 +47,7 @@ absl::StatusOr<int64_t> CountElements(const ParamSpec& param) {
 }
 
 int FindOrAddFlat(UnitLayout& unit, const ParamSpec& param) {
-  const DType wire = IsFp8(param.dtype) && !param.recipe.gathers_fp8() ? DType::kBF16 : param.dtype;
+  const DType wire = param.quantized() && !param.recipe.gathers_fp8() ? DType::kBF16 : param.dtype;
   const auto found = std::ranges::find_if(unit.flats, [&](const FlatLayout& flat) {
     return flat.dtype == wire && flat.trainable == param.trainable;
   });
@@ -80,7 +80,7 @@ void FindGradientPadding(UnitLayout& unit) {
   reach(unit.gradient_count);
 }
 
-absl::Status PlaceParams(UnitLayout& unit, int ranks, std::vector<fp8::Product>& products) {
+absl::Status PlaceParams(UnitLayout& unit, int ranks, std::vector<fp8::Product>& fp8_layers) {
   unit.params.reserve(unit.spec.params.size());
   for (const ParamSpec& spec : unit.spec.params) {
     ABSL_ASSIGN_OR_RETURN(const int64_t count, CountElements(spec));
@@ -92,9 +92,9 @@ absl::Status PlaceParams(UnitLayout& unit, int ranks, std::vector<fp8::Product>&
       return absl::InvalidArgumentError(
           absl::StrCat("unit \"", unit.spec.name, "\" has more than 2^44 elements"));
     }
-    if (spec.dtype != DType::kE4M3) continue;
-    param.product = static_cast<int>(products.size());
-    products.push_back({spec.name, spec.recipe});
+    if (!spec.quantized()) continue;
+    param.fp8_layer = static_cast<int>(fp8_layers.size());
+    fp8_layers.push_back({spec.name, spec.recipe});
     param.cast_offset = unit.gathered_bytes;
     unit.gathered_bytes += spec.recipe.gathers_fp8()
                                ? RoundUp(count, kAlignment)
@@ -145,7 +145,7 @@ absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int rank
           "unit \"", spec.name, "\" needs a parameter, and from 0 to ", kMaxInputs, " inputs"));
     }
     UnitLayout unit = {.spec = spec, .first_param = layout.param_count};
-    ABSL_RETURN_IF_ERROR(PlaceParams(unit, ranks, layout.products));
+    ABSL_RETURN_IF_ERROR(PlaceParams(unit, ranks, layout.fp8_layers));
     layout.param_count += static_cast<int>(spec.params.size());
     for (const FlatLayout& flat : unit.flats) {
       layout.master_count += flat.shard_count;
@@ -157,31 +157,10 @@ absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int rank
   return layout;
 }
 
-Pool Layout::SharedWeights(const Options& options) const {
-  Pool pool;
-  for (const UnitLayout& unit : units) {
-    if (unit.has_own_buffer()) continue;
-    pool.buffers =
-        std::min<int64_t>(pool.buffers + 1, options.max_open_passes + options.prefetch_depth +
-                                                options.max_held_units);
-    pool.bytes = std::max(pool.bytes, unit.gathered_bytes);
-  }
-  return pool;
-}
-
-Pool Layout::SharedGradients(const Options& options) const {
-  Pool pool = {.buffers = options.max_open_passes + 1};
-  for (const UnitLayout& unit : units) {
-    if (!unit.spec.tied) {
-      pool.bytes = std::max(pool.bytes, unit.gradient_count * SizeOf(DType::kF32));
-    }
-  }
-  return pool;
-}
-
-int64_t Layout::WireCount(const Options& options) const {
-  if (options.reduce_dtype == DType::kF32 && !options.reproducible) return 0;
-  return std::ranges::max_element(units, {}, &UnitLayout::gradient_count)->gradient_count;
+absl::Status Layout::CheckUnit(UnitId unit) const {
+  if (unit.value() >= 0 && unit.value() < std::ssize(units)) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("there is no unit ", unit, "; the model has ", units.size()));
 }
 
 LocalSlice SliceOf(const FlatLayout& flat, const ParamLayout& param, int rank) {

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "fsdp/options.h"
+#include "fp8/scaler.h"
 #include "fsdp/spec.h"
 
 namespace shard8::fsdp {
@@ -29,7 +29,7 @@ struct ParamLayout {
   int flat = 0;
   int64_t offset = 0;  // Elements into the flat.
   int64_t count = 0;
-  int product = -1;  // For an FP8 weight.
+  int fp8_layer = -1;  // Its `fp8::ProductId`, if it is quantised.
   // Bytes into the unit's gathered buffer: its transpose, or all of its cast if it travels as BF16.
   int64_t cast_offset = 0;
 };
@@ -53,20 +53,11 @@ struct UnitLayout {
   }
 };
 
-struct Pool {
-  int64_t buffers = 0;
-  int64_t bytes = 0;  // Of each.
-};
-
 // Where everything lies. It is the same on all ranks, and allocates no device memory.
 struct Layout {
   static absl::StatusOr<Layout> Create(absl::Span<const UnitSpec> specs, int ranks);
 
-  // The shared pool of gathered weights, and that of full gradients, which tied units stay out of.
-  Pool SharedWeights(const Options& options) const;
-  Pool SharedGradients(const Options& options) const;
-  // Elements of `reduce_dtype` for gradients that are compressed, or received piece by piece.
-  int64_t WireCount(const Options& options) const;
+  absl::Status CheckUnit(UnitId unit) const;
 
   std::vector<UnitLayout> units;
   int param_count = 0;
@@ -74,7 +65,7 @@ struct Layout {
   int64_t master_count = 0;
   int64_t gradient_count = 0;
   int64_t cast_bytes = 0;
-  std::vector<fp8::Product> products;
+  std::vector<fp8::Product> fp8_layers;
 };
 
 // The part of a parameter that one rank owns, which may be empty.

@@ -20,11 +20,6 @@ absl::Status CheckOptions(const Options& options, int replicas) {
     return absl::InvalidArgumentError(absl::StrFormat("max_held_units must be from 0 to %d, not %d",
                                                       kMaxHeld, options.max_held_units));
   }
-  if (options.shared_units.size() > kMaxSharedUnits) {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("a rank shares at most %d units with other stages, not %d", kMaxSharedUnits,
-                        options.shared_units.size()));
-  }
   if (options.accumulate_dtype != DType::kF32 && options.accumulate_dtype != DType::kBF16) {
     return absl::InvalidArgumentError(
         "accumulate_dtype must be fp32 or bf16; undivided sums would overflow fp16");

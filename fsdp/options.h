@@ -25,6 +25,7 @@ enum class Reduce : uint8_t {
   kOnRequest,
 };
 
+// No limit any more: a rank may share any number of units.
 inline constexpr int kMaxSharedUnits = 15;
 
 // A unit that other pipeline ranks hold too, such as tied embeddings.

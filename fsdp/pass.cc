@@ -4,7 +4,7 @@
 
 #include "absl/base/no_destructor.h"
 #include "absl/status/status_macros.h"
-#include "fsdp/runtime.h"
+#include "fsdp/open_passes.h"
 
 namespace shard8::fsdp {
 
@@ -24,24 +24,19 @@ Pass& Pass::operator=(Pass&& other) noexcept {
 
 Pass::~Pass() { Close().IgnoreError(); }
 
-bool Pass::IsOpen() const { return state_ != nullptr && state_->runtime != nullptr; }
+bool Pass::IsOpen() const { return state_ != nullptr && state_->owner != nullptr; }
 
 bool Pass::CanRead(int index) const {
   return IsOpen() && !state_->released && index >= 0 && index < std::ssize(state_->layout->params);
 }
 
 View Pass::param(int index) const {
-  return CanRead(index) ? state_->runtime->pool().Param(state_->unit, index) : View{};
+  return CanRead(index) ? state_->owner->Param(*state_, index) : View{};
 }
 
 Fp8Weight Pass::fp8_weight(int index) const {
-  if (!CanRead(index) || state_->layout->params[index].product < 0) return {};
-  Fp8Weight weight = {state_->runtime->pool().Fp8Param(state_->unit, index),
-                      state_->runtime->store().scaler(),
-                      fp8::ProductId(state_->layout->params[index].product),
-                      state_->microbatch.value_or(MicrobatchId()).value()};
-  if (!state_->trigger.has_value()) weight.tensor.transposed = {};
-  return weight;
+  if (!CanRead(index) || state_->layout->params[index].fp8_layer < 0) return {};
+  return state_->owner->Fp8Param(*state_, index);
 }
 
 Gradient Pass::grad(int index) const {
@@ -59,7 +54,7 @@ absl::Status Pass::CheckBackward() const {
 }
 
 absl::Status Pass::Resume() {
-  if (IsOpen() && state_->paused) return state_->runtime->Resume(*state_);
+  if (IsOpen() && state_->paused) return state_->owner->Resume(*state_);
   return absl::FailedPreconditionError("only a paused pass can be resumed");
 }
 
@@ -70,15 +65,15 @@ absl::Status Pass::GradReady(int index) {
         "a parameter's gradient arrived in a paused pass; resume it first"));
   }
   ABSL_RETURN_IF_ERROR(state_->Locate(state_->trigger->ParamArrived(index)));
-  return state_->runtime->NoteArrival(*state_);
+  return state_->owner->NoteArrival(*state_);
 }
 
 absl::Status Pass::InputGradReady(int input) {
   ABSL_RETURN_IF_ERROR(CheckBackward());
   ABSL_RETURN_IF_ERROR(state_->Locate(state_->trigger->InputArrived(input)));
-  return state_->runtime->NoteArrival(*state_);
+  return state_->owner->NoteArrival(*state_);
 }
 
-absl::Status Pass::Close() { return IsOpen() ? state_->runtime->Close(*state_) : absl::OkStatus(); }
+absl::Status Pass::Close() { return IsOpen() ? state_->owner->Close(*state_) : absl::OkStatus(); }
 
 }  // namespace shard8::fsdp

@@ -15,7 +15,7 @@ struct PassState;
 // A gathered weight of type E4M3.
 struct Fp8Weight {
   fp8::Tensor tensor;  // It has a transpose in backward passes only.
-  // Cast and record the product's input and gradient here. The manager looks after the weight.
+  // Cast and record the layer's input and gradient here. The manager looks after the weight.
   fp8::Scaler* scaler = nullptr;
   fp8::ProductId product;
   int microbatch = 0;  // For `Scaler::Cast`.

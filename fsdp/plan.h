@@ -16,13 +16,17 @@ struct PlanShape {
   int shards = 1;
   int replicas = 1;
   int global_microbatches = 1;
+  int pipeline_ranks = 1;
+  bool mpi = false;  // Whether the ranks are CPUs that communicate through MPI.
 };
 
 // For one rank.
 struct Plan {
-  // Indexed by `Purpose`: the manager's memory, and AdamW's on a rank that owns no padding.
+  // Indexed by `Purpose`: to the byte, what the manager, its communicators and AdamW allocate. It
+  // leaves out what the streams of your passes take for kernels.
   std::array<int64_t, kPurposeCount> memory_bytes = {};
-  // Sent in one step whose units run in their order, as a ring would send them.
+  // Sent in one step whose units run in their order, as a ring would send them. Later steps gather
+  // less if frozen weights stay gathered.
   int64_t gather_bytes = 0;
   int64_t reduce_bytes = 0;
   int64_t replica_bytes = 0;

@@ -1,6 +1,7 @@
 #include "fsdp/reducer.h"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -8,41 +9,53 @@
 
 namespace shard8::fsdp {
 
-Reducer::Reducer(const Layout& layout, ShardStore& store, const comm::Mesh& mesh,
-                 const Options& options)
+Reducer::Reducer(const Layout& layout, const Options& options, const Groups& groups,
+                 ShardStore& store, Arena& arena)
     : layout_(layout),
-      store_(store),
-      mesh_(mesh),
       options_(options),
-      stream_(*options.reduce_stream),
-      units_(layout.units.size()) {}
-
-absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(const Layout& layout, ShardStore& store,
-                                                         const comm::Mesh& mesh,
-                                                         const Options& options) {
-  std::unique_ptr<Reducer> reducer(new Reducer(layout, store, mesh, options));
-  ABSL_RETURN_IF_ERROR(reducer->tracer_.Attach(options.trace, reducer->stream_, "reductions"));
-  const auto allocate = [&](DType dtype, int64_t count) {
-    return mesh.shard->device().Allocate(dtype, count, Purpose::kFullGradients);
+      groups_(groups),
+      store_(store),
+      buffers_(options.max_open_passes + 1),
+      units_(layout.units.size()) {
+  const auto take = [&](DType dtype, int64_t count) {
+    return arena.New(dtype, count, Purpose::kFullGradients);
   };
-  const Pool shared = layout.SharedGradients(options);
-  reducer->buffers_.resize(shared.buffers);
-  for (GradientBuffer& buffer : reducer->buffers_) {
-    ABSL_ASSIGN_OR_RETURN(buffer.memory, allocate(DType::kF32, shared.bytes / SizeOf(DType::kF32)));
-  }
+  int64_t largest = 0;
+  int64_t largest_untied = 0;
   for (size_t i = 0; i < layout.units.size(); ++i) {
     const int64_t count = layout.units[i].gradient_count;
-    Unit& unit = reducer->units_[i];
-    unit.own_buffers.resize(layout.units[i].spec.tied ? options.max_open_passes : 0);
-    for (GradientBuffer& buffer : unit.own_buffers) {
-      ABSL_ASSIGN_OR_RETURN(buffer.memory, allocate(DType::kF32, count));
-    }
-    ABSL_ASSIGN_OR_RETURN(
-        unit.accumulator,
-        allocate(options.accumulate_dtype, options.reduce == Reduce::kEveryMicrobatch ? 0 : count));
+    const bool tied = layout.units[i].spec.tied;
+    largest = std::max(largest, count);
+    if (!tied) largest_untied = std::max(largest_untied, count);
+    units_[i].own_buffers.resize(tied ? options.max_open_passes : 0);
+    for (GradientBuffer& buffer : units_[i].own_buffers) buffer.memory = take(DType::kF32, count);
+    if (options.reduce == Reduce::kEveryMicrobatch) continue;
+    units_[i].accumulator = take(options.accumulate_dtype, count);
   }
-  ABSL_ASSIGN_OR_RETURN(reducer->wire_, allocate(options.reduce_dtype, layout.WireCount(options)));
-  return reducer;
+  for (GradientBuffer& buffer : buffers_) buffer.memory = take(DType::kF32, largest_untied);
+  if (options.reduce_dtype != DType::kF32 || options.reproducible)
+    wire_ = take(options.reduce_dtype, largest);
+}
+
+absl::Status Reducer::Start() {
+  ABSL_RETURN_IF_ERROR(groups_.gather->ReserveWorkspaces(MpiWorkspaces()));
+  return tracer_.Attach(options_.trace, reduce_stream(), "reductions");
+}
+
+std::vector<int64_t> Reducer::MpiWorkspaces() const {
+  std::vector<int64_t> largest;
+  if (options_.reproducible || options_.reduce_hook) return largest;
+  for (const UnitLayout& unit : layout_.units) {
+    std::vector<int64_t> bytes;
+    for (const FlatLayout& flat : unit.flats) {
+      if (flat.trainable)
+        bytes.push_back((flat.count - flat.shard_count) * SizeOf(options_.reduce_dtype));
+    }
+    std::ranges::sort(bytes, std::greater());
+    largest.resize(std::max(largest.size(), bytes.size()));
+    for (size_t i = 0; i < bytes.size(); ++i) largest[i] = std::max(largest[i], bytes[i]);
+  }
+  return largest;
 }
 
 void Reducer::Begin(int rounds, float divisor) {
@@ -67,7 +80,7 @@ absl::StatusOr<GradientBuffer*> Reducer::Take(int unit, Stream& stream) {
   }
   ABSL_RETURN_IF_ERROR(buffer->users.Guard(stream));
   for (const Interval& padding : layout_.units[unit].gradient_padding) {
-    ABSL_RETURN_IF_ERROR(stream.Zero(buffer->memory.view().Slice(padding.offset, padding.count)));
+    ABSL_RETURN_IF_ERROR(stream.Zero(buffer->memory.Slice(padding.offset, padding.count)));
   }
   buffer->taken = true;
   return buffer;
@@ -84,25 +97,26 @@ absl::Status Reducer::Submit(int unit, std::optional<int> microbatch, GradientBu
   }
   // First, so that the last reduction's end does not wait for this pass's compute.
   ABSL_RETURN_IF_ERROR(on_request() ? absl::OkStatus() : Complete());
-  ABSL_RETURN_IF_ERROR(buffer.users.Guard(stream_));
-  const View kept = state.accumulator.view();
-  const View gradients = buffer.memory.view().First(kept.count);
+  ABSL_RETURN_IF_ERROR(buffer.users.Guard(reduce_stream()));
+  const View kept = state.accumulator;
+  const View gradients = buffer.memory.First(kept.count);
   if (!kept.empty() && state.passes < rounds_) {
-    ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(stream_, gradients,
+    ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(reduce_stream(), gradients,
                                                      std::exchange(state.accumulated, true), kept));
     buffer.taken = false;
-    return buffer.users.Mark(stream_);
+    return buffer.users.Mark(reduce_stream());
   }
   if (std::exchange(state.accumulated, false)) {
-    ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(stream_, kept, /*add=*/true, gradients));
+    ABSL_RETURN_IF_ERROR(
+        store_.kernels().Accumulate(reduce_stream(), kept, /*add=*/true, gradients));
   }
-  return Start(unit, microbatch, buffer);
+  return StartReduction(unit, microbatch, buffer);
 }
 
 absl::Status Reducer::Flush(int unit) {
   Unit& state = units_[unit];
-  const View kept = state.accumulator.view();
-  // On request, what this rank has run must not decide.
+  const View kept = state.accumulator;
+  // On request, ranks may have run different passes, so the choice cannot depend on this rank's.
   if (on_request() ? state.reduced || kept.empty() : !state.accumulated) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(Complete());
   // Open passes can hold all of a tied unit's buffers, on every rank alike. It is then reduced
@@ -113,25 +127,24 @@ absl::Status Reducer::Flush(int unit) {
                         : absl::OkStatus();
   }
   ABSL_RETURN_IF_ERROR(std::exchange(state.accumulated, false) ? absl::OkStatus()
-                                                               : stream_.Zero(kept));
-  ABSL_ASSIGN_OR_RETURN(GradientBuffer * buffer, Take(unit, stream_));
-  ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(stream_, kept, /*add=*/false,
-                                                   buffer->memory.view().First(kept.count)));
-  return Start(unit, std::nullopt, *buffer);
+                                                               : reduce_stream().Zero(kept));
+  ABSL_ASSIGN_OR_RETURN(GradientBuffer * buffer, Take(unit, reduce_stream()));
+  ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(reduce_stream(), kept, /*add=*/false,
+                                                   buffer->memory.First(kept.count)));
+  return StartReduction(unit, std::nullopt, *buffer);
 }
 
 absl::StatusOr<comm::Future> Reducer::Issue(const FlatLayout& flat, comm::Label label,
                                             View gradients, View shard, bool add) {
-  comm::Communicator& ranks = *mesh_.shard;
-  const View wire =
-      wire_.view().empty() ? gradients : wire_.view().Slice(flat.gradient_offset, flat.count);
+  comm::Communicator& ranks = *groups_.gather;
+  const View wire = wire_.empty() ? gradients : wire_.Slice(flat.gradient_offset, flat.count);
   // Piece r of the result comes from rank r, and so the pieces are in the order of their
   // microbatches.
-  if (options_.reproducible) return ranks.AllToAll(stream_, gradients, wire, label);
+  if (options_.reproducible) return ranks.AllToAll(reduce_stream(), gradients, wire, label);
 
   const View own_piece = gradients.Slice(shard.count * ranks.rank().value(), shard.count);
-  const Reduction reduction = {stream_,  ranks, gradients, wire, add ? own_piece : shard,
-                               divisor_, label};
+  const Reduction reduction = {reduce_stream(),         ranks,    gradients, wire,
+                               add ? own_piece : shard, divisor_, label};
   ABSL_ASSIGN_OR_RETURN(comm::Future future, options_.reduce_hook ? options_.reduce_hook(reduction)
                                                                   : DivideAndSum(reduction));
   const View result = future.result();
@@ -146,15 +159,16 @@ absl::StatusOr<comm::Future> Reducer::Issue(const FlatLayout& flat, comm::Label 
   return future;
 }
 
-absl::Status Reducer::Start(int unit, std::optional<int> microbatch, GradientBuffer& buffer) {
-  ABSL_RETURN_IF_ERROR(store_.Guard(stream_));
+absl::Status Reducer::StartReduction(int unit, std::optional<int> microbatch,
+                                     GradientBuffer& buffer) {
+  ABSL_RETURN_IF_ERROR(store_.Guard(reduce_stream()));
   in_flight_ = {unit, &buffer, std::exchange(units_[unit].reduced, true),
                 on_request() || units_[unit].passes == rounds_};
   in_flight_.span = tracer_.Begin("reduce", layout_.units[unit].spec.name, microbatch);
   const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
   for (int i = 0; i < std::ssize(flats); ++i) {
     if (!flats[i].trainable) continue;
-    const View gradients = buffer.memory.view().Slice(flats[i].gradient_offset, flats[i].count);
+    const View gradients = buffer.memory.Slice(flats[i].gradient_offset, flats[i].count);
     const View shard = store_.flat(unit, i).gradients;
     ABSL_ASSIGN_OR_RETURN(comm::Future future, Issue(flats[i], {flats[i].label, microbatch},
                                                      gradients, shard, in_flight_.add));
@@ -168,69 +182,72 @@ absl::Status Reducer::Complete() {
   if (done.buffer == nullptr) return absl::OkStatus();
   const Kernels& kernels = store_.kernels();
   for (auto& [future, shard] : done.results) {
-    ABSL_RETURN_IF_ERROR(future.Wait(stream_));
+    ABSL_RETURN_IF_ERROR(future.Wait(reduce_stream()));
     tracer_.Follow(done.span, future);
     if (future.result().data == shard.data) continue;
     ABSL_RETURN_IF_ERROR(
         options_.reproducible
-            ? kernels.AddInOrder(stream_, future.result(), divisor_, done.add, shard)
-            : kernels.Accumulate(stream_, future.result(), done.add, shard));
+            ? kernels.AddInOrder(reduce_stream(), future.result(), divisor_, done.add, shard)
+            : kernels.Accumulate(reduce_stream(), future.result(), done.add, shard));
   }
-  ABSL_RETURN_IF_ERROR(tracer_.End(done.span, stream_));
+  ABSL_RETURN_IF_ERROR(tracer_.End(done.span, reduce_stream()));
   done.buffer->taken = false;
-  ABSL_RETURN_IF_ERROR(done.buffer->users.Mark(stream_));
-  return done.last ? SumReplicas(done.unit) : absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(done.buffer->users.Mark(reduce_stream()));
+  // Among ranks that run the same passes, the first sum can overlap the rest of the backward.
+  const bool sums_now = done.last && !groups_.sums.empty() && !groups_.sums[0].unit.has_value();
+  return sums_now ? StartSum(done.unit, 0) : absl::OkStatus();
 }
 
-absl::Status Reducer::SumReplicas(int unit) {
-  if (mesh_.replicate == nullptr || std::exchange(units_[unit].replicated, true)) {
-    return absl::OkStatus();
-  }
-  return SumShards(unit, *mesh_.replicate, "sum replicas");
-}
-
-absl::Status Reducer::SumShards(int unit, comm::Communicator& group, std::string_view category) {
+absl::Status Reducer::StartSum(int unit, int sum) {
+  if (units_[unit].next_sum > sum) return absl::OkStatus();
+  units_[unit].next_sum = sum + 1;
+  const Groups::Sum& group = groups_.sums[sum];
   const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
   for (int i = 0; i < std::ssize(flats); ++i) {
     if (!flats[i].trainable) continue;
-    auto& [sum, span] = sums_.emplace_back();
-    span = tracer_.Begin(category, flats[i].label, std::nullopt);
-    ABSL_ASSIGN_OR_RETURN(sum, group.AllReduceInPlace(stream_, store_.flat(unit, i).gradients,
-                                                      comm::ReduceOp::kSum, flats[i].label));
+    auto& [future, span] = sums_.emplace_back();
+    span = tracer_.Begin(group.name, flats[i].label, std::nullopt);
+    ABSL_ASSIGN_OR_RETURN(
+        future, group.ranks->AllReduceInPlace(reduce_stream(), store_.flat(unit, i).gradients,
+                                              comm::ReduceOp::kSum, flats[i].label));
   }
   return absl::OkStatus();
 }
 
 absl::Status Reducer::AwaitSums() {
   for (auto& [sum, span] : sums_) {
-    ABSL_RETURN_IF_ERROR(sum.Wait(stream_));
+    ABSL_RETURN_IF_ERROR(sum.Wait(reduce_stream()));
     tracer_.Follow(span, sum);
-    ABSL_RETURN_IF_ERROR(tracer_.End(span, stream_));
+    ABSL_RETURN_IF_ERROR(tracer_.End(span, reduce_stream()));
   }
   sums_.clear();
   return absl::OkStatus();
 }
 
 absl::Status Reducer::Finish(Stream& stream) {
-  ABSL_RETURN_IF_ERROR(store_.Guard(stream_));
+  ABSL_RETURN_IF_ERROR(store_.Guard(reduce_stream()));
   const auto units = static_cast<int>(units_.size());
   for (int unit = units - 1; unit >= 0; --unit) ABSL_RETURN_IF_ERROR(Flush(unit));
   ABSL_RETURN_IF_ERROR(Complete());
   for (int unit = 0; unit < units; ++unit) {
-    Unit& state = units_[unit];
-    ABSL_RETURN_IF_ERROR(state.reduced ? SumReplicas(unit) : absl::OkStatus());
-    for (int flat = 0; !state.reduced && flat < std::ssize(layout_.units[unit].flats); ++flat) {
-      ABSL_RETURN_IF_ERROR(stream_.Zero(store_.flat(unit, flat).gradients));
+    if (units_[unit].reduced) continue;
+    for (int flat = 0; flat < std::ssize(layout_.units[unit].flats); ++flat) {
+      ABSL_RETURN_IF_ERROR(reduce_stream().Zero(store_.flat(unit, flat).gradients));
     }
-    state.passes = 0;
-    state.reduced = state.replicated = false;
   }
-  ABSL_RETURN_IF_ERROR(AwaitSums());
-  for (const auto& [unit, holders] : options_.shared_units) {
-    ABSL_RETURN_IF_ERROR(SumShards(unit.value(), *holders, "sum stages"));
+  for (int sum = 0; sum < std::ssize(groups_.sums); ++sum) {
+    const std::optional<int> only = groups_.sums[sum].unit;
+    for (int unit = 0; unit < units; ++unit) {
+      const bool needed = only.has_value() ? unit == only : units_[unit].reduced;
+      ABSL_RETURN_IF_ERROR(needed ? StartSum(unit, sum) : absl::OkStatus());
+    }
+    ABSL_RETURN_IF_ERROR(AwaitSums());
   }
-  ABSL_RETURN_IF_ERROR(AwaitSums());
-  ABSL_RETURN_IF_ERROR(finished_.Mark(stream_));
+  for (Unit& state : units_) {
+    state.passes = state.next_sum = 0;
+    state.reduced = false;
+  }
+  ABSL_RETURN_IF_ERROR(finished_.Mark(reduce_stream()));
   return finished_.Guard(stream);
 }
 

@@ -1,16 +1,14 @@
 #ifndef SHARD8_FSDP_REDUCER_H_
 #define SHARD8_FSDP_REDUCER_H_
 
-#include <memory>
 #include <optional>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
-#include "comm/mesh.h"
 #include "fsdp/fence.h"
+#include "fsdp/groups.h"
 #include "fsdp/layout.h"
 #include "fsdp/options.h"
 #include "fsdp/shard_store.h"
@@ -20,20 +18,23 @@ namespace shard8::fsdp {
 
 // The full gradient of one backward pass.
 struct GradientBuffer {
-  Buffer memory;
+  View memory;
   bool taken = false;
   Fence users;
 };
 
 // Lends out full gradients, and adds their reductions to this rank's gradient shards. One unit's
 // reduction is in flight while the next unit's backward pass runs. After a unit's last backward
-// pass of the step, its shards are summed across the replicas.
+// pass of the step, its shards are summed over the other ranks that hold them.
 class Reducer {
  public:
-  // `options` has its streams set, and outlives this.
-  static absl::StatusOr<std::unique_ptr<Reducer>> Create(const Layout& layout, ShardStore& store,
-                                                         const comm::Mesh& mesh,
-                                                         const Options& options);
+  Reducer(const Layout& layout, const Options& options, const Groups& groups, ShardStore& store,
+          Arena& arena);
+  // `options` has its streams by now.
+  absl::Status Start();
+
+  // The workspaces that MPI needs for any one unit's reductions, the largest first.
+  std::vector<int64_t> MpiWorkspaces() const;
 
   // `rounds` is how many backward passes a unit can have.
   void Begin(int rounds, float divisor);
@@ -54,12 +55,12 @@ class Reducer {
 
  private:
   struct Unit {
-    Buffer accumulator;                       // Unless every microbatch is reduced.
+    View accumulator;                         // Unless every microbatch is reduced.
     std::vector<GradientBuffer> own_buffers;  // For a tied unit.
     int passes = 0;
     bool accumulated = false;
     bool reduced = false;
-    bool replicated = false;
+    int next_sum = 0;
   };
 
   struct InFlight {
@@ -71,26 +72,23 @@ class Reducer {
     CollectiveTracer::Span span;
   };
 
-  Reducer(const Layout& layout, ShardStore& store, const comm::Mesh& mesh, const Options& options);
-
   absl::StatusOr<comm::Future> Issue(const FlatLayout& flat, comm::Label label, View gradients,
                                      View shard, bool add);
   GradientBuffer* FreeBuffer(int unit);
-  absl::Status Start(int unit, std::optional<int> microbatch, GradientBuffer& buffer);
+  absl::Status StartReduction(int unit, std::optional<int> microbatch, GradientBuffer& buffer);
   absl::Status Complete();
-  absl::Status SumReplicas(int unit);
-  // Adds the unit's gradient shards over `group`, by the end of the step.
-  absl::Status SumShards(int unit, comm::Communicator& group, std::string_view category);
+  // Starts adding the unit's gradient shards over the ranks of `Groups::sums[sum]`.
+  absl::Status StartSum(int unit, int sum);
   absl::Status AwaitSums();
+  Stream& reduce_stream() const { return *options_.reduce_stream; }
   bool on_request() const { return options_.reduce == Reduce::kOnRequest; }
 
   const Layout& layout_;
-  ShardStore& store_;
-  const comm::Mesh mesh_;
   const Options& options_;
-  Stream& stream_;
+  const Groups& groups_;
+  ShardStore& store_;
   std::vector<GradientBuffer> buffers_;
-  Buffer wire_;  // For compressed gradients, or for the pieces that reproducible mode receives.
+  View wire_;  // For compressed gradients, or for the pieces that reproducible mode receives.
   std::vector<Unit> units_;
   int rounds_ = 0;
   float divisor_ = 1;

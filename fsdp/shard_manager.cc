@@ -7,21 +7,6 @@
 
 namespace shard8::fsdp {
 
-ShardWriter::ShardWriter(ShardWriter&& other) noexcept
-    : runtime_(std::exchange(other.runtime_, nullptr)), stream_(other.stream_) {}
-
-ShardWriter::~ShardWriter() { Close().IgnoreError(); }
-
-absl::Status ShardWriter::Close() {
-  if (runtime_ == nullptr) return absl::OkStatus();
-  return std::exchange(runtime_, nullptr)->EndWrite(*stream_);
-}
-
-absl::Status ShardWriter::Cancel() {
-  if (runtime_ == nullptr) return absl::OkStatus();
-  return std::exchange(runtime_, nullptr)->CancelWrite(*stream_);
-}
-
 ShardManager::ShardManager(std::unique_ptr<Runtime> runtime) : runtime_(std::move(runtime)) {}
 
 ShardManager::~ShardManager() = default;
@@ -43,29 +28,42 @@ absl::StatusOr<Step> ShardManager::BeginStep(const StepOptions& options) {
 }
 
 absl::StatusOr<Pass> ShardManager::Evaluate(UnitId unit, Stream& stream) {
-  ABSL_ASSIGN_OR_RETURN(auto state, runtime_->OpenForward(unit, std::nullopt, stream));
+  ABSL_RETURN_IF_ERROR(runtime_->CheckAccess(stream));
+  ABSL_ASSIGN_OR_RETURN(auto state, runtime_->passes().OpenForward(unit, std::nullopt, stream));
   return Pass(std::move(state));
 }
 
 absl::Status ShardManager::Unshard(UnitId unit) { return runtime_->Unshard(unit); }
 
 absl::Status ShardManager::Reshard(UnitId unit) {
-  ABSL_RETURN_IF_ERROR(runtime_->CheckUnit(unit));
+  ABSL_RETURN_IF_ERROR(runtime_->layout().CheckUnit(unit));
   runtime_->pool().Reshard(unit.value());
   return absl::OkStatus();
 }
 
 bool ShardManager::IsUnsharded(UnitId unit) const {
-  return runtime_->CheckUnit(unit).ok() && runtime_->pool().IsUnsharded(unit.value());
+  return runtime_->layout().CheckUnit(unit).ok() && runtime_->pool().IsUnsharded(unit.value());
 }
 
 absl::Span<const ParamShard> ShardManager::params() const { return runtime_->store().params(); }
 
+int64_t ShardManager::gradient_count() const { return runtime_->layout().gradient_count; }
+
 const StepResult& ShardManager::last_step() const { return runtime_->last_step(); }
 
+absl::StatusOr<ShardReader> ShardManager::Read(Stream& stream) {
+  ABSL_RETURN_IF_ERROR(runtime_->BeginAccess(stream));
+  return ShardReader(*runtime_, stream, Written::kNone);
+}
+
 absl::StatusOr<ShardWriter> ShardManager::Write(Stream& stream) {
-  ABSL_RETURN_IF_ERROR(runtime_->BeginWrite(stream));
-  return ShardWriter(*runtime_, stream);
+  ABSL_RETURN_IF_ERROR(runtime_->BeginAccess(stream));
+  return ShardWriter(*runtime_, stream, Written::kAll);
+}
+
+absl::StatusOr<ShardWriter> ShardManager::WriteTrainable(Stream& stream) {
+  ABSL_RETURN_IF_ERROR(runtime_->BeginAccess(stream));
+  return ShardWriter(*runtime_, stream, Written::kTrainable);
 }
 
 fp8::Scaler* ShardManager::fp8_scaler() const { return runtime_->store().scaler(); }

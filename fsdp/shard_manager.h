@@ -1,6 +1,7 @@
 #ifndef SHARD8_FSDP_SHARD_MANAGER_H_
 #define SHARD8_FSDP_SHARD_MANAGER_H_
 
+#include <cstdint>
 #include <memory>
 
 #include "absl/status/statusor.h"
@@ -9,34 +10,11 @@
 #include "fsdp/options.h"
 #include "fsdp/pass.h"
 #include "fsdp/results.h"
+#include "fsdp/shard_access.h"
 #include "fsdp/spec.h"
 #include "fsdp/step.h"
 
 namespace shard8::fsdp {
-
-// Not thread-safe. The manager must outlive it.
-//
-// The right to change master weights, on one stream. Closing it makes every gathered or cast copy
-// stale. Under `Reduce::kOnRequest` that also gathers again the units that `Unshard` holds, so all
-// ranks close it at the same point.
-class ShardWriter {
- public:
-  ShardWriter(ShardWriter&& other) noexcept;
-  ShardWriter& operator=(ShardWriter&&) = delete;
-  ~ShardWriter();
-
-  absl::Status Close();
-  // Closes a writer through which nothing was written. Copies stay valid, and nothing is gathered.
-  absl::Status Cancel();
-
- private:
-  friend class ShardManager;
-
-  ShardWriter(Runtime& runtime, Stream& stream) : runtime_(&runtime), stream_(&stream) {}
-
-  Runtime* runtime_;
-  Stream* stream_;
-};
 
 // Not thread-safe: it belongs to the thread that issues this rank's collectives. The mesh's
 // communicators and their device must outlive it.
@@ -72,15 +50,20 @@ class ShardManager {
 
   // This rank's slice of every parameter, in the order of declaration.
   absl::Span<const ParamShard> params() const;
+  // Room for all of their gradients, each aligned. It is the same on all ranks of a shard group.
+  int64_t gradient_count() const;
 
   // Its `number` is 0 before the first step finishes.
   const StepResult& last_step() const;
 
-  // Collective, outside steps and passes. Orders `stream` after all that reads the weights.
+  // Collective, outside steps and passes. They order `stream` after all that uses the weights.
+  absl::StatusOr<ShardReader> Read(Stream& stream);
   absl::StatusOr<ShardWriter> Write(Stream& stream);
+  // For an optimizer, which leaves frozen weights alone. Those are then not cast again.
+  absl::StatusOr<ShardWriter> WriteTrainable(Stream& stream);
 
-  // Has a product for each E4M3 parameter, with its name, and is null if there is none. The manager
-  // updates it. Load its state only while a `ShardWriter` is open.
+  // Has an `fp8::Product` for each E4M3 parameter, with its name, and is null if there is none. The
+  // manager updates it. Load its state only while a writer from `Write` is open.
   fp8::Scaler* fp8_scaler() const;
 
  private:

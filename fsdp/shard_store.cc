@@ -22,36 +22,41 @@ View Take(View& rest, DType dtype, int64_t count) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Create(Stream& stream, const Layout& layout,
-                                                               comm::Communicator& ranks,
-                                                               const fp8::ScalerOptions& fp8) {
-  ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
-  std::unique_ptr<ShardStore> store(new ShardStore(*kernels, ranks));
-  ABSL_RETURN_IF_ERROR(store->Allocate(stream, layout));
-  if (const std::vector<fp8::WeightSlice> slices = store->FindParams(layout); !slices.empty()) {
-    ABSL_ASSIGN_OR_RETURN(store->scaler_, fp8::Scaler::Create(stream, layout.products, fp8));
-    ABSL_ASSIGN_OR_RETURN(store->fp8_weights_,
-                          fp8::ShardedWeights::Create(stream, *store->scaler_, slices));
+ShardStore::ShardStore(const Layout& layout, Arena& arena)
+    : layout_(layout),
+      masters_(arena.New(DType::kF32, layout.master_count, Purpose::kMasterWeights)),
+      gradients_(arena.New(DType::kF32, layout.gradient_count, Purpose::kGradientShards)),
+      casts_(arena.New(DType::kU8, layout.cast_bytes, Purpose::kCastShards)),
+      rescaled_(layout.fp8_layers.size()) {}
+
+void ShardStore::PlanFp8(const fp8::ScalerOptions& options, Arena& arena) const {
+  std::vector<fp8::WeightSlice> shapes;
+  for (const UnitLayout& unit : layout_.units) {
+    for (const ParamSpec& spec : unit.spec.params) {
+      if (spec.quantized()) shapes.push_back({spec.shape[0], spec.shape[1]});
+    }
   }
-  ABSL_RETURN_IF_ERROR(store->Initialize(stream));
-  return store;
+  if (!shapes.empty()) fp8::ShardedWeights::Plan(layout_.fp8_layers, options, shapes, arena);
 }
 
-absl::Status ShardStore::Allocate(Stream& stream, const Layout& layout) {
-  Device& device = stream.device();
-  ABSL_ASSIGN_OR_RETURN(masters_,
-                        device.Allocate(DType::kF32, layout.master_count, Purpose::kMasterWeights));
-  ABSL_ASSIGN_OR_RETURN(
-      gradients_, device.Allocate(DType::kF32, layout.gradient_count, Purpose::kGradientShards));
-  ABSL_ASSIGN_OR_RETURN(casts_,
-                        device.Allocate(DType::kU8, layout.cast_bytes, Purpose::kCastShards));
+absl::Status ShardStore::Start(Stream& stream, comm::Communicator& ranks,
+                               const fp8::ScalerOptions& fp8) {
+  ranks_ = &ranks;
+  ABSL_ASSIGN_OR_RETURN(kernels_, KernelsFor(stream.device()));
+  for (const View view : {masters_, gradients_, casts_}) ABSL_RETURN_IF_ERROR(stream.Zero(view));
+  if (const std::vector<fp8::WeightSlice> slices = PlaceParams(); !slices.empty()) {
+    ABSL_ASSIGN_OR_RETURN(scaler_, fp8::Scaler::Create(stream, layout_.fp8_layers, fp8));
+    ABSL_ASSIGN_OR_RETURN(fp8_weights_, fp8::ShardedWeights::Create(stream, *scaler_, slices));
+  }
+  return Initialize(stream);
+}
 
-  View masters = masters_.view();
-  View gradients = gradients_.view();
-  View casts = casts_.view();
-  for (const View view : {masters, gradients, casts}) ABSL_RETURN_IF_ERROR(stream.Zero(view));
-  flats_.reserve(layout.units.size());
-  for (const UnitLayout& unit : layout.units) {
+std::vector<fp8::WeightSlice> ShardStore::PlaceParams() {
+  View masters = masters_, gradients = gradients_, casts = casts_;
+  std::vector<fp8::WeightSlice> fp8_slices;
+  flats_.reserve(layout_.units.size());
+  params_.reserve(layout_.param_count);
+  for (const UnitLayout& unit : layout_.units) {
     std::vector<FlatShard>& shards = flats_.emplace_back();
     for (const FlatLayout& flat : unit.flats) {
       const View master = Take(masters, DType::kF32, flat.shard_count);
@@ -60,26 +65,18 @@ absl::Status ShardStore::Allocate(Stream& stream, const Layout& layout) {
            .gradients = Take(gradients, DType::kF32, flat.trainable ? flat.shard_count : 0),
            .wire = flat.dtype == DType::kF32 ? master : Take(casts, flat.dtype, flat.shard_count)});
     }
-  }
-  return absl::OkStatus();
-}
-
-std::vector<fp8::WeightSlice> ShardStore::FindParams(const Layout& layout) {
-  std::vector<fp8::WeightSlice> fp8_slices;
-  params_.reserve(layout.param_count);
-  for (int index = 0; index < std::ssize(layout.units); ++index) {
-    const UnitLayout& unit = layout.units[index];
     for (size_t i = 0; i < unit.params.size(); ++i) {
       const ParamLayout& param = unit.params[i];
       const ParamSpec& spec = unit.spec.params[i];
-      const FlatShard& shard = flat(index, param.flat);
-      const LocalSlice slice = SliceOf(unit.flats[param.flat], param, ranks_.rank().value());
+      FlatShard& shard = shards[param.flat];
+      const LocalSlice slice = SliceOf(unit.flats[param.flat], param, ranks_->rank().value());
       const auto of = [&](View view) { return view.Slice(slice.shard_offset, slice.count); };
       params_.push_back({.spec = &spec,
                          .offset = slice.param_offset,
                          .weights = of(shard.master),
                          .gradients = spec.trainable ? of(shard.gradients) : View{}});
-      if (param.product < 0) continue;
+      if (!spec.quantized()) continue;
+      shard.fp8_layers.push_back(param.fp8_layer);
       fp8_slices.push_back(
           {spec.shape[0], spec.shape[1], slice.param_offset, of(shard.master), of(shard.wire)});
     }
@@ -107,22 +104,47 @@ absl::Status ShardStore::Initialize(Stream& stream) {
   return stream.Synchronize();
 }
 
-absl::Status ShardStore::MarkWritten(Stream& stream) {
+bool ShardStore::IsWrittenSince(int unit, int64_t version) const {
+  return std::ranges::any_of(flats_[unit],
+                             [&](const FlatShard& flat) { return flat.version > version; });
+}
+
+// A next scale of zero follows from the weight itself.
+void ShardStore::NoteScales(absl::Span<const fp8::SlotReport> reports) {
+  for (const fp8::SlotReport& report : reports) {
+    if (report.slot.role != fp8::Role::kWeight || report.next_scale == 0) continue;
+    if (report.next_scale != report.scale_max) rescaled_[report.slot.product.value()] = true;
+  }
+}
+
+void ShardStore::MarkWritten(Written written) {
   ++version_;
-  return MarkUse(stream);
+  for (std::vector<FlatShard>& unit : flats_) {
+    for (FlatShard& shard : unit) {
+      if (written == Written::kAll ||
+          (written == Written::kTrainable && !shard.gradients.empty()) ||
+          std::ranges::any_of(shard.fp8_layers, [&](int layer) { return rescaled_[layer]; })) {
+        shard.version = version_;
+      }
+    }
+  }
+  rescaled_.assign(rescaled_.size(), false);
 }
 
 absl::Status ShardStore::Refresh(Stream& stream) {
   ABSL_RETURN_IF_ERROR(Guard(stream));
   if (cast_version_ == version_) return absl::OkStatus();
+  std::vector<int> stale_layers;
   for (const std::vector<FlatShard>& unit : flats_) {
     for (const FlatShard& shard : unit) {
+      if (shard.version <= cast_version_) continue;
+      stale_layers.insert(stale_layers.end(), shard.fp8_layers.begin(), shard.fp8_layers.end());
       if (SizeOf(shard.wire.dtype) != 2) continue;
-      ABSL_RETURN_IF_ERROR(kernels_.DivideAndCast(stream, shard.master, 1, shard.wire));
+      ABSL_RETURN_IF_ERROR(kernels_->DivideAndCast(stream, shard.master, 1, shard.wire));
     }
   }
-  if (fp8_weights_ != nullptr) {
-    ABSL_RETURN_IF_ERROR(fp8_weights_->Cast(stream, ranks_));
+  if (!stale_layers.empty()) {
+    ABSL_RETURN_IF_ERROR(fp8_weights_->Cast(stream, *ranks_, stale_layers));
   }
   cast_version_ = version_;
   return MarkUse(stream);

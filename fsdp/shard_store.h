@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "comm/communicator.h"
+#include "device/arena.h"
 #include "fp8/scaler.h"
 #include "fp8/sharded_weights.h"
 #include "fsdp/fence.h"
@@ -16,26 +17,33 @@
 
 namespace shard8::fsdp {
 
+// Which master weights a `ShardReader` or a `ShardWriter` may have changed.
+enum class Written : uint8_t { kNone, kTrainable, kAll };
+
 // This rank's shard of one flat.
 struct FlatShard {
   View master;
-  View gradients;  // Empty if frozen.
-  View wire;       // What a gather sends: `master` itself, or its cast.
+  View gradients;               // Empty if frozen.
+  View wire;                    // What a gather sends: `master` itself, or its cast.
+  std::vector<int> fp8_layers;  // Those whose weights are in it.
+  int64_t version = 1;          // The store's, when this flat was last written.
 };
 
-// This rank's master weights, their gradients, and the casts that travel. The version counts writes
-// to the masters, so that every copy can tell whether it is stale.
+// This rank's master weights, their gradients, and the casts that travel. The version counts
+// writes. A copy of a flat is stale if it was made at an earlier version than the flat's.
 class ShardStore {
  public:
-  static absl::StatusOr<std::unique_ptr<ShardStore>> Create(Stream& stream, const Layout& layout,
-                                                            comm::Communicator& ranks,
-                                                            const fp8::ScalerOptions& fp8);
+  ShardStore(const Layout& layout, Arena& arena);
+  // Counts the FP8 state, which `Start` allocates.
+  void PlanFp8(const fp8::ScalerOptions& options, Arena& arena) const;
+  absl::Status Start(Stream& stream, comm::Communicator& ranks, const fp8::ScalerOptions& fp8);
 
-  const Kernels& kernels() const { return kernels_; }
+  const Kernels& kernels() const { return *kernels_; }
   const FlatShard& flat(int unit, int flat) const { return flats_[unit][flat]; }
   const std::vector<ParamShard>& params() const { return params_; }
-  View all_gradients() const { return gradients_.view(); }
+  View all_gradients() const { return gradients_; }
   int64_t version() const { return version_; }
+  bool IsWrittenSince(int unit, int64_t version) const;
 
   // Both are null if no parameter is FP8.
   fp8::Scaler* scaler() const { return scaler_.get(); }
@@ -45,27 +53,27 @@ class ShardStore {
   absl::Status Guard(Stream& stream) const { return uses_.Guard(stream); }
   absl::Status MarkUse(Stream& stream) { return uses_.Mark(stream); }
 
-  // `MarkUse` that also makes every cast and gathered copy stale.
-  absl::Status MarkWritten(Stream& stream);
+  // Notes the FP8 weights whose next scale is not the one that they were cast with.
+  void NoteScales(absl::Span<const fp8::SlotReport> reports);
+  // Makes stale the copies of what was written, and of those FP8 weights.
+  void MarkWritten(Written written);
 
-  // Collective. Casts the masters if they have changed, and orders `stream` after the casts.
+  // Collective. Casts the flats that have changed, and orders `stream` after the casts.
   absl::Status Refresh(Stream& stream);
 
  private:
-  ShardStore(const Kernels& kernels, comm::Communicator& ranks)
-      : kernels_(kernels), ranks_(ranks) {}
-
-  absl::Status Allocate(Stream& stream, const Layout& layout);
-  std::vector<fp8::WeightSlice> FindParams(const Layout& layout);
+  std::vector<fp8::WeightSlice> PlaceParams();
   absl::Status Initialize(Stream& stream);
 
-  const Kernels& kernels_;
-  comm::Communicator& ranks_;
-  Buffer masters_, gradients_, casts_;
+  const Layout& layout_;
+  View masters_, gradients_, casts_;
+  const Kernels* kernels_ = nullptr;
+  comm::Communicator* ranks_ = nullptr;
   std::vector<std::vector<FlatShard>> flats_;
   std::vector<ParamShard> params_;
   std::unique_ptr<fp8::Scaler> scaler_;
   std::unique_ptr<fp8::ShardedWeights> fp8_weights_;
+  std::vector<bool> rescaled_;  // By FP8 layer.
   int64_t version_ = 1;
   int64_t cast_version_ = 0;
   Fence uses_;

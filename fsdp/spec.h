@@ -36,13 +36,16 @@ struct ParamSpec {
   std::string name;  // Unique in the model.
   std::vector<int64_t> shape;
   // What the parameter is gathered and used as; its master copy is always FP32. E4M3 makes it the
-  // weight of an FP8 product, and needs a shape that `fp8::SupportsWeight`.
+  // weight of an FP8 linear layer, and needs a shape that `fp8::SupportsWeight`.
   DType dtype = DType::kF32;
   bool trainable = true;
   int group = 0;  // For the optimizer.
   int uses = 1;   // How often a backward pass produces its gradient.
   Initializer init;
   fp8::Recipe recipe;  // For an E4M3 weight. Some recipes gather it as BF16, and cast it then.
+
+  // Whether it is the weight of a quantised linear layer, which its recipe casts.
+  bool quantized() const { return dtype == recipe.format(fp8::Role::kWeight); }
 };
 
 // Parameters that are gathered together. Declare units in the order of the forward pass, which is

@@ -35,14 +35,17 @@ absl::Status Step::CheckRunning() const {
 
 absl::StatusOr<Pass> Step::Forward(UnitId unit, MicrobatchId microbatch, Stream& stream) {
   ABSL_RETURN_IF_ERROR(CheckRunning());
-  ABSL_ASSIGN_OR_RETURN(auto state, runtime_->OpenForward(unit, microbatch, stream));
+  ABSL_RETURN_IF_ERROR(runtime_->CheckAccess(stream));
+  ABSL_ASSIGN_OR_RETURN(auto state, runtime_->passes().OpenForward(unit, microbatch, stream));
   return Pass(std::move(state));
 }
 
 absl::StatusOr<Pass> Step::Backward(UnitId unit, MicrobatchId microbatch, Stream& stream,
                                     const BackwardOptions& options) {
   ABSL_RETURN_IF_ERROR(CheckRunning());
-  ABSL_ASSIGN_OR_RETURN(auto state, runtime_->OpenBackward(unit, microbatch, stream, options));
+  ABSL_RETURN_IF_ERROR(runtime_->CheckAccess(stream));
+  ABSL_ASSIGN_OR_RETURN(auto state,
+                        runtime_->passes().OpenBackward(unit, microbatch, stream, options));
   return Pass(std::move(state));
 }
 
@@ -57,7 +60,7 @@ absl::Status Step::ReduceGradients(UnitId unit) {
 }
 
 bool Step::NeedsBackward(UnitId unit) const {
-  return runtime_ != nullptr && runtime_->CheckUnit(unit).ok() &&
+  return runtime_ != nullptr && runtime_->layout().CheckUnit(unit).ok() &&
          runtime_->layout().units[unit.value()].spec.needs_backward();
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "comm/mesh.h"
+#include "fsdp/groups.h"
 #include "fsdp/results.h"
 #include "fsdp/shard_store.h"
 
@@ -28,22 +28,22 @@ class StepSummary {
  public:
   static constexpr int kMaxSums = 256;
 
-  static absl::StatusOr<StepSummary> Create(const comm::Mesh& mesh, const Layout& layout,
-                                            const ShardStore& store, const Options& options);
+  StepSummary(const Layout& layout, const Options& options, const Groups& groups, ShardStore& store,
+              Arena& arena);
+  absl::Status Start();
 
-  absl::StatusOr<GlobalFindings> Share(Stream& stream, const comm::Mesh& mesh,
-                                       const Options& options, ShardStore& store,
-                                       const LocalFindings& local, View sums);
+  absl::StatusOr<GlobalFindings> Share(Stream& stream, const LocalFindings& local, View sums);
 
  private:
-  absl::Status SumSquares(Stream& stream, const comm::Mesh& mesh, const ShardStore& store,
-                          float* sums);
+  absl::Status SumSquares(Stream& stream);
 
-  // The gradients that count in the norm here. Each has a sum of its own.
-  std::vector<View> counted_;
-  Buffer bins_, host_bins_;  // For an exact norm.
-  Buffer on_device_;
-  Buffer on_host_;
+  const Layout& layout_;
+  const Groups& groups_;
+  ShardStore& store_;
+  const View fields_;
+  const View bins_;  // For an exact norm.
+  Buffer host_fields_, host_bins_;
+  std::vector<View> counted_;  // The runs of gradients that this rank adds to the norm.
 };
 
 }  // namespace shard8::fsdp

@@ -35,6 +35,7 @@ shard8_library(
     deps = [
         "//comm",
         "//device",
+        "//device:within",
         "//third_party:absl",
     ],
 )

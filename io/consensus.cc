@@ -4,11 +4,12 @@
 #include <string>
 
 #include "absl/status/status_macros.h"
+#include "device/within.h"
 
 namespace shard8::io {
 namespace {
 
-constexpr int64_t kWords = 1024;
+constexpr int64_t kWords = Consensus::kDeviceBytes / SizeOf(DType::kU64);
 
 }  // namespace
 
@@ -46,11 +47,13 @@ absl::Status Consensus::Agree(Stream& stream, const absl::Status& local) {
   if (speaker == 0) return absl::OkStatus();
 
   const comm::Rank root(ranks_->size() - static_cast<int>(speaker));
-  ABSL_ASSIGN_OR_RETURN(
-      const std::string text,
-      ranks_->BroadcastText(static_cast<char>(local.code()) + std::string(local.message()), root,
-                            "an error about files"));
-  return {static_cast<absl::StatusCode>(text[0]), text.substr(1)};
+  const std::string own =
+      static_cast<char>(local.code()) + TagOf(local) + '\n' + std::string(local.message());
+  ABSL_ASSIGN_OR_RETURN(const std::string text,
+                        ranks_->BroadcastText(own, root, "an error about files"));
+  const size_t end = text.find('\n', 1);
+  return Tagged(text.substr(1, end - 1),
+                {static_cast<absl::StatusCode>(text[0]), text.substr(end + 1)});
 }
 
 }  // namespace shard8::io

@@ -15,6 +15,8 @@ namespace shard8::io {
 // wait for the stream, so they belong between steps.
 class Consensus {
  public:
+  static constexpr int64_t kDeviceBytes = 8 << 10;
+
   static absl::StatusOr<Consensus> Create(comm::Communicator& ranks);
 
   comm::Communicator& ranks() const { return *ranks_; }

@@ -58,6 +58,11 @@ absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path, int
   return contents;
 }
 
+bool Exists(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
 absl::Status RefuseLfsPointer(std::string_view file, std::string_view start) {
   if (!start.starts_with("version https://git-lfs")) return absl::OkStatus();
   return absl::DataLossError(

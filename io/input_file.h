@@ -38,6 +38,9 @@ class InputFile {
 // Refuses a file of more than `max_bytes` before reading it.
 absl::StatusOr<std::string> ReadWholeFile(const std::filesystem::path& path, int64_t max_bytes);
 
+// A dangling link counts, since opening it would follow it or fail.
+bool Exists(const std::filesystem::path& path);
+
 // An error if a file that begins with `start` is the stand-in that a clone without Git LFS leaves.
 absl::Status RefuseLfsPointer(std::string_view file, std::string_view start);
 

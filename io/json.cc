@@ -5,6 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "io/input_file.h"
 #include "nlohmann/json.hpp"
@@ -17,25 +18,6 @@ using nlohmann::json;
 constexpr uint64_t kMaxCount = uint64_t{1} << 62;
 constexpr size_t kMaxShown = 200;
 
-// Copying and printing a value recurse, and each level costs the parser an allocation.
-bool IsTooDeep(std::string_view text) {
-  int64_t depth = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size() && depth <= kMaxJsonDepth; ++i) {
-    const char letter = text[i];
-    if (letter == '"') {
-      in_string = !in_string;
-    } else if (in_string) {
-      if (letter == '\\') ++i;
-    } else if (letter == '[' || letter == '{') {
-      ++depth;
-    } else if (letter == ']' || letter == '}') {
-      --depth;
-    }
-  }
-  return depth > kMaxJsonDepth;
-}
-
 std::string Explain(const json::exception& error) {
   const std::string_view message = error.what();  // After a code in brackets.
   return std::string(message.substr(message.find(' ') + 1, kMaxShown));
@@ -44,18 +26,25 @@ std::string Explain(const json::exception& error) {
 absl::StatusOr<json> Parse(std::string_view text, std::string_view source,
                            const json::parser_callback_t& keep) {
   ABSL_RETURN_IF_ERROR(RefuseLfsPointer(source, text));
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    return absl::DataLossError(absl::StrCat(source, " is in UTF-16; save it as UTF-8"));
-  }
-  if (IsTooDeep(text)) {
-    return absl::DataLossError(
-        absl::StrCat(source, " is nested more than ", kMaxJsonDepth, " levels deep"));
-  }
+  // Copying and printing a value recurse, and each level costs the parser an allocation.
+  struct TooDeep {};
+  const auto watch = [&](int depth, json::parse_event_t event, json& value) {
+    using Event = json::parse_event_t;
+    if (depth >= kMaxJsonDepth && (event == Event::object_start || event == Event::array_start))
+      throw TooDeep();
+    return keep && keep(depth, event, value);
+  };
   try {
-    json root = json::parse(text, keep);
+    json root = json::parse(text, watch);
+    // With a callback, keeping a container's members takes the parser quadratic time.
+    if (!keep) root = json::parse(text);
     if (root.is_object()) return root;
     return absl::DataLossError(absl::StrCat(source, " is not a JSON object"));
+  } catch (const TooDeep&) {
+    return absl::DataLossError(
+        absl::StrCat(source, " is nested more than ", kMaxJsonDepth, " levels deep"));
   } catch (const json::exception& error) {
+    if (!IsUtf8Text(text)) return absl::DataLossError(absl::StrCat(source, " ", kNotUtf8));
     return absl::DataLossError(absl::StrCat(source, " is not valid JSON: ", Explain(error)));
   }
 }
@@ -114,6 +103,10 @@ absl::StatusOr<std::string> ToText(const json& value) {
   } catch (const json::exception& error) {
     return absl::InvalidArgumentError(absl::StrCat("names must be UTF-8: ", Explain(error)));
   }
+}
+
+bool IsUtf8Text(std::string_view bytes) {
+  return !absl::StrContains(bytes, '\0') && ToText(bytes).ok();
 }
 
 absl::Status AppendMember(std::string_view key, const json& value, std::string& text) {

@@ -41,6 +41,10 @@ std::optional<std::vector<int64_t>> ToCounts(const nlohmann::json& value);
 // On one line. It is an error if a string is not UTF-8.
 absl::StatusOr<std::string> ToText(const nlohmann::json& value);
 
+// Valid UTF-8 without a zero byte, and what to say of a file that is not.
+bool IsUtf8Text(std::string_view bytes);
+inline constexpr std::string_view kNotUtf8 = "is not UTF-8 text";
+
 // Adds a member to the text of an object that is still open, for the same reason as `TakeMember`.
 absl::Status AppendMember(std::string_view key, const nlohmann::json& value, std::string& text);
 

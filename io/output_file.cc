@@ -10,6 +10,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "io/input_file.h"
 
 namespace shard8::io {
 namespace {
@@ -75,31 +76,40 @@ absl::Status ReplaceFile(const fs::path& path, std::string_view contents) {
   return Rename(partial, path);
 }
 
-absl::Status SyncFolder(const fs::path& folder) {
-  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) return FileError(errno, "open the folder", folder);
+absl::Status AppendToFile(const fs::path& path, std::string_view text) {
+  OutputFile file(path, open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  file.finished_ = true;
+  if (file.descriptor_ < 0) return FileError(errno, "write", path);
+  ABSL_RETURN_IF_ERROR(file.Write(0, text));  // Under O_APPEND, Linux ignores the offset.
+  return close(std::exchange(file.descriptor_, -1)) == 0 ? absl::OkStatus()
+                                                         : FileError(errno, "write", path);
+}
+
+absl::Status Sync(const fs::path& file_or_folder) {
+  const int descriptor = open(file_or_folder.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) return FileError(errno, "open", file_or_folder);
   const int error = fsync(descriptor) == 0 ? 0 : errno;
   close(descriptor);
   // EINVAL comes from file systems that have nothing to do for a folder.
-  return error == 0 || error == EINVAL ? absl::OkStatus() : FileError(error, "write", folder);
+  return error == 0 || error == EINVAL ? absl::OkStatus()
+                                       : FileError(error, "write", file_or_folder);
 }
 
 absl::Status MakeFolder(const fs::path& folder) {
   std::error_code error;
   const bool is_new = fs::create_directories(folder, error);
   if (error) return FileError(error.value(), "create the folder", folder);
-  return is_new ? SyncFolder(folder / "..") : absl::OkStatus();
+  return is_new ? Sync(folder / "..") : absl::OkStatus();
 }
 
 absl::Status Rename(const fs::path& from, const fs::path& to) {
   if (std::rename(from.c_str(), to.c_str()) != 0) return FileError(errno, "rename", from);
-  return SyncFolder(ParentOf(to));
+  return Sync(ParentOf(to));
 }
 
 absl::StatusOr<fs::path> MoveAside(const fs::path& path, std::string_view suffix) {
   fs::path to = absl::StrCat(path.string(), suffix);
-  std::error_code ignored;
-  for (int attempt = 2; fs::exists(fs::symlink_status(to, ignored)); ++attempt) {
+  for (int attempt = 2; Exists(to); ++attempt) {
     to = absl::StrCat(path.string(), suffix, "-", attempt);
   }
   ABSL_RETURN_IF_ERROR(Rename(path, to));

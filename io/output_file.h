@@ -28,10 +28,12 @@ class OutputFile {
 
   absl::Status Write(int64_t offset, std::string_view bytes);
 
-  // Closes the file once its contents are on the disk. Its name is only after `SyncFolder`.
+  // Closes the file once its contents are on the disk. Its name is only after `Sync` of its folder.
   absl::Status Finish();
 
  private:
+  friend absl::Status AppendToFile(const std::filesystem::path& path, std::string_view text);
+
   OutputFile(std::filesystem::path path, int descriptor);
 
   std::filesystem::path path_;
@@ -41,11 +43,14 @@ class OutputFile {
 
 absl::Status WriteNewFile(const std::filesystem::path& path, std::string_view contents);
 
+// Creates the file if need be. The text has reached the operating system when this returns.
+absl::Status AppendToFile(const std::filesystem::path& path, std::string_view text);
+
 // After a crash, `path` is as it was or holds all of `contents`.
 absl::Status ReplaceFile(const std::filesystem::path& path, std::string_view contents);
 
 // These return once the change is on the disk.
-absl::Status SyncFolder(const std::filesystem::path& folder);
+absl::Status Sync(const std::filesystem::path& file_or_folder);
 absl::Status MakeFolder(const std::filesystem::path& folder);
 absl::Status Rename(const std::filesystem::path& from, const std::filesystem::path& to);
 

@@ -1,7 +1,6 @@
 #ifndef SHARD8_MODELS_KERNELS_H_
 #define SHARD8_MODELS_KERNELS_H_
 
-#include <algorithm>
 #include <cstdint>
 
 #include "absl/base/attributes.h"
@@ -39,20 +38,6 @@ struct AttentionShape {
   int64_t heads = 0;
   int64_t key_heads = 0;  // Query head h uses key head h / (heads / key_heads).
   int64_t head_dim = 0;
-};
-
-// How a GPU cuts attention. A tile of queries meets only the keys up to its last position.
-struct GpuAttentionPlan {
-  explicit GpuAttentionPlan(const AttentionShape& shape)
-      // Eight tiles skip most of the masked half, and each costs its own launches.
-      : positions(std::min(shape.length, RoundUp(CeilDiv(shape.length, 8), 256))),
-        rows(positions * shape.heads / shape.key_heads),
-        items(std::clamp<int64_t>((64 << 20) / (rows * shape.length), 1,
-                                  shape.sequences * shape.key_heads)) {}
-
-  int64_t positions;  // In a tile.
-  int64_t rows;       // Its queries, over all heads that share a key head.
-  int64_t items;      // Pairs of a sequence and a key head whose scores are held at once.
 };
 
 // Each row holds all heads of one token.

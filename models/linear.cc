@@ -22,22 +22,24 @@ int64_t ScaleBytes(const ScaleLayout& layout) {
   return layout.mode == ScaleMode::kTensor ? 0 : layout.count() * SizeOf(layout.dtype());
 }
 
-// Gives `room` a transpose and a state of its own.
-fp8::Tensor WithOwnTranspose(fp8::Tensor room, int64_t bytes, int64_t scale_bytes, Arena& arena) {
-  room.transposed = arena.New(DType::kE4M3, bytes);
-  room.transposed_block_scales = arena.New(DType::kU8, scale_bytes);
-  room.state = arena.New(DType::kU8, sizeof(fp8::TensorState)).as<fp8::TensorState>();
-  return room;
+// Gives `memory` a transpose and a state of its own.
+fp8::Tensor WithOwnTranspose(fp8::Tensor memory, int64_t bytes, int64_t scale_bytes,
+                             Workspace& space) {
+  memory.transposed = space.New(DType::kE4M3, bytes);
+  memory.transposed_block_scales = space.New(DType::kU8, scale_bytes);
+  memory.state = space.New(DType::kU8, sizeof(fp8::TensorState)).as<fp8::TensorState>();
+  return memory;
 }
 
-fp8::Tensor Shaped(fp8::Tensor room, const fsdp::Fp8Weight& weight, Role role, int64_t tokens) {
-  room.rows = tokens;
-  room.cols = role == Role::kInput ? weight.tensor.cols : weight.tensor.rows;
-  room.bytes.dtype = room.transposed.dtype = weight.recipe().format(role);
-  room.scale_mode = weight.recipe().scale_mode(role);
-  room.block_scales = room.block_scales.Reinterpret(room.layout().dtype());
-  room.transposed_block_scales = room.transposed_block_scales.Reinterpret(room.layout().dtype());
-  return room;
+fp8::Tensor Shaped(fp8::Tensor memory, const fsdp::Fp8Weight& weight, Role role, int64_t tokens) {
+  memory.rows = tokens;
+  memory.cols = role == Role::kInput ? weight.tensor.cols : weight.tensor.rows;
+  memory.bytes.dtype = memory.transposed.dtype = weight.recipe().format(role);
+  memory.scale_mode = weight.recipe().scale_mode(role);
+  memory.block_scales = memory.block_scales.Reinterpret(memory.layout().dtype());
+  memory.transposed_block_scales =
+      memory.transposed_block_scales.Reinterpret(memory.layout().dtype());
+  return memory;
 }
 
 struct BackwardViews {
@@ -60,10 +62,10 @@ absl::Status WideBackward(Stream& stream, const Matrix& x, View weight,
 }
 
 absl::Status Fp8Backward(Stream& stream, const fp8::Tensor& x, const fsdp::Fp8Weight& weight,
-                         const fp8::Tensor& room, const BackwardViews& views) {
+                         const fp8::Tensor& memory, const BackwardViews& views) {
   fp8::Scaler& scaler = *weight.scaler;
   const fp8::Slot slot = {weight.product, Role::kGradOutput};
-  fp8::Tensor dy = Shaped(room, weight, slot.role, x.rows);
+  fp8::Tensor dy = Shaped(memory, weight, slot.role, x.rows);
   if (views.dw.view.empty()) dy.transposed = {};
   ABSL_RETURN_IF_ERROR(
       scaler.Cast(stream, slot, views.dy.First(dy.rows * dy.cols), dy, weight.microbatch));
@@ -80,14 +82,14 @@ absl::Status Fp8Backward(Stream& stream, const fp8::Tensor& x, const fsdp::Fp8We
 
 }  // namespace
 
-fp8::Tensor NewPassingCast(absl::Span<const fsdp::UnitSpec> units, int64_t tokens, Arena& arena) {
+fp8::Tensor NewTemporaryCast(Workspace& space, absl::Span<const fsdp::UnitSpec> units) {
   int64_t bytes = 0;
   int64_t scale_bytes = 0;
   for (const fsdp::UnitSpec& unit : units) {
     for (const fsdp::ParamSpec& param : unit.params) {
-      if (!IsFp8(param.dtype)) continue;
+      if (!param.quantized()) continue;
       for (const Role role : {Role::kInput, Role::kGradOutput}) {
-        const fp8::Tensor shape = ShapeOf(param, role, tokens);
+        const fp8::Tensor shape = ShapeOf(param, role, space.max_tokens);
         bytes = std::max(bytes, shape.padded_rows() * shape.cols);
         scale_bytes = std::max(
             {scale_bytes, ScaleBytes(shape.layout()), ScaleBytes(shape.transposed_layout())});
@@ -96,73 +98,76 @@ fp8::Tensor NewPassingCast(absl::Span<const fsdp::UnitSpec> units, int64_t token
   }
   if (bytes == 0) return {};
   return WithOwnTranspose(
-      {.bytes = arena.New(DType::kE4M3, bytes), .block_scales = arena.New(DType::kU8, scale_bytes)},
-      bytes, scale_bytes, arena);
+      {.bytes = space.New(DType::kE4M3, bytes), .block_scales = space.New(DType::kU8, scale_bytes)},
+      bytes, scale_bytes, space);
 }
 
-LinearInput NewLinearInput(const fsdp::UnitSpec& unit, absl::Span<const int> weights,
-                           int64_t tokens, View passing, const fp8::Tensor& passing_cast,
-                           Arena& arena) {
-  LinearInput input = {.width = unit.params[weights.front()].shape[1], .values = passing};
+LinearGroup::LinearGroup(Workspace& space, const fsdp::UnitSpec& unit,
+                         absl::Span<const std::string_view> layers)
+    : space_(space), input_(space.temporary) {
   const fp8::Recipe* recipe = nullptr;
   fp8::Tensor cast;
-  bool keeps_values = false;
-  for (const int index : weights) {
+  bool keeps_input = false;
+  for (const std::string_view name : layers) {
+    const int index = FindParam(unit, name);
     const fsdp::ParamSpec& weight = unit.params[index];
-    if (!IsFp8(weight.dtype)) {
-      if (!std::exchange(keeps_values, true)) {
-        input.values = arena.New(weight.dtype, tokens * input.width);
-      }
+    width_ = weight.shape[1];
+    if (!weight.quantized()) {
+      if (!std::exchange(keeps_input, true)) input_ = space.NewRows(width_);
     } else if (recipe == nullptr || !recipe->CastsInputLike(weight.recipe)) {
       recipe = &weight.recipe;
-      const fp8::Tensor shape = ShapeOf(weight, Role::kInput, tokens);
-      cast = WithOwnTranspose(passing_cast, shape.padded_rows() * shape.cols,
-                              ScaleBytes(shape.transposed_layout()), arena);
+      const fp8::Tensor shape = ShapeOf(weight, Role::kInput, space.max_tokens);
+      cast = WithOwnTranspose(space.temporary_cast, shape.padded_rows() * shape.cols,
+                              ScaleBytes(shape.transposed_layout()), space);
     }
-    input.casts.push_back(cast);
+    layers_.push_back({index, cast});
   }
-  return input;
 }
 
-absl::Status LinearForward(Stream& stream, const fsdp::Pass& pass, const LinearInput& x,
-                           int64_t tokens, absl::Span<const LinearOutput> outputs, bool record) {
+absl::Status LinearGroup::Forward(const Call& call, absl::Span<const View> outputs,
+                                  View addend) const {
+  Stream& stream = call.stream;
   const fp8::TensorState* latest_cast = nullptr;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const auto& [index, y, addend] = outputs[i];
-    const fsdp::Fp8Weight weight = pass.fp8_weight(index);
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    const fsdp::Fp8Weight weight = call.pass.fp8_weight(layers_[i].weight);
     if (weight.scaler == nullptr) {
-      const Matrix wide = {pass.param(index), pass.param(index).count / x.width, x.width};
-      ABSL_RETURN_IF_ERROR(stream.Matmul(
-          {.a = {x.values, tokens, x.width}, .b = wide.T(), .out = y, .addend = addend}));
+      if (outputs[i].empty()) continue;
+      const View values = call.pass.param(layers_[i].weight);
+      ABSL_RETURN_IF_ERROR(stream.Matmul({.a = {input_, call.tokens(), width_},
+                                          .b = Matrix{values, values.count / width_, width_}.T(),
+                                          .out = outputs[i],
+                                          .addend = addend}));
       continue;
     }
     const fp8::Slot slot = {weight.product, Role::kInput};
-    const fp8::Tensor cast = Shaped(x.casts[i], weight, slot.role, tokens);
+    const fp8::Tensor cast = Shaped(layers_[i].cast, weight, slot.role, call.tokens());
     if (std::exchange(latest_cast, cast.state) != cast.state) {
-      ABSL_RETURN_IF_ERROR(weight.scaler->Cast(stream, slot, x.Rows(tokens), cast));
+      ABSL_RETURN_IF_ERROR(weight.scaler->Cast(stream, slot, Input(call), cast));
     }
-    ABSL_RETURN_IF_ERROR(record ? weight.scaler->Record(stream, slot, cast) : absl::OkStatus());
+    // Otherwise the backward pass records the input's amax.
+    ABSL_RETURN_IF_ERROR(call.trains_without_backward ? weight.scaler->Record(stream, slot, cast)
+                                                      : absl::OkStatus());
+    if (outputs[i].empty()) continue;
     ABSL_RETURN_IF_ERROR(
-        fp8::LinearForward(stream, cast, weight.tensor, y, addend, weight.recipe()));
+        fp8::LinearForward(stream, cast, weight.tensor, outputs[i], addend, weight.recipe()));
   }
   return absl::OkStatus();
 }
 
-absl::Status LinearBackward(Stream& stream, fsdp::Pass& pass, const LinearInput& x, int64_t tokens,
-                            absl::Span<const LinearOutput> outputs, const fp8::Tensor& dy_cast,
-                            View dx) {
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const LinearOutput& output = outputs[i];
-    const BackwardViews views = {output.y, dx, i == 0 ? View{} : dx, pass.grad(output.weight)};
+absl::Status LinearGroup::Propagate(const Call& call, absl::Span<const View> gradients,
+                                    View dx) const {
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    const auto& [index, cast] = layers_[i];
+    const BackwardViews views = {gradients[i], dx, i == 0 ? View{} : dx, call.pass.grad(index)};
     if (dx.empty() && views.dw.view.empty()) continue;
-    const fsdp::Fp8Weight weight = pass.fp8_weight(output.weight);
-    ABSL_RETURN_IF_ERROR(
-        weight.scaler == nullptr
-            ? WideBackward(stream, {x.values, tokens, x.width}, pass.param(output.weight), views)
-            : Fp8Backward(stream, Shaped(x.casts[i], weight, Role::kInput, tokens), weight, dy_cast,
-                          views));
-    if (views.dw.view.empty()) continue;
-    ABSL_RETURN_IF_ERROR(pass.GradReady(output.weight));
+    const fsdp::Fp8Weight weight = call.pass.fp8_weight(index);
+    ABSL_RETURN_IF_ERROR(weight.scaler == nullptr
+                             ? WideBackward(call.stream, {input_, call.tokens(), width_},
+                                            call.pass.param(index), views)
+                             : Fp8Backward(call.stream,
+                                           Shaped(cast, weight, Role::kInput, call.tokens()),
+                                           weight, space_.temporary_cast, views));
+    ABSL_RETURN_IF_ERROR(views.dw.view.empty() ? absl::OkStatus() : call.pass.GradReady(index));
   }
   return absl::OkStatus();
 }

@@ -1,58 +1,58 @@
-// Linear layers without a bias, in FP8 or not as their weights were declared.
-
 #ifndef SHARD8_MODELS_LINEAR_H_
 #define SHARD8_MODELS_LINEAR_H_
 
 #include <cstdint>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "fp8/tensor.h"
-#include "fsdp/pass.h"
 #include "fsdp/spec.h"
-#include "models/arena.h"
+#include "models/workspace.h"
 
 namespace shard8::models {
 
-// The input of one or more layers. A backward pass reads `values` for a wide weight, and the
-// transpose and state of its cast for an FP8 one. All else may be memory that other inputs share.
-struct LinearInput {
-  int64_t width = 0;
-  View values;
-  std::vector<fp8::Tensor> casts;  // One for each layer. Neighbours may have the same.
+// Memory for a cast of any input or output gradient of the units' FP8 layers.
+fp8::Tensor NewTemporaryCast(Workspace& space, absl::Span<const fsdp::UnitSpec> units);
 
-  View Rows(int64_t tokens) const { return values.First(tokens * width); }
+// Linear layers that read one input, each in FP8 or not as its weight was declared. This is the one
+// place that computes a linear layer, so a bias or an adapter is one more index in `Linear`.
+class LinearGroup {
+ public:
+  // `layers` are names in the unit, as `FindParam` takes them.
+  LinearGroup(Workspace& space, const fsdp::UnitSpec& unit,
+              absl::Span<const std::string_view> layers);
+
+  // Where the caller puts the input before `Forward`.
+  View Input(const Call& call) const { return input_.First(call.tokens() * width_); }
+
+  // Writes each layer's result, plus any `addend`, to its place in `outputs`. For an empty one, it
+  // only keeps what the backward pass needs.
+  absl::Status Forward(const Call& call, absl::Span<const View> outputs, View addend = {}) const;
+  // From the gradients of those outputs, writes the input's to the workspace's `temporary`, and
+  // reports each weight's to the pass. After a paused pass, `WeightGradients` does the latter.
+  absl::Status Backward(const Call& call, absl::Span<const View> gradients) const {
+    return Propagate(call, gradients, space_.temporary);
+  }
+  absl::Status WeightGradients(const Call& call, absl::Span<const View> gradients) const {
+    return Propagate(call, gradients, {});
+  }
+
+ private:
+  struct Linear {
+    int weight = 0;  // An index into the unit's parameters.
+    // An FP8 layer keeps the transpose and the state of its input's cast. Neighbours may share one.
+    fp8::Tensor cast;
+  };
+
+  absl::Status Propagate(const Call& call, absl::Span<const View> gradients, View dx) const;
+
+  const Workspace& space_;
+  int64_t width_ = 0;
+  View input_;  // Kept only if a layer is not in FP8, and else the workspace's `temporary`.
+  std::vector<Linear> layers_;
 };
-
-// Room for a cast of any input or output gradient of the units' FP8 layers, which take turns with
-// it.
-fp8::Tensor NewPassingCast(absl::Span<const fsdp::UnitSpec> units, int64_t tokens, Arena& arena);
-
-// The input of the layers with these weights. It keeps what their backward passes read, and uses
-// `passing` and `passing_cast` for the rest.
-LinearInput NewLinearInput(const fsdp::UnitSpec& unit, absl::Span<const int> weights,
-                           int64_t tokens, View passing, const fp8::Tensor& passing_cast,
-                           Arena& arena);
-
-struct LinearOutput {
-  int weight = 0;  // The parameter's index in the unit.
-  View y;          // For a backward pass, its gradient.
-  View addend;     // Forward only.
-};
-
-// Applies each weight to the first `tokens` rows of `x`. Set `record` in training if no backward
-// pass will follow to record the input's amax.
-absl::Status LinearForward(Stream& stream, const fsdp::Pass& pass, const LinearInput& x,
-                           int64_t tokens, absl::Span<const LinearOutput> outputs,
-                           bool record = false);
-
-// Writes the sum of the input gradients to `dx`, and reports each weight's gradient to the pass. A
-// paused pass leaves the latter out. For those, call this again after resuming it, with an empty
-// `dx`. `dy_cast` is from `NewPassingCast`.
-absl::Status LinearBackward(Stream& stream, fsdp::Pass& pass, const LinearInput& x, int64_t tokens,
-                            absl::Span<const LinearOutput> outputs, const fp8::Tensor& dy_cast,
-                            View dx);
 
 }  // namespace shard8::models
 

@@ -1,72 +1,70 @@
 #ifndef SHARD8_MODELS_LLAMA_H_
 #define SHARD8_MODELS_LLAMA_H_
 
-#include <cstdint>
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "absl/status/statusor.h"
-#include "fsdp/shard_manager.h"
-#include "models/llama_config.h"
-#include "models/llama_spec.h"
+#include "models/stage.h"
+#include "pipeline/runner.h"
 
 namespace shard8::models {
 
-struct LlamaOptions {
-  // The largest batch.
-  int64_t max_sequences = 1;
-  int64_t max_length = 1;
-  // Keeps only each block's input, and runs its forward again in its backward. The bits are the
-  // same.
-  bool recompute = false;
+struct LlamaPipeline {
+  pipeline::CheckedSchedule schedule;
+  std::vector<pipeline::StageSpec> stages;  // From `LlamaStages`.
 };
 
-struct LlamaMemory {
-  int64_t activation_bytes = 0;
-  int64_t workspace_bytes = 0;  // What its stream comes to hold for kernels.
+// The whole model, the same on all ranks.
+struct LlamaSpec {
+  LlamaConfig config;
+  std::vector<fsdp::UnitSpec> units;  // From `LlamaUnits`.
+  LlamaOptions options;
+  std::optional<LlamaPipeline> pipeline;
 };
 
-// Sequences of one length, as U32 in device memory. The host cannot check them there, so the caller
-// must: every token is below the vocabulary's size.
-struct Batch {
-  View tokens;
-  View targets;  // The token after each.
-  int64_t length = 0;
-};
+// Says whether the options' batch is too large.
+absl::Status CheckBatchSize(const LlamaOptions& options);
 
-// Not thread-safe. Use it on one stream.
+// Not thread-safe. The mesh and the stream must outlive it. Calls are collective, and every
+// pipeline rank passes the same batches.
 //
-// Hugging Face's LlamaForCausalLM. It owns the activations of one microbatch; the weights are in a
-// shard manager made from the same `units`, which come from `LlamaUnits`. Calls are collective.
+// One rank's part of Hugging Face's LlamaForCausalLM: its shards, its stages and their activations.
 class Llama {
  public:
-  static absl::StatusOr<std::unique_ptr<Llama>> Create(Stream& stream, const LlamaConfig& config,
-                                                       absl::Span<const fsdp::UnitSpec> units,
-                                                       const LlamaOptions& options);
-  ~Llama();
+  static absl::StatusOr<std::unique_ptr<Llama>> Create(const LlamaSpec& spec,
+                                                       const comm::Mesh& mesh, Stream& stream,
+                                                       const fsdp::Options& sharding);
+  // Counts what it takes beside the shard manager and the runner. `placement` is a pipeline rank's.
+  static Arena Plan(const LlamaSpec& spec, const pipeline::Placement* placement, DeviceKind kind);
 
-  // What a model would take on a device of this kind. It allocates nothing.
-  static absl::StatusOr<LlamaMemory> Plan(const LlamaConfig& config,
-                                          absl::Span<const fsdp::UnitSpec> units,
-                                          const LlamaOptions& options, DeviceKind kind,
-                                          int threads);
+  fsdp::ShardManager& shards() const { return runner_ ? runner_->shards() : *shards_; }
 
-  // Runs a microbatch forward and backward, and adds its mean loss to the float in `loss`.
-  absl::Status Train(fsdp::Step& step, fsdp::MicrobatchId microbatch, Stream& stream,
-                     const Batch& batch, View loss);
-
-  // Adds the batch's mean loss to the float in `loss`, and affects no training.
-  absl::Status Evaluate(fsdp::ShardManager& shards, Stream& stream, const Batch& batch, View loss);
-
-  // The logits after each token, in the type of the activations, until the next call. Needs no
-  // targets.
-  absl::StatusOr<View> Logits(fsdp::ShardManager& shards, Stream& stream, const Batch& batch);
+  // Runs a step's microbatches; `batches` has one for each of the step's local ones. The rank with
+  // the head adds the mean loss of microbatch k to float k of `losses`.
+  absl::Status Train(fsdp::Step& step, absl::Span<const Batch> batches, View losses);
+  // The same for one batch and one float. It affects no training.
+  absl::Status Evaluate(const Batch& batch, View loss);
+  // The logits after the batch's last token, on every rank, in the type of the activations and
+  // until the next call. It needs no targets.
+  absl::StatusOr<View> LastLogits(const Batch& batch);
 
  private:
-  class State;
+  Llama(const LlamaSpec& spec, const pipeline::Placement* placement, Device* device,
+        DeviceKind kind);
 
-  explicit Llama(std::unique_ptr<State> state);
+  absl::Status Check(const Batch& batch) const;
+  // Empty on a rank without the head.
+  absl::StatusOr<View> Logits(const Batch& batch);
 
-  std::unique_ptr<State> state_;
+  Stream* stream_ = nullptr;
+  std::unique_ptr<fsdp::ShardManager> shards_;  // Without a pipeline.
+  std::unique_ptr<pipeline::Runner> runner_;    // With one.
+  Workspace space_;
+  View last_logits_;
+  StepData data_;
+  std::vector<std::unique_ptr<Stage>> stages_;
 };
 
 }  // namespace shard8::models

@@ -2,13 +2,9 @@
 #define SHARD8_MODELS_LLAMA_CONFIG_H_
 
 #include <cstdint>
-#include <filesystem>
 #include <optional>
-#include <string>
 #include <string_view>
 #include <vector>
-
-#include "absl/status/statusor.h"
 
 namespace shard8::models {
 
@@ -50,17 +46,6 @@ struct LlamaConfig {
 
   friend bool operator==(const LlamaConfig&, const LlamaConfig&) = default;
 };
-
-// Says which field is out of range, if any.
-absl::Status CheckConfig(const LlamaConfig& config);
-
-// Reads the text of a config.json. A setting that would make another model than this one computes,
-// such as a bias, is an error; fields that do not affect training are ignored.
-absl::StatusOr<LlamaConfig> ParseConfig(std::string_view text);
-absl::StatusOr<LlamaConfig> ReadConfig(const std::filesystem::path& path);
-
-// As a config.json that `ParseConfig` reads back, and that `transformers` 4 and 5 open.
-std::string ConfigText(const LlamaConfig& config);
 
 // "tiny", "small" or "wide", whose tokens are bytes.
 std::optional<LlamaConfig> NamedConfig(std::string_view name);

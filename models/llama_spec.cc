@@ -1,17 +1,36 @@
 #include "models/llama_spec.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "fp8/linear.h"
-#include "models/llama_layers.h"
 
 namespace shard8::models {
 
-std::string_view Name(Precision precision) {
-  if (precision == Precision::kFp32) return "fp32";
-  return precision == Precision::kBf16 ? "bf16" : "fp8";
+int64_t LlamaConfig::parameter_count() const {
+  const int64_t block = 2 * (query_size() + key_size()) + 3 * intermediate_size + 2;
+  return hidden_size * (num_hidden_layers * block + (tie_word_embeddings ? 1 : 2) * vocab_size + 1);
+}
+
+std::optional<LlamaConfig> NamedConfig(std::string_view name) {
+  const auto sized = [](int hidden, int intermediate, int layers, int heads, int key_heads) {
+    return LlamaConfig{.vocab_size = 256,
+                       .hidden_size = hidden,
+                       .intermediate_size = intermediate,
+                       .num_hidden_layers = layers,
+                       .num_attention_heads = heads,
+                       .num_key_value_heads = key_heads,
+                       .head_dim = hidden / heads,
+                       .max_position_embeddings = 1024,
+                       .rms_norm_eps = 1e-5};
+  };
+  if (name == "tiny") return sized(128, 384, 4, 4, 2);
+  if (name == "small") return sized(256, 768, 4, 4, 2);
+  if (name == "wide") return sized(768, 2048, 8, 12, 4);
+  return std::nullopt;
 }
 
 std::vector<fsdp::UnitSpec> LlamaUnits(const LlamaConfig& config, Precision precision,
@@ -46,17 +65,16 @@ std::vector<fsdp::UnitSpec> LlamaUnits(const LlamaConfig& config, Precision prec
       const bool in_fp8 = precision == Precision::kFp8 && fp8::SupportsWeight(out, in);
       return matrix(name(part), out, in, in_fp8 ? DType::kE4M3 : wide);
     };
-    std::vector<fsdp::ParamSpec> params(kBlockParams);
-    params[kAttentionNorm] = norm(name("input_layernorm"));
-    params[kQuery] = linear("self_attn.q_proj", config.query_size(), hidden);
-    params[kKey] = linear("self_attn.k_proj", config.key_size(), hidden);
-    params[kValue] = linear("self_attn.v_proj", config.key_size(), hidden);
-    params[kOutput] = linear("self_attn.o_proj", hidden, config.query_size());
-    params[kMlpNorm] = norm(name("post_attention_layernorm"));
-    params[kGate] = linear("mlp.gate_proj", config.intermediate_size, hidden);
-    params[kUp] = linear("mlp.up_proj", config.intermediate_size, hidden);
-    params[kDown] = linear("mlp.down_proj", hidden, config.intermediate_size);
-    units.push_back({.name = absl::StrCat("layers.", layer), .params = std::move(params)});
+    units.push_back({.name = absl::StrCat("layers.", layer),
+                     .params = {norm(name("input_layernorm")),
+                                linear("self_attn.q_proj", config.query_size(), hidden),
+                                linear("self_attn.k_proj", config.key_size(), hidden),
+                                linear("self_attn.v_proj", config.key_size(), hidden),
+                                linear("self_attn.o_proj", hidden, config.query_size()),
+                                norm(name("post_attention_layernorm")),
+                                linear("mlp.gate_proj", config.intermediate_size, hidden),
+                                linear("mlp.up_proj", config.intermediate_size, hidden),
+                                linear("mlp.down_proj", hidden, config.intermediate_size)}});
   }
   // The head's backward follows its forward at once, so resharding between them would gain nothing.
   units.push_back({.name = "head",
@@ -87,6 +105,52 @@ int Freeze(absl::FunctionRef<bool(const std::string&)> is_frozen,
     if (!trains && !unit.tied) unit.inputs = 0;
   }
   return frozen;
+}
+
+int FindParam(const fsdp::UnitSpec& unit, std::string_view layer) {
+  const std::string ending = absl::StrCat(".", layer, ".weight");
+  const auto has_name = [&](const fsdp::ParamSpec& param) {
+    return ("." + param.name).ends_with(ending);
+  };
+  return static_cast<int>(std::ranges::find_if(unit.params, has_name) - unit.params.begin());
+}
+
+UnitRange UnitsOfStage(int stage, int stages, int units) {
+  const int blocks = units - 2;
+  const auto first_of = [&](int index) {
+    if (index == 0 || index == stages) return index == 0 ? 0 : units;
+    if (stages > blocks) return stages == blocks + 1 ? index + 1 : index;
+    return 1 + index * (blocks / stages) + std::min(index, blocks % stages);
+  };
+  return {first_of(stage), first_of(stage + 1)};
+}
+
+absl::StatusOr<std::vector<pipeline::StageSpec>> LlamaStages(const LlamaConfig& config,
+                                                             absl::Span<const fsdp::UnitSpec> units,
+                                                             const LlamaOptions& options,
+                                                             int stages) {
+  if (stages < 1 || stages > std::ssize(units)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "a model of %d layers, an embedding and a head makes from 1 to %d stages, not %d",
+        config.num_hidden_layers, units.size(), stages));
+  }
+  std::vector<pipeline::StageSpec> specs;
+  specs.reserve(stages);
+  for (int stage = 0; stage < stages; ++stage) {
+    const auto [first, end] = UnitsOfStage(stage, stages, static_cast<int>(units.size()));
+    specs.push_back({{units.begin() + first, units.begin() + end},
+                     ActivationTypeOf(units),
+                     options.max_sequences * options.max_length * config.hidden_size});
+  }
+  specs.back().output_count = 0;
+  if (!config.tie_word_embeddings) return specs;
+  // The embedding and the head each have a pass of their own on the table.
+  fsdp::UnitSpec table = units.front();
+  table.params.front().uses = 1;
+  table.inputs = 0;
+  specs.front().units.front() = table;
+  if (stages > 1) specs.back().units.push_back(std::move(table));
+  return specs;
 }
 
 }  // namespace shard8::models

@@ -2,46 +2,84 @@
 
 #include <algorithm>
 
-#include "models/kernels.h"
-#include "models/llama_layers.h"
+#include "absl/status/status_macros.h"
+#include "device/scratch.h"
+#include "models/linear.h"
+#include "models/rope.h"
+#include "models/scratch.h"
 
 namespace shard8::models {
+namespace {
 
-int64_t CpuWorkspaceBytes(const LlamaConfig& config, absl::Span<const fsdp::UnitSpec> units,
-                          const LlamaOptions& options, int threads) {
-  const int64_t length = options.max_length;
-  // A thread of a product packs blocks of its operands, and keeps the sums of a narrow result.
-  const int64_t product = ActivationTypeOf(units) == DType::kF32 ? 82 << 10 : 214 << 10;
-  // A thread of attention holds one head's keys and values, their gradients, and two tiles of
-  // scores.
-  const int64_t attention =
-      std::min<int64_t>(threads, options.max_sequences * config.num_key_value_heads) *
-      (4 * (length + 64) * RoundUp(config.head_dim, 32) + 2 * 64 * length);
-  return SizeOf(DType::kF32) * std::max(attention, threads * std::max(product, config.vocab_size));
+constexpr int64_t kFloatBytes = SizeOf(DType::kF32);
+
+int64_t CpuScratchBytes(const Workspace& space, const AttentionShape& largest) {
+  const int64_t threads = space.options.threads;
+  const int64_t row = CpuRowFloats(std::max(space.config.vocab_size, space.config.hidden_size));
+  return kFloatBytes * std::max(CpuAttentionPlan(largest).FloatsFor(threads),
+                                threads * std::max(GemmScratch::FloatsFor(space.dtype), row));
 }
 
-int64_t GpuWorkspaceBytes(const LlamaConfig& config, absl::Span<const fsdp::UnitSpec> units,
-                          const LlamaOptions& options) {
-  constexpr int64_t kCublasWorkspace = 32 << 20;
-  const int64_t width = SizeOf(ActivationTypeOf(units));
-  const int64_t length = options.max_length;
-  const GpuAttentionPlan plan({options.max_sequences, length, config.num_attention_heads,
-                               config.num_key_value_heads, config.head_dim});
-  const int64_t scores = 2 * plan.rows * length * (SizeOf(DType::kF32) + width);
-  const int64_t heads =
-      config.head_dim * (2 * (plan.rows + length) * width + 3 * length * SizeOf(DType::kF32));
-  int64_t scratch = plan.items * (scores + heads);
-  // An emulated product decodes both operands.
-  const int64_t tokens = options.max_sequences * length;
+// For the casts and the three products of an FP8 layer.
+int64_t GpuScratchBytes(const Workspace& space, const fsdp::ParamSpec& weight) {
+  const int64_t out = weight.shape[0], in = weight.shape[1], tokens = space.max_tokens;
+  int64_t bytes = 0;
+  if (weight.recipe.scaling == fp8::Scaling::kRowwise) {
+    bytes = RowAmaxBytes(std::max(tokens, std::min(out, in)), std::max(out, in));
+  }
+  if (weight.recipe.emulate) {
+    return std::max({bytes, DecodedBytes(tokens, out, in), DecodedBytes(tokens, in, out),
+                     DecodedBytes(out, in, RoundUp(tokens, kFp8Multiple))});
+  }
+  if (weight.recipe.scaling != fp8::Scaling::kBlockwise) return bytes;
+  // If whole sequences need no padding, only the one short sequence of a sample does.
+  const int64_t length = space.options.max_length;
+  const int64_t rows = length % kFp8Multiple == 0 ? length : RoundUp(tokens, kFp8Multiple);
+  return PaddedBytes(rows, std::max(out, in), std::min(out, in), space.dtype);
+}
+
+int64_t GpuScratchBytes(const Workspace& space, const AttentionShape& largest,
+                        absl::Span<const fsdp::UnitSpec> units) {
+  int64_t bytes =
+      std::max({GpuAttentionPlan(largest, space.dtype, /*backward=*/true).bytes,
+                kFloatBytes * GpuNormFloats(space.max_tokens, space.config.hidden_size),
+                kMaxGridBlocks * int64_t{sizeof(double)}});  // The gradient norm's sums.
   for (const fsdp::UnitSpec& unit : units) {
     for (const fsdp::ParamSpec& param : unit.params) {
-      if (!IsFp8(param.dtype) || !param.recipe.emulate) continue;
-      const auto [narrow, wide] = std::minmax(param.shape[0], param.shape[1]);
-      scratch =
-          std::max({scratch, width * wide * (tokens + narrow), width * tokens * (narrow + wide)});
+      if (param.quantized()) bytes = std::max(bytes, GpuScratchBytes(space, param));
     }
   }
-  return kCublasWorkspace + scratch;
+  return bytes;
+}
+
+}  // namespace
+
+Workspace::Workspace(const LlamaConfig& config, absl::Span<const fsdp::UnitSpec> units,
+                     const LlamaOptions& options, Device* device, DeviceKind kind)
+    : config(config),
+      options(options),
+      dtype(ActivationTypeOf(units)),
+      max_tokens(options.max_sequences * options.max_length),
+      arena(device) {
+  rope_table = New(DType::kF32, options.max_length * config.head_dim);
+  residual_gradient = NewRows(config.hidden_size);
+  temporary =
+      NewRows(std::max({config.hidden_size, config.query_size(), config.intermediate_size}));
+  temporary_cast = NewTemporaryCast(*this, units);
+  qkv_gradients = {NewRows(config.query_size()), NewRows(config.key_size()),
+                   NewRows(config.key_size())};
+  const AttentionShape largest = ShapeOf(options.max_sequences, options.max_length);
+  const bool on_cpu = kind == DeviceKind::kCpu;
+  scratch_bytes = on_cpu ? CpuScratchBytes(*this, largest) : GpuScratchBytes(*this, largest, units);
+  arena.Count(scratch_bytes);
+  arena.Count(on_cpu ? 0 : kCublasWorkspaceBytes);
+}
+
+absl::Status Workspace::Start(Stream& stream) {
+  ABSL_RETURN_IF_ERROR(arena.status());
+  ABSL_ASSIGN_OR_RETURN(kernels, KernelsFor(stream.device()));
+  ABSL_RETURN_IF_ERROR(stream.Scratch(DType::kU8, scratch_bytes).status());
+  return stream.Upload(RopeTable(config, options.max_length).data(), rope_table);
 }
 
 }  // namespace shard8::models

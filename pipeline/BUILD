@@ -14,10 +14,10 @@ shard8_library(
         "schedule.h",
     ],
     implementation_deps = [":timeline"],
-    visibility = ["//visibility:public"],
     deps = [
         "//device:within",
         "//io:files",
+        "//io:json",
         "//third_party:absl",
     ],
 )
@@ -48,7 +48,6 @@ shard8_library(
         "runner.h",
         "stage.h",
     ],
-    visibility = ["//visibility:public"],
     deps = [
         ":schedule",
         "//comm",

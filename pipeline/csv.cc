@@ -13,6 +13,7 @@
 #include "absl/strings/strip.h"
 #include "device/within.h"
 #include "io/input_file.h"
+#include "io/json.h"
 #include "pipeline/generators.h"
 #include "pipeline/notation.h"
 
@@ -135,9 +136,7 @@ absl::StatusOr<Schedule> ParseCsv(std::string_view text) {
   if (std::ssize(text) > kMaxCsvBytes) {
     return Invalid("the schedule has ", text.size(), " bytes; the limit is ", kMaxCsvBytes);
   }
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    return Invalid("row 1, column 1: the text is UTF-16; save it as CSV in UTF-8");
-  }
+  if (!io::IsUtf8Text(text)) return Invalid("the schedule ", io::kNotUtf8);
   absl::ConsumePrefix(&text, kByteOrderMark);
   Schedule schedule;
   for (int rank = 0, column = 1; !text.empty();) {
@@ -175,20 +174,24 @@ std::string ToCsv(const Schedule& schedule) {
 }
 
 absl::StatusOr<Schedule> LoadSchedule(std::string_view name_or_path, int ranks, int microbatches) {
-  if (std::ranges::count(kScheduleNames, name_or_path) > 0) {
-    return Generate(name_or_path, ranks, microbatches);
-  }
-  absl::StatusOr<Schedule> schedule = ReadCsv(name_or_path);
+  ABSL_ASSIGN_OR_RETURN(const auto checked, LoadCheckedSchedule(name_or_path, ranks, microbatches));
+  return checked.written();
+}
+
+absl::StatusOr<CheckedSchedule> LoadCheckedSchedule(std::string_view name_or_path, int ranks,
+                                                    int microbatches) {
+  const absl::StatusOr<Schedule> schedule = std::ranges::count(kScheduleNames, name_or_path) > 0
+                                                ? Generate(name_or_path, ranks, microbatches)
+                                                : ReadCsv(name_or_path);
   if (absl::IsNotFound(schedule.status())) {
     return absl::NotFoundError(absl::StrCat("the schedule \"", Escaped(name_or_path),
                                             "\" is neither a file nor one of ",
                                             absl::StrJoin(kScheduleNames, ", ")));
   }
   ABSL_RETURN_IF_ERROR(schedule.status());
-  if (const absl::Status status = Validate(*schedule).status(); !status.ok()) {
-    return Within(Escaped(name_or_path), status);
-  }
-  return schedule;
+  absl::StatusOr<CheckedSchedule> checked = CheckedSchedule::Create(*schedule);
+  if (!checked.ok()) return Within(Escaped(name_or_path), checked.status());
+  return checked;
 }
 
 }  // namespace shard8::pipeline

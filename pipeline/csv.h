@@ -28,6 +28,8 @@ std::string ToCsv(const Schedule& schedule);
 // A valid schedule: generated if `name_or_path` is in `kScheduleNames`, or else read from that
 // file. A file brings its own numbers of ranks and microbatches, and the two given are ignored.
 absl::StatusOr<Schedule> LoadSchedule(std::string_view name_or_path, int ranks, int microbatches);
+absl::StatusOr<CheckedSchedule> LoadCheckedSchedule(std::string_view name_or_path, int ranks,
+                                                    int microbatches);
 
 }  // namespace shard8::pipeline
 

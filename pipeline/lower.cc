@@ -81,6 +81,11 @@ void AddTransfer(const TimedAction& producer, const Shape& shape, Schedule& lowe
 }  // namespace
 
 absl::StatusOr<Schedule> Lower(const Schedule& schedule) {
+  ABSL_ASSIGN_OR_RETURN(const CheckedSchedule checked, CheckedSchedule::Create(schedule));
+  return checked.lowered();
+}
+
+absl::StatusOr<CheckedSchedule> CheckedSchedule::Create(const Schedule& schedule) {
   ABSL_ASSIGN_OR_RETURN(const Shape shape, Validate(schedule));
   ABSL_ASSIGN_OR_RETURN(const std::vector<TimedAction> timeline, Simulate(schedule, shape));
   std::vector<StageSummary> stages(shape.rank_of_stage.size());
@@ -105,7 +110,7 @@ absl::StatusOr<Schedule> Lower(const Schedule& schedule) {
     AddTransfer(timed, shape, lowered);
     copy_up_to_compute(timed.rank);
   }
-  return lowered;
+  return CheckedSchedule(schedule, std::move(lowered), shape);
 }
 
 }  // namespace shard8::pipeline

@@ -19,8 +19,8 @@ using Kind = Action::Kind;
 bool CanBeOne(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
   return a.tied && b.tied &&
          std::ranges::equal(a.params, b.params, [](const auto& p, const auto& q) {
-           return !IsFp8(p.dtype) && std::tie(p.name, p.shape, p.dtype, p.trainable, p.group) ==
-                                         std::tie(q.name, q.shape, q.dtype, q.trainable, q.group);
+           return !p.quantized() && std::tie(p.name, p.shape, p.dtype, p.trainable, p.group) ==
+                                        std::tie(q.name, q.shape, q.dtype, q.trainable, q.group);
          });
 }
 
@@ -59,11 +59,12 @@ bool IsNeeded(const Action& action, int first_trained) {
   }
 }
 
-// What a microbatch occupies for a while. Outputs and their gradients go by the producing stage.
-enum class Room : uint8_t { kActivations, kOutput, kOutputGradient };
+// What a slot or a buffer holds for a microbatch. Outputs and their gradients go by the producing
+// stage.
+enum class Content : uint8_t { kActivations, kOutput, kOutputGradient };
 
 struct Use {
-  Room room = Room::kActivations;
+  Content content = Content::kActivations;
   int stage = 0;
   int* index = nullptr;
 };
@@ -127,7 +128,7 @@ void Placement::ChooseResidency() {
   options_.max_held_units = static_cast<int>(std::max<int64_t>(peak - options_.max_open_passes, 0));
 }
 
-void Placement::AssignRooms(absl::Span<const StageSpec> stages, int first_trained) {
+void Placement::AssignBuffers(absl::Span<const StageSpec> stages, int first_trained) {
   const auto uses_of = [&](Task& task) {
     const auto [kind, stage, microbatch] = task.action;
     const bool forward = kind == Kind::kForward;
@@ -135,52 +136,52 @@ void Placement::AssignRooms(absl::Span<const StageSpec> stages, int first_traine
     const bool backward = to_input || kind == Kind::kWeightGradients;
     const bool has_output = stage + 1 < std::ssize(stages);
     std::vector<Use> uses;
-    if (forward || backward) uses.push_back({Room::kActivations, stage, &task.slot});
+    if (forward || backward) uses.push_back({Content::kActivations, stage, &task.slot});
     if (stage > 0 && (forward || backward || kind == Kind::kReceiveForward)) {
-      uses.push_back({Room::kOutput, stage - 1, &task.input});
+      uses.push_back({Content::kOutput, stage - 1, &task.input});
     }
     if (has_output && (forward || kind == Kind::kSendForward)) {
-      uses.push_back({Room::kOutput, stage, &task.output});
+      uses.push_back({Content::kOutput, stage, &task.output});
     }
     if (has_output && (backward || kind == Kind::kReceiveBackward)) {
-      uses.push_back({Room::kOutputGradient, stage, &task.output_gradient});
+      uses.push_back({Content::kOutputGradient, stage, &task.output_gradient});
     }
     if (stage > first_trained && (to_input || kind == Kind::kSendBackward)) {
-      uses.push_back({Room::kOutputGradient, stage - 1, &task.input_gradient});
+      uses.push_back({Content::kOutputGradient, stage - 1, &task.input_gradient});
     }
     return uses;
   };
-  using Key = std::tuple<Room, int, int>;
+  using Key = std::tuple<Content, int, int>;
   std::map<Key, const Task*> last_use;
   for (Task& task : tasks_) {
     for (const Use& use : uses_of(task)) {
-      last_use[{use.room, use.stage, task.action.microbatch}] = &task;
+      last_use[{use.content, use.stage, task.action.microbatch}] = &task;
     }
   }
   std::map<Key, int> taken;
-  std::map<std::pair<Room, int>, std::deque<int>> free;
-  std::set<std::pair<Room, int>> sent;
+  std::map<std::pair<Content, int>, std::deque<int>> free;
+  std::set<std::pair<Content, int>> sent;
   for (Task& task : tasks_) {
-    for (const auto& [room, stage, index] : uses_of(task)) {
-      const Key key = {room, stage, task.action.microbatch};
-      std::deque<int>& unused = free[{room, stage}];
+    for (const auto& [content, stage, index] : uses_of(task)) {
+      const Key key = {content, stage, task.action.microbatch};
+      std::deque<int>& unused = free[{content, stage}];
       // The latest buffer to be sent rests, so that its transfer overlaps the next computation.
-      if (!taken.contains(key) && unused.size() > sent.count({room, stage})) {
+      if (!taken.contains(key) && unused.size() > sent.count({content, stage})) {
         taken[key] = unused.front();
         unused.pop_front();
-      } else if (!taken.contains(key) && room == Room::kActivations) {
+      } else if (!taken.contains(key) && content == Content::kActivations) {
         taken[key] = stages_[task.local_stage].slots++;
       } else if (!taken.contains(key)) {
         taken[key] = static_cast<int>(buffers_.size());
         buffers_.push_back({stages[stage].output_dtype, stages[stage].output_count,
-                            absl::StrCat(room == Room::kOutput ? "" : "the gradient of ", "stage ",
-                                         stage, "'s output")});
+                            absl::StrCat(content == Content::kOutput ? "" : "the gradient of ",
+                                         "stage ", stage, "'s output")});
       }
       *index = taken[key];
       if (last_use[key] != &task) continue;
       unused.push_back(*index);
       const Kind kind = task.action.kind;
-      if (kind == Kind::kSendForward || kind == Kind::kSendBackward) sent.emplace(room, stage);
+      if (kind == Kind::kSendForward || kind == Kind::kSendBackward) sent.emplace(content, stage);
     }
   }
 }
@@ -188,17 +189,24 @@ void Placement::AssignRooms(absl::Span<const StageSpec> stages, int first_traine
 absl::StatusOr<Placement> Placement::Create(const Schedule& schedule,
                                             absl::Span<const StageSpec> stages,
                                             comm::Rank pipeline_rank, fsdp::Options options) {
+  ABSL_ASSIGN_OR_RETURN(const CheckedSchedule checked, CheckedSchedule::Create(schedule));
+  return Create(checked, stages, pipeline_rank, std::move(options));
+}
+
+absl::StatusOr<Placement> Placement::Create(const CheckedSchedule& schedule,
+                                            absl::Span<const StageSpec> stages,
+                                            comm::Rank pipeline_rank, fsdp::Options options) {
+  const Schedule& lowered = schedule.lowered();
   const int rank = pipeline_rank.value();
   Placement placement;
   placement.options_ = std::move(options);
-  ABSL_ASSIGN_OR_RETURN(placement.shape_, Validate(schedule));
+  placement.shape_ = schedule.shape();
   ABSL_RETURN_IF_ERROR(Check(stages, placement.shape_));
-  if (rank < 0 || rank >= std::ssize(schedule.ranks)) {
+  if (rank < 0 || rank >= std::ssize(lowered.ranks)) {
     return absl::InvalidArgumentError(
-        absl::StrCat("the schedule has ", schedule.ranks.size(), " ranks, and no rank ", rank));
+        absl::StrCat("the schedule has ", lowered.ranks.size(), " ranks, and no rank ", rank));
   }
   ABSL_RETURN_IF_ERROR(placement.CollectUnits(stages, rank));
-  ABSL_ASSIGN_OR_RETURN(const Schedule lowered, Lower(schedule));
   const int first_trained = FirstTrained(stages);
   std::vector<LocalStage>& local = placement.stages_;
   for (const Action& action : lowered.ranks[rank]) {
@@ -208,7 +216,7 @@ absl::StatusOr<Placement> Placement::Create(const Schedule& schedule,
     placement.tasks_.push_back({action, static_cast<int>(stage - local.begin())});
   }
   placement.ChooseResidency();
-  placement.AssignRooms(stages, first_trained);
+  placement.AssignBuffers(stages, first_trained);
   return placement;
 }
 

@@ -31,6 +31,9 @@ class Placement {
   static absl::StatusOr<Placement> Create(const Schedule& schedule,
                                           absl::Span<const StageSpec> stages,
                                           comm::Rank pipeline_rank, fsdp::Options options = {});
+  static absl::StatusOr<Placement> Create(const CheckedSchedule& schedule,
+                                          absl::Span<const StageSpec> stages,
+                                          comm::Rank pipeline_rank, fsdp::Options options = {});
 
   const Shape& shape() const { return shape_; }
   absl::Span<const LocalStage> stages() const { return stages_; }
@@ -65,7 +68,7 @@ class Placement {
 
   absl::Status CollectUnits(absl::Span<const StageSpec> stages, int rank);
   void ChooseResidency();
-  void AssignRooms(absl::Span<const StageSpec> stages, int first_trained);
+  void AssignBuffers(absl::Span<const StageSpec> stages, int first_trained);
 
   Shape shape_;
   std::vector<LocalStage> stages_;

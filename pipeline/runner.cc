@@ -33,15 +33,8 @@ std::vector<comm::Fact> FactsOf(const Schedule& schedule, absl::Span<const Stage
   return facts;
 }
 
-}  // namespace
-
-Runner::Runner(const comm::Mesh& mesh, Placement placement)
-    : mesh_(mesh), placement_(std::move(placement)) {}
-
-absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const comm::Mesh& mesh,
-                                                       const Schedule& schedule,
-                                                       absl::Span<const StageSpec> stages,
-                                                       const fsdp::Options& options) {
+absl::Status CheckSameSchedule(const comm::Mesh& mesh, const Schedule& schedule,
+                               absl::Span<const StageSpec> stages) {
   if (mesh.pipeline == nullptr || mesh.world == nullptr) {
     return absl::InvalidArgumentError("the mesh has no pipeline; see MeshGroups::Split");
   }
@@ -51,6 +44,30 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const comm::Mesh& mesh,
                                                    " ranks, but the pipeline has ",
                                                    mesh.pipeline->size()));
   }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Runner::Runner(const comm::Mesh& mesh, Placement placement)
+    : mesh_(mesh), placement_(std::move(placement)) {}
+
+absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const comm::Mesh& mesh,
+                                                       const Schedule& schedule,
+                                                       absl::Span<const StageSpec> stages,
+                                                       const fsdp::Options& options) {
+  const absl::StatusOr<CheckedSchedule> checked = CheckedSchedule::Create(schedule);
+  if (checked.ok()) return Create(mesh, *checked, stages, options);
+  // The other ranks may have a valid one, and must not wait for this rank.
+  ABSL_RETURN_IF_ERROR(CheckSameSchedule(mesh, schedule, stages));
+  return checked.status();
+}
+
+absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const comm::Mesh& mesh,
+                                                       const CheckedSchedule& schedule,
+                                                       absl::Span<const StageSpec> stages,
+                                                       const fsdp::Options& options) {
+  ABSL_RETURN_IF_ERROR(CheckSameSchedule(mesh, schedule.written(), stages));
   ABSL_ASSIGN_OR_RETURN(Placement placement,
                         Placement::Create(schedule, stages, mesh.pipeline->rank(), options));
   std::unique_ptr<Runner> runner(new Runner(mesh, std::move(placement)));
@@ -75,32 +92,31 @@ absl::Status Runner::Allocate() {
   for (const auto& [dtype, count, label] : placement_.buffers_) {
     ABSL_ASSIGN_OR_RETURN(Buffer buffer, device.Allocate(dtype, count, Purpose::kActivations));
     ABSL_RETURN_IF_ERROR(transfers_->Zero(buffer.view()));  // A short batch sends all of it.
-    parcels_.push_back({std::move(buffer), comm::Future()});
+    buffers_.push_back({std::move(buffer), comm::Future()});
   }
   return transfers_->Synchronize();
 }
 
-absl::Status Runner::Transfer(int parcel, Direction direction, int other_stage,
+absl::Status Runner::Transfer(int index, Direction direction, int other_stage,
                               std::optional<int> microbatch, Stream& stream) {
   ABSL_RETURN_IF_ERROR(stream.Record(*ready_));
   ABSL_RETURN_IF_ERROR(transfers_->WaitFor(*ready_));
   const comm::Message message = {direction,
-                                 parcels_[parcel].buffer.view(),
+                                 buffers_[index].buffer.view(),
                                  comm::Rank(placement_.shape().rank_of_stage[other_stage]),
-                                 {placement_.buffers_[parcel].label, microbatch}};
+                                 {placement_.buffers_[index].label, microbatch}};
   if (Trace* trace = placement_.options().trace; trace != nullptr) {
     const std::string verb = direction == Direction::kSend ? "send" : "receive";
     trace->Mark(*transfers_, {verb, absl::StrCat(verb, " ", message.label.text), microbatch});
   }
-  ABSL_ASSIGN_OR_RETURN(parcels_[parcel].transfer,
-                        mesh_.pipeline->Exchange(*transfers_, {message}));
+  ABSL_ASSIGN_OR_RETURN(buffers_[index].transfer, mesh_.pipeline->Exchange(*transfers_, {message}));
   return absl::OkStatus();
 }
 
-absl::StatusOr<View> Runner::Claim(int parcel, Stream& stream) {
-  if (parcel == Placement::kNone) return View{};
-  ABSL_RETURN_IF_ERROR(std::exchange(parcels_[parcel].transfer, comm::Future()).Wait(stream));
-  return parcels_[parcel].buffer.view();
+absl::StatusOr<View> Runner::Claim(int index, Stream& stream) {
+  if (index == Placement::kNone) return View{};
+  ABSL_RETURN_IF_ERROR(std::exchange(buffers_[index].transfer, comm::Future()).Wait(stream));
+  return buffers_[index].buffer.view();
 }
 
 // A tied unit may serve another stage later, so it stays, and is reduced, until the step's end.
@@ -149,9 +165,9 @@ absl::Status Runner::Execute(const Task& task, fsdp::Step& step, Stream& stream,
 }
 
 absl::Status Runner::Conclude(absl::Status status, Stream& stream) {
-  for (int parcel = 0; parcel < std::ssize(parcels_); ++parcel) {
+  for (int index = 0; index < std::ssize(buffers_); ++index) {
     if (!status.ok()) mesh_.pipeline->Abort(status);
-    status.Update(Claim(parcel, stream).status());
+    status.Update(Claim(index, stream).status());
   }
   if (!status.ok()) mesh_.world->Abort(status);
   return status;

@@ -27,6 +27,10 @@ class Runner {
                                                         const Schedule& schedule,
                                                         absl::Span<const StageSpec> stages,
                                                         const fsdp::Options& options = {});
+  static absl::StatusOr<std::unique_ptr<Runner>> Create(const comm::Mesh& mesh,
+                                                        const CheckedSchedule& schedule,
+                                                        absl::Span<const StageSpec> stages,
+                                                        const fsdp::Options& options = {});
 
   const Placement& placement() const { return placement_; }
 
@@ -46,7 +50,7 @@ class Runner {
  private:
   using Task = Placement::Task;
 
-  struct Parcel {
+  struct TransferBuffer {
     Buffer buffer;
     comm::Future transfer;
   };
@@ -56,10 +60,10 @@ class Runner {
   absl::Status Allocate();
   absl::Status Execute(const Task& task, fsdp::Step& step, Stream& stream, Stage& stage);
   absl::Status ForUnits(const Task& task, fsdp::Step& step);
-  absl::Status Transfer(int parcel, comm::Message::Direction direction, int other_stage,
+  absl::Status Transfer(int index, comm::Message::Direction direction, int other_stage,
                         std::optional<int> microbatch, Stream& stream);
-  // Orders `stream` after the parcel's transfer.
-  absl::StatusOr<View> Claim(int parcel, Stream& stream);
+  // Orders `stream` after the buffer's transfer.
+  absl::StatusOr<View> Claim(int index, Stream& stream);
   // Waits for the sends, or on an error gives them up.
   absl::Status Conclude(absl::Status status, Stream& stream);
 
@@ -69,7 +73,7 @@ class Runner {
   std::unique_ptr<fsdp::ShardManager> shards_;
   std::unique_ptr<Stream> transfers_;
   std::unique_ptr<Event> ready_;
-  std::vector<Parcel> parcels_;
+  std::vector<TransferBuffer> buffers_;
 };
 
 }  // namespace shard8::pipeline

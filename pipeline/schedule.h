@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -78,6 +79,23 @@ absl::StatusOr<Shape> Validate(const Schedule& schedule);
 // - Each stage has one REDUCE_GRAD: where it was written, or else after its last B or W. A written
 //   one may come after the stage's last RESHARD.
 absl::StatusOr<Schedule> Lower(const Schedule& schedule);
+
+// A schedule with the results of `Validate` and `Lower`, so that its users need not repeat them.
+class CheckedSchedule {
+ public:
+  static absl::StatusOr<CheckedSchedule> Create(const Schedule& schedule);
+
+  const Schedule& written() const { return written_; }
+  const Schedule& lowered() const { return lowered_; }
+  const Shape& shape() const { return shape_; }
+
+ private:
+  explicit CheckedSchedule(Schedule written, Schedule lowered, Shape shape)
+      : written_(std::move(written)), lowered_(std::move(lowered)), shape_(std::move(shape)) {}
+
+  Schedule written_, lowered_;
+  Shape shape_;
+};
 
 }  // namespace shard8::pipeline
 

@@ -7,7 +7,6 @@ shard8_library(
     hdrs = ["mpi_communicator.h"],
     implementation_deps = [":transport"],
     target_compatible_with = NEEDS_CPU,
-    visibility = ["//visibility:public"],
     deps = [
         "//comm",
         "//third_party:absl",

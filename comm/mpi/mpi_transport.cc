@@ -134,6 +134,14 @@ class MpiTransport final : public Transport {
     return std::make_unique<MpiTransport>(session_, child, max_count_);
   }
 
+  absl::Status ReserveWorkspaces(absl::Span<const int64_t> bytes) override {
+    std::vector<std::shared_ptr<Buffer>> taken;
+    for (const int64_t size : bytes) {
+      ABSL_ASSIGN_OR_RETURN(taken.emplace_back(), session_->TakeWorkspace(size));
+    }
+    return absl::OkStatus();
+  }
+
   // A CPU stream is always done.
   absl::Status Await(Stream& /*stream*/) override { return session_->Poll(); }
 

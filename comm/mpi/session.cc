@@ -195,7 +195,10 @@ absl::StatusOr<std::shared_ptr<Buffer>> Session::TakeWorkspace(int64_t bytes) {
     Abort(buffer.status());
     return buffer.status();
   }
-  return workspaces_.emplace_back(std::make_shared<Buffer>(*std::move(buffer)));
+  // In the order of their sizes, so that a small operation leaves the large ones free.
+  const auto size_of = [](const auto& workspace) { return workspace->view().count; };
+  return *workspaces_.insert(std::ranges::upper_bound(workspaces_, bytes, {}, size_of),
+                             std::make_shared<Buffer>(*std::move(buffer)));
 }
 
 }  // namespace shard8::comm::mpi

@@ -5,7 +5,6 @@ shard8_library(
     name = "nccl",
     hdrs = ["nccl_communicator.h"],
     target_compatible_with = NEEDS_CUDA,
-    visibility = ["//visibility:public"],
     deps = [
         ":unlinked",
         "//comm/cuda",

@@ -13,11 +13,11 @@ shard8_library(
         "threads.cc",
     ],
     hdrs = ["threads.h"],
-    visibility = ["//visibility:public"],
     deps = [
         "//comm",
         "//comm:kernels",
         "//comm:transport",
+        "//device:within",
         "//third_party:absl",
     ] + if_cpu(["//comm/cpu"]) + if_cuda(["//comm/cuda"]),
 )
@@ -26,7 +26,6 @@ shard8_library(
     name = "run_on_cpus",
     srcs = ["run_on_cpus.cc"],
     hdrs = ["run_on_cpus.h"],
-    visibility = ["//visibility:public"],
     deps = [
         ":threads",
         "//comm",

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "device/within.h"
 
 namespace shard8::comm::threads {
 namespace {
@@ -64,10 +65,12 @@ absl::StatusOr<Ticket> Group::Join(Channel& channel, int seat) {
   int first = -1;
   if (!meeting.first.compare_exchange_strong(first, seat) &&
       seats[first].digest != seats[seat].digest) {
-    return Fail(absl::FailedPreconditionError(
-        absl::StrFormat("ranks disagree on an operation: rank %d issued %s, but rank %d issued %s",
-                        world_ranks_[channel.rank(first)], SignatureOf(seats[first]),
-                        world_ranks_[channel.rank(seat)], SignatureOf(seats[seat]))));
+    return Fail(
+        Tagged(kMismatchTag,
+               absl::FailedPreconditionError(absl::StrFormat(
+                   "ranks disagree on an operation: rank %d issued %s, but rank %d issued %s",
+                   world_ranks_[channel.rank(first)], SignatureOf(seats[first]),
+                   world_ranks_[channel.rank(seat)], SignatureOf(seats[seat])))));
   }
   channel.Advance(seat);
   Ticket ticket = {.meeting = {&meeting, {&channel}}, .seat = seat};

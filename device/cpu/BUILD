@@ -17,10 +17,10 @@ shard8_library(
     join = False,
     kind = "kernels",
     target_compatible_with = NEEDS_CPU,
-    visibility = ["//visibility:public"],
     deps = [
         ":kernel_support",
         "//device",
+        "//device:arena",
         "//third_party:absl",
     ],
 )

@@ -23,25 +23,16 @@ namespace shard8::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr int64_t kLineFloats = kCacheLine / sizeof(float);
-constexpr int kTileRows = 6;
+constexpr int kTileRows = GemmScratch::kTileRows;
 constexpr int kTileVectors = HWY_REGISTERS >= 32 ? 4 : 2;
 constexpr int64_t kTileCols = kTileVectors * kLanes;
-constexpr int64_t kDepth = 256;
-constexpr int64_t kBlockCols = 256;
-constexpr int64_t kStripRows = kGemmRowGrain;
-// The extra cache line keeps the rows out of each other's cache sets.
-constexpr int64_t kStripStride = kDepth + kLineFloats;
-// A narrow result is rounded once, so this many rows of its sums wait in FP32 between steps.
-constexpr int64_t kKeptRows = 11 * kStripRows;
+constexpr int64_t kDepth = GemmScratch::kDepth;
+constexpr int64_t kBlockCols = GemmScratch::kBlockCols;
+constexpr int64_t kStripRows = GemmScratch::kStripRows;
+constexpr int64_t kStripStride = GemmScratch::kStripStride;
+constexpr int64_t kKeptRows = GemmScratch::kKeptRows;
 static_assert(kGemmColGrain % kTileCols == 0 && kStripRows % kTileRows == 0);
-
-struct Scratch {
-  std::array<float, kDepth * kBlockCols> block;
-  std::array<float, kStripRows * kStripStride> strip;
-  std::array<float, kLanes * std::max(kDepth, kBlockCols)> widened;
-  std::array<float, kTileRows * kTileCols> edge;
-  std::array<float, kKeptRows * kBlockCols> sums;  // Only for a narrow result.
-};
+static_assert(kLanes <= GemmScratch::kMaxLanes && kBlockCols <= kDepth);
 
 Block AsStored(const Matrix& matrix, const Block& logical) {
   return matrix.transposed ? Block{logical.col, logical.cols, logical.row, logical.rows} : logical;
@@ -51,7 +42,7 @@ Block AsStored(const Matrix& matrix, const Block& logical) {
 // zeros to the given size.
 template <typename Take>
 HWY_INLINE void ForBands(const Operand& from, const Block& block, int64_t rows, int64_t cols,
-                         Scratch& scratch, const Take& take) {
+                         GemmScratch& scratch, const Take& take) {
   const Matrix& matrix = from.matrix;
   for (int64_t row = 0; row < rows; row += kLanes) {
     const Block band = {block.row + row, std::min(block.rows - row, kLanes), block.col, block.cols};
@@ -67,7 +58,7 @@ HWY_INLINE void ForBands(const Operand& from, const Block& block, int64_t rows, 
 }
 
 // Into rows, of which a tile takes an even number.
-void PackStrip(const Operand& a, const Block& logical, Scratch& scratch) {
+void PackStrip(const Operand& a, const Block& logical, GemmScratch& scratch) {
   const Block block = AsStored(a.matrix, logical);
   float* const strip = scratch.strip.data();
   if (!a.matrix.transposed) {
@@ -85,7 +76,7 @@ void PackStrip(const Operand& a, const Block& logical, Scratch& scratch) {
 }
 
 // Into panels as wide as a tile, one after another.
-void PackBlock(const Operand& b, const Block& logical, Scratch& scratch) {
+void PackBlock(const Operand& b, const Block& logical, GemmScratch& scratch) {
   const Block block = AsStored(b.matrix, logical);
   const int64_t cols = RoundUp(logical.cols, kTileCols);
   const auto place = [&](int64_t depth, int64_t col) {
@@ -163,7 +154,7 @@ HWY_NOINLINE void MultiplyTile(const float* a, const float* b, int64_t depth, co
 }
 
 // Multiplies the packed strip by the packed block.
-void MultiplyStrip(Scratch& scratch, int64_t rows, int64_t cols, int64_t depth,
+void MultiplyStrip(GemmScratch& scratch, int64_t rows, int64_t cols, int64_t depth,
                    const Target& target, Lookahead& lookahead) {
   for (int64_t row = 0; row < rows; row += kTileRows) {
     const int64_t height = std::min<int64_t>(kTileRows, rows - row);
@@ -202,7 +193,7 @@ struct Step {
 };
 
 // Adds the packed operands' product to the step's rows from `row` on.
-void AddStrip(const Gemm& gemm, const Step& step, int64_t row, Scratch& scratch,
+void AddStrip(const Gemm& gemm, const Step& step, int64_t row, GemmScratch& scratch,
               Lookahead& lookahead) {
   const int64_t k = gemm.a.matrix.logical_cols();
   const int64_t n = gemm.b.matrix.logical_cols();
@@ -225,7 +216,7 @@ void AddStrip(const Gemm& gemm, const Step& step, int64_t row, Scratch& scratch,
   }
 }
 
-void RunStep(const Gemm& gemm, const Step& step, const Step& next, Scratch& scratch) {
+void RunStep(const Gemm& gemm, const Step& step, const Step& next, GemmScratch& scratch) {
   const auto prefetcher = [](const Operand& from, const Block& logical) {
     return Prefetcher(from.matrix, AsStored(from.matrix, logical));
   };
@@ -264,12 +255,8 @@ void RunSteps(const Gemm& gemm, const Block& part, float* memory) {
             std::min(kDepth, k - done)};
   };
   for (int64_t index = 0; index < steps; ++index) {
-    RunStep(gemm, step_at(index), step_at(index + 1), *reinterpret_cast<Scratch*>(memory));
+    RunStep(gemm, step_at(index), step_at(index + 1), *reinterpret_cast<GemmScratch*>(memory));
   }
-}
-
-int64_t ScratchFloats(DType out) {
-  return (out == DType::kF32 ? offsetof(Scratch, sums) : sizeof(Scratch)) / sizeof(float);
 }
 
 }  // namespace
@@ -280,9 +267,6 @@ HWY_AFTER_NAMESPACE();
 namespace shard8::cpu {
 
 HWY_EXPORT(RunSteps);
-HWY_EXPORT(ScratchFloats);
-
-int64_t GemmScratchFloats(DType out) { return HWY_DYNAMIC_DISPATCH(ScratchFloats)(out); }
 
 void RunGemm(const Gemm& gemm, const Block& part, float* scratch) {
   HWY_DYNAMIC_DISPATCH(RunSteps)(gemm, part, scratch);

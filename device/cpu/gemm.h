@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "device/cpu/convert.h"
+#include "device/scratch.h"
 #include "device/view.h"
 
 namespace shard8::cpu {
@@ -18,11 +19,8 @@ struct Gemm {
 };
 
 // Parts of `out` whose sides are multiples of these waste no work.
-inline constexpr int64_t kGemmRowGrain = 48;
+inline constexpr int64_t kGemmRowGrain = GemmScratch::kStripRows;
 inline constexpr int64_t kGemmColGrain = 64;
-
-// The floats of scratch that `RunGemm` needs, whatever the sizes.
-int64_t GemmScratchFloats(DType out);
 
 // Computes a part of `out` on the calling thread. An element's bits do not depend on the part.
 //

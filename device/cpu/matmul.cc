@@ -71,7 +71,7 @@ Gemm GemmOf(const MatmulArgs& args, int64_t index) {
 absl::Status RunMatmul(Stream& stream, const MatmulArgs& args) {
   Workers& workers = Workers::Of(stream);
   const Grid grid(args, workers.size());
-  const int64_t floats = GemmScratchFloats(args.out.dtype);
+  const int64_t floats = GemmScratch::FloatsFor(args.out.dtype);
   ABSL_ASSIGN_OR_RETURN(const View scratch, stream.Scratch(DType::kF32, grid.parts() * floats));
   for (int64_t index = 0; index < args.batch; ++index) {
     const Gemm gemm = GemmOf(args, index);

@@ -6,7 +6,6 @@ shard8_library(
     name = "cuda",
     hdrs = ["cuda_device.h"],
     target_compatible_with = NEEDS_CUDA,
-    visibility = ["//visibility:public"],
     deps = [
         ":decode",
         ":unlinked",
@@ -32,6 +31,7 @@ shard8_library(
         ":attachment",
         ":kernel_support",
         "//device",
+        "//device:arena",
         "//third_party:absl",
         "//third_party:cuda_headers",
     ],
@@ -62,6 +62,7 @@ shard8_library(
     visibility = ["//:__subpackages__"],
     deps = [
         "//device",
+        "//device:arena",
         "//third_party:absl",
         "//third_party:cuda_headers",
     ],

@@ -13,6 +13,7 @@
 #include "device/cuda/decode.h"
 #include "device/cuda/memory_pool.h"
 #include "device/cuda/products.h"
+#include "device/scratch.h"
 
 namespace shard8::cuda {
 namespace {
@@ -80,11 +81,12 @@ class CudaStream final : public Stream {
 
   absl::Status RunDecoded(const MatmulArgs& args) {
     const int64_t a_count = RoundUp(args.m() * args.k(), kAlignment);
-    const int64_t b_count = args.n() * args.k();
-    ABSL_ASSIGN_OR_RETURN(const View scratch, Scratch(DType::kBF16, a_count + b_count));
+    ABSL_ASSIGN_OR_RETURN(View scratch,
+                          Scratch(DType::kU8, DecodedBytes(args.m(), args.n(), args.k())));
+    scratch = scratch.Reinterpret(DType::kBF16);
     MatmulArgs decoded = {.a = args.a, .b = args.b, .out = args.out, .addend = args.addend};
     decoded.a.view = scratch.First(a_count);
-    decoded.b.view = scratch.Slice(a_count, b_count);
+    decoded.b.view = scratch.Slice(a_count, scratch.count - a_count);
     ABSL_RETURN_IF_ERROR(Decode(*this, args.a, args.a_scale, decoded.a.view));
     ABSL_RETURN_IF_ERROR(Decode(*this, args.b, args.b_scale, decoded.b.view));
     return products_->Run(stream_, decoded);
@@ -96,10 +98,10 @@ class CudaStream final : public Stream {
     MatmulArgs padded = args;
     padded.a.rows = RoundUp(args.m(), kFp8Multiple);
     const int64_t a_bytes = padded.m() * args.k();
-    const int64_t out_bytes = padded.m() * args.n() * SizeOf(args.out.dtype);
-    ABSL_ASSIGN_OR_RETURN(const View scratch, Scratch(args.a.view.dtype, a_bytes + out_bytes));
+    const int64_t bytes = PaddedBytes(padded.m(), args.n(), args.k(), args.out.dtype);
+    ABSL_ASSIGN_OR_RETURN(const View scratch, Scratch(args.a.view.dtype, bytes));
     padded.a.view = scratch.First(a_bytes);
-    padded.out = scratch.Slice(a_bytes, out_bytes).Reinterpret(args.out.dtype);
+    padded.out = scratch.Slice(a_bytes, bytes - a_bytes).Reinterpret(args.out.dtype);
     const auto copy = [&](View from, View to, int64_t cols) {
       return Copy(from.First(args.m() * cols), to.First(args.m() * cols));
     };

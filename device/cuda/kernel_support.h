@@ -15,6 +15,7 @@
 #include "absl/status/status.h"
 #include "device/cuda/check.h"
 #include "device/device.h"
+#include "device/scratch.h"
 
 namespace shard8::cuda {
 
@@ -166,7 +167,7 @@ absl::Status Launch(Stream& stream, int64_t blocks, const Kernel& kernel) {
 
 // For a kernel that strides over `count` items, enough blocks to fill any GPU several times over.
 inline int64_t BlocksFor(int64_t count) {
-  return std::min<int64_t>(CeilDiv(count, kThreads), 4096);
+  return std::min<int64_t>(CeilDiv(count, kThreads), kMaxGridBlocks);
 }
 
 inline bool Aligned(std::initializer_list<const void*> pointers) {

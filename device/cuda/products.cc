@@ -10,12 +10,13 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "device/scratch.h"
 
 namespace shard8::cuda {
 namespace {
 
-constexpr uint64_t kWorkspaceBytes = 32 << 20;  // What Hopper's fastest kernels need.
-constexpr size_t kMaxPlans = 4096;              // Against shapes that never repeat.
+constexpr uint64_t kWorkspaceBytes = kCublasWorkspaceBytes;
+constexpr size_t kMaxPlans = 4096;  // Against shapes that never repeat.
 
 template <typename Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;

@@ -196,7 +196,7 @@ absl::Status CastVectors(Stream& stream, const CastArgs& args) {
   const Tensor& to = args.to;
   View lines;
   if (to.scale_mode == ScaleMode::kRow) {
-    ABSL_ASSIGN_OR_RETURN(lines, stream.Scratch(DType::kU32, to.rows + to.cols));
+    ABSL_ASSIGN_OR_RETURN(lines, stream.Scratch(DType::kU8, RowAmaxBytes(to.rows, to.cols)));
     ABSL_RETURN_IF_ERROR(stream.Zero(lines));
   }
   const bool packed =

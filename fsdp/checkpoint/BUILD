@@ -14,7 +14,6 @@ shard8_library(
         "shared_state.h",
     ],
     hdrs = ["checkpointer.h"],
-    visibility = ["//visibility:public"],
     deps = [
         ":format",
         "//comm",
@@ -46,7 +45,7 @@ shard8_library(
     ],
     visibility = [
         "//tests:__subpackages__",
-        "//tools/train:__pkg__",
+        "//tools/train:__subpackages__",
     ],
     deps = [
         "//device",

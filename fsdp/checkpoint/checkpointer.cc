@@ -156,7 +156,7 @@ absl::Status Checkpointer::State::Save(Stream& stream, absl::Span<const ModelPar
   ABSL_RETURN_IF_ERROR(Complete(stream));
   OpenParts open;
   // This also keeps a job whose communicator has failed from touching the folder.
-  ABSL_RETURN_IF_ERROR(open.Open(stream, consensus, parts));
+  ABSL_RETURN_IF_ERROR(open.Open(stream, consensus, parts, /*for_writing=*/false));
   ABSL_RETURN_IF_ERROR(Prepare(stream, progress, open));
 
   // From here on an error may be this rank's alone, so it waits for `Complete` to share it.

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -17,6 +18,9 @@
 #include "fsdp/state_tensor.h"
 
 namespace shard8::fsdp {
+
+// For `absl::Status::GetPayload`: the error is about a trainable weight that is not finite.
+inline constexpr std::string_view kNotFiniteTag = "shard8/not-finite";
 
 // They must be the same on all ranks.
 struct CheckpointOptions {
@@ -73,8 +77,8 @@ class Checkpointer {
   // Returns once the checkpoint is complete, and needs no copy of the shards. The step must be
   // later than that of any sound checkpoint in the folder. It first completes an earlier save.
   //
-  // It refuses trainable weights that are not finite, with `kInvalidArgument`, and ranks that have
-  // different values under one name, with `kFailedPrecondition`.
+  // It refuses trainable weights that are not finite, with `kInvalidArgument` and `kNotFiniteTag`,
+  // and ranks that have different values under one name, with `kFailedPrecondition`.
   absl::Status Save(Stream& stream, absl::Span<const ModelPart> parts, const Progress& progress);
 
   // The same, but returns once this rank's share is in host memory, from which a thread writes it.

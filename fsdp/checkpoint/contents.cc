@@ -72,12 +72,15 @@ absl::Status AddSlices(const ModelPart& part, std::vector<LiveSlice>& slices) {
   return absl::OkStatus();
 }
 
-absl::Status OpenOwnParts(Stream& stream, absl::Span<const ModelPart> parts, OpenParts& open) {
+absl::Status OpenOwnParts(Stream& stream, absl::Span<const ModelPart> parts, bool for_writing,
+                          OpenParts& open) {
   for (const ModelPart& part : parts) {
     if (part.shards == nullptr) return absl::InvalidArgumentError("a part has no shard manager");
-    absl::StatusOr<ShardWriter> writer = part.shards->Write(stream);
-    if (!writer.ok()) return Within("cannot save or load now", writer.status());
-    open.writers.push_back(*std::move(writer));
+    absl::StatusOr<ShardReader> hold = for_writing
+                                           ? absl::StatusOr<ShardReader>(part.shards->Write(stream))
+                                           : part.shards->Read(stream);
+    if (!hold.ok()) return Within("cannot save or load now", hold.status());
+    open.holds.push_back(*std::move(hold));
   }
   for (const ModelPart& part : parts) ABSL_RETURN_IF_ERROR(AddSlices(part, open.slices));
   std::set<std::string_view> keys;
@@ -93,22 +96,24 @@ absl::Status OpenOwnParts(Stream& stream, absl::Span<const ModelPart> parts, Ope
 
 absl::Status CheckFinite(const LiveSlice& live, std::string_view bytes, absl::StatusCode code) {
   if (!live.trains || io::AreFinite(bytes)) return absl::OkStatus();
-  return {code, absl::StrCat("parameter ", io::Quoted(live.key.substr(kWeightsPrefix.size())),
-                             " has a value that is not finite")};
+  return Tagged(
+      kNotFiniteTag,
+      {code, absl::StrCat("parameter ", io::Quoted(live.key.substr(kWeightsPrefix.size())),
+                          " has a value that is not finite")});
 }
 
 absl::Status OpenParts::Open(Stream& stream, io::Consensus& consensus,
-                             absl::Span<const ModelPart> parts) {
-  absl::Status status = consensus.Agree(stream, OpenOwnParts(stream, parts, *this));
+                             absl::Span<const ModelPart> parts, bool for_writing) {
+  absl::Status status = consensus.Agree(stream, OpenOwnParts(stream, parts, for_writing, *this));
   if (status.ok()) return status;
-  // Closing can be collective, and some rank may have no writer to close.
-  for (ShardWriter& writer : writers) status.Update(writer.Cancel());
+  // Closing can be collective, and some rank may have nothing to close.
+  for (ShardReader& hold : holds) status.Update(hold.Cancel());
   return status;
 }
 
 absl::Status OpenParts::Close() {
   absl::Status status;
-  for (ShardWriter& writer : writers) status.Update(writer.Close());
+  for (ShardReader& hold : holds) status.Update(hold.Close());
   return status;
 }
 

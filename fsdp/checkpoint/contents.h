@@ -40,10 +40,11 @@ absl::Status CheckFinite(const LiveSlice& live, std::string_view bytes, absl::St
 // that did.
 struct OpenParts {
   // Collective. If any rank cannot open its parts, all get that error and none has a part open.
-  absl::Status Open(Stream& stream, io::Consensus& consensus, absl::Span<const ModelPart> parts);
+  absl::Status Open(Stream& stream, io::Consensus& consensus, absl::Span<const ModelPart> parts,
+                    bool for_writing);
   absl::Status Close();
 
-  std::vector<ShardWriter> writers;
+  std::vector<ShardReader> holds;
   std::vector<LiveSlice> slices;  // Weights and optimizer state.
 };
 

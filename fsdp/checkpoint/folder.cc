@@ -112,7 +112,7 @@ absl::Status RemoveStep(const fs::path& root, int64_t step) {
   if (!fs::is_directory(fs::symlink_status(folder, ignored))) return absl::OkStatus();
   // The manifest goes first, so that a crash leaves an unfinished save and not a damaged one.
   ABSL_RETURN_IF_ERROR(Remove(folder / kManifestName));
-  ABSL_RETURN_IF_ERROR(io::SyncFolder(folder));
+  ABSL_RETURN_IF_ERROR(io::Sync(folder));
   ABSL_RETURN_IF_ERROR(Remove(folder / absl::StrCat(kManifestName, io::kPartialSuffix)));
   ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> ranks, Numbered(folder, RankFileName));
   for (const int64_t rank : ranks) {

@@ -133,7 +133,7 @@ absl::StatusOr<Progress> LoadStep(Stream& stream, io::Consensus& consensus, View
                                   const std::filesystem::path& root, int64_t step,
                                   absl::Span<const ModelPart> parts) {
   OpenParts open;
-  ABSL_RETURN_IF_ERROR(open.Open(stream, consensus, parts));
+  ABSL_RETURN_IF_ERROR(open.Open(stream, consensus, parts, /*for_writing=*/true));
   absl::StatusOr<CheckpointReader> reader = OpenIfFits(StepFolder(root, step), step, open);
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, reader.status()));
   ABSL_RETURN_IF_ERROR(CheckNoneLeftOver(stream, consensus, *reader, open));

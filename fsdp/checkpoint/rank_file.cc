@@ -102,7 +102,7 @@ absl::Status WriteRankFile(const std::filesystem::path& path,
   ABSL_ASSIGN_OR_RETURN(const std::string start, io::LayOutSafetensors(header));
   ABSL_RETURN_IF_ERROR(file->Write(0, start));
   ABSL_RETURN_IF_ERROR(file->Finish());
-  return io::SyncFolder(path.parent_path());
+  return io::Sync(path.parent_path());
 }
 
 absl::StatusOr<RankFile> RankFile::Open(const std::filesystem::path& path) {

@@ -16,7 +16,7 @@ namespace shard8::fsdp::libtorch {
 // Not thread-safe.
 //
 // `torch::nn::Linear` with its three products in FP8. Both feature counts are multiples of 16. It
-// runs only in a `ShardedModel`, which gathers the weight in FP8 and keeps the scales, so there
+// runs only in a `ShardedModel`, which gathers and casts the weight and keeps the scales, so there
 // `weight` never has data.
 class Fp8LinearImpl : public torch::nn::LinearImpl {
  public:

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "ATen/ops/empty.h"
-#include "ATen/ops/zeros.h"
 #include "fsdp/libtorch/driver.h"
 #include "fsdp/libtorch/errors.h"
 #include "fsdp/libtorch/inventory.h"
@@ -53,26 +52,17 @@ struct ShardedModel::State {
     shards.emplace(manager->params());
   }
 
-  void Wait(absl::StatusOr<comm::Future> future) const {
-    OrThrow(OrThrow(std::move(future)).Wait(*stream));
-    OrThrow(manager->mesh().data->Await(*stream));
-  }
-
   // Ranks that are threads share libtorch's generator, so no seed gives them equal modules.
   void CopyValues(const internal::Inventory& inventory) const {
-    comm::Communicator& ranks = *manager->mesh().data;
+    const bool is_root = manager->mesh().data_rank() == 0;
     ShardWriter writer = OrThrow(manager->Write(*stream));
-    const ParamShard* next = manager->params().data();
+    int param = 0;
     for (const internal::FoundUnit& unit : inventory.units) {
-      for (size_t i = 0; i < unit.params.size(); ++i) {
-        const ParamShard& shard = *next++;
+      for (size_t i = 0; i < unit.params.size(); ++i, ++param) {
         if (unit.spec.params[i].init) continue;
-        const at::Tensor whole = ranks.rank() == comm::Rank(0)
-                                     ? unit.params[i].detach().to(at::kFloat).contiguous()
-                                     : at::empty(shard.spec->shape, at::kFloat);
-        Wait(ranks.Broadcast(*stream, ViewOf(whole), comm::Rank(0), shard.spec->name));
-        OrThrow(
-            stream->Copy(ViewOf(whole).Slice(shard.offset, shard.weights.count), shard.weights));
+        const at::Tensor whole = is_root ? unit.params[i].detach().to(at::kFloat).contiguous()
+                                         : at::empty({0}, at::kFloat);
+        OrThrow(writer.Scatter({.param = param, .root = comm::Rank(0)}, ViewOf(whole)));
       }
     }
     OrThrow(writer.Close());
@@ -82,7 +72,10 @@ struct ShardedModel::State {
     for (auto& buffer : buffers) {
       if (buffer->numel() == 0) continue;
       if (!buffer->is_contiguous()) buffer->set_data(buffer->contiguous());
-      Wait(manager->mesh().data->Broadcast(*stream, BytesOf(*buffer), comm::Rank(0), buffer.key()));
+      comm::Communicator& ranks = *manager->mesh().data;
+      OrThrow(OrThrow(ranks.Broadcast(*stream, BytesOf(*buffer), comm::Rank(0), buffer.key()))
+                  .Wait(*stream));
+      OrThrow(ranks.Await(*stream));
     }
   }
 
@@ -112,9 +105,7 @@ struct ShardedModel::State {
 
   void Fail(const std::string& message) {
     failure = message;
-    for (comm::Communicator* group : {mesh.data, mesh.shard, mesh.replicate}) {
-      if (group != nullptr) group->Abort(absl::InternalError(message));
-    }
+    for (comm::Communicator* group : mesh.groups()) group->Abort(absl::InternalError(message));
     if (driver != nullptr) driver->Reset();
     step.reset();
   }
@@ -204,7 +195,7 @@ void ShardedModel::StepOptimizer(torch::optim::Optimizer& optimizer) {
   state.shards->CheckOwns(optimizer);
   state.FailingAllRanks([&] {
     // A skipped step moves the FP8 scales too, so the weights are cast again either way.
-    ShardWriter writer = OrThrow(state.manager->Write(*state.stream));
+    ShardWriter writer = OrThrow(state.manager->WriteTrainable(*state.stream));
     if (state.last_step.finite) state.shards->Step(optimizer);
     OrThrow(writer.Close());
   });
@@ -219,12 +210,10 @@ at::Tensor ShardedModel::GatherParameter(const std::string& name) {
   TORCH_CHECK(shard != params.end(), "there is no parameter \"", name,
               "\"; a tied one goes by its first name");
   return state.FailingAllRanks([&] {
-    at::Tensor whole = at::zeros(shard->spec->shape, at::kFloat);
-    OrThrow(state.stream->Copy(shard->weights,
-                               ViewOf(whole).Slice(shard->offset, shard->weights.count)));
-    // The other ranks have zeros there, so the largest bits are the owner's.
-    state.Wait(state.mesh.shard->AllReduceInPlace(
-        *state.stream, ViewOf(whole).Reinterpret(DType::kU32), comm::ReduceOp::kMax, name));
+    at::Tensor whole = at::empty(shard->spec->shape, at::kFloat);
+    ShardReader reader = OrThrow(state.manager->Read(*state.stream));
+    OrThrow(reader.Gather({.param = static_cast<int>(shard - params.begin())}, ViewOf(whole)));
+    OrThrow(reader.Close());
     return whole;
   });
 }

@@ -15,6 +15,7 @@
 #include "absl/status/status_macros.h"
 #include "device/cpu/targets.h"
 #include "device/cpu/workers.h"
+#include "models/scratch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "models/cpu/attention.cc"
@@ -27,20 +28,7 @@ HWY_BEFORE_NAMESPACE();
 namespace shard8::models::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kMaxTile = 64;
-
-// The padded sizes of one thread's FP32 temporaries.
-struct Plan {
-  explicit Plan(const AttentionShape& shape)
-      : keys(RoundUp(shape.length, 2)),
-        dim(RoundUp(shape.head_dim, kProductCols)),
-        // A small tile computes fewer masked scores; a large one reads the keys less often.
-        tile(shape.length <= 512 ? kMaxTile / 2 : kMaxTile) {}
-
-  int64_t floats() const { return 4 * (keys + tile) * dim + 2 * keys * tile; }
-
-  int64_t keys, dim, tile;
-};
+constexpr int64_t kMaxTile = CpuAttentionPlan::kMaxTile;
 
 template <typename From, typename To>
 HWY_INLINE void CopyRow(const From* from, To* to, int64_t count) {
@@ -53,7 +41,7 @@ class HeadAttention {
  public:
   HeadAttention(const AttentionShape& shape, float* memory, int64_t task)
       : shape_(shape),
-        plan_(shape),
+        plan_(shape, kProductCols),
         group_(shape.heads / shape.key_heads),
         first_token_(task / shape.key_heads * shape.length),
         key_head_(task % shape.key_heads),
@@ -215,7 +203,7 @@ class HeadAttention {
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
   const AttentionShape& shape_;
-  const Plan plan_;
+  const CpuAttentionPlan plan_;
   const int64_t group_;
   const int64_t first_token_;
   const int64_t key_head_;
@@ -227,17 +215,14 @@ class HeadAttention {
   std::array<int64_t, kMaxTile> offsets_ = {};
 };
 
-int64_t ScratchFloats(const AttentionShape& shape, int threads) {
-  return Plan(shape).floats() * std::min<int64_t>(threads, shape.sequences * shape.key_heads);
-}
-
 absl::Status RunAttention(Stream& stream, const AttentionShape& shape, const Qkv& in, View y,
                           const Qkv* gradients) {
   cpu::Workers& workers = cpu::Workers::Of(stream);
+  const CpuAttentionPlan plan(shape, kProductCols);
   ABSL_ASSIGN_OR_RETURN(const View scratch,
-                        stream.Scratch(DType::kF32, ScratchFloats(shape, workers.size())));
-  workers.For(shape.sequences * shape.key_heads, 1, [&](cpu::Range range) HWY_ATTR {
-    float* memory = scratch.as<float>() + Plan(shape).floats() * range.part;
+                        stream.Scratch(DType::kF32, plan.FloatsFor(workers.size())));
+  workers.For(plan.tasks, 1, [&](cpu::Range range) HWY_ATTR {
+    float* memory = scratch.as<float>() + plan.floats() * range.part;
     WithActivationType(y.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
       for (int64_t task = range.begin; task < range.end; ++task) {
         HeadAttention<T>(shape, memory, task).Run(in, y, gradients);

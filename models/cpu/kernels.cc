@@ -10,6 +10,7 @@
 #include "device/cpu/targets.h"
 #include "device/cpu/workers.h"
 #include "models/cpu/attention.h"
+#include "models/scratch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "models/cpu/kernels.cc"
@@ -140,7 +141,7 @@ class VectorKernels final : public Kernels {
 
   absl::Status RmsNormBackward(Stream& stream, const RmsNormGradientArgs& args) const override {
     const int64_t width = args.weight.count;
-    const int64_t stride = RoundUp(width, 16);
+    const int64_t stride = CpuRowFloats(width);
     const int parts = Workers::Of(stream).size();
     ABSL_ASSIGN_OR_RETURN(const View sums, stream.Scratch(DType::kF32, parts * stride));
     ABSL_RETURN_IF_ERROR(stream.Zero(sums));
@@ -212,7 +213,7 @@ class VectorKernels final : public Kernels {
   absl::Status CrossEntropy(Stream& stream, const CrossEntropyArgs& args) const override {
     const int64_t rows = args.targets.count;
     const int64_t width = args.logits.count / rows;
-    const int64_t stride = RoundUp(width, 16);
+    const int64_t stride = CpuRowFloats(width);
     std::vector<double> losses(Workers::Of(stream).size());
     ABSL_ASSIGN_OR_RETURN(const View scratch,
                           stream.Scratch(DType::kF32, std::ssize(losses) * stride));

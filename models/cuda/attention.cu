@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "device/cuda/kernel_support.h"
 #include "models/cuda/attention.h"
+#include "models/scratch.h"
 
 namespace shard8::models {
 namespace {
@@ -131,25 +132,30 @@ struct CausalSoftmax {
 class Tiles {
  public:
   Tiles(Stream& stream, const AttentionShape& shape, DType dtype, bool backward)
-      : stream_(stream), shape_(shape), plan_(shape), dtype_(dtype), backward_(backward) {}
+      : stream_(stream),
+        shape_(shape),
+        plan_(shape, dtype, backward),
+        dtype_(dtype),
+        backward_(backward) {}
 
   absl::Status Run(const Qkv& in, View y, const Qkv* gradients) {
     // A product on the GPU leaves the stream's scratch alone.
-    ABSL_ASSIGN_OR_RETURN(const View scratch, stream_.Scratch(DType::kU8, Carve({})));
-    Carve(scratch);
+    ABSL_ASSIGN_OR_RETURN(const View scratch, stream_.Scratch(DType::kU8, plan_.bytes));
+    plan_ = GpuAttentionPlan(shape_, dtype_, backward_, scratch);
     const int64_t items = shape_.sequences * shape_.key_heads;
     for (first_ = 0; first_ < items; first_ += plan_.items) {
       count_ = std::min(plan_.items, items - first_);
       for (end_ = shape_.length; end_ > 0; end_ = begin_) {
         begin_ = (end_ - 1) / plan_.positions * plan_.positions;
-        for (Matrix* queries : {&q_, &y_, &s_, &p_, &dp_, &ds_}) {
+        for (Matrix* queries : {&plan_.q, &plan_.y, &plan_.s, &plan_.p, &plan_.dp, &plan_.ds}) {
           queries->rows = (end_ - begin_) * group();
         }
-        k_.rows = v_.rows = s_.cols = p_.cols = dp_.cols = ds_.cols = end_;
-        ABSL_RETURN_IF_ERROR(Move(in.q, q_, begin_, true));
-        ABSL_RETURN_IF_ERROR(Move(in.k, k_, 0, true));
-        ABSL_RETURN_IF_ERROR(Move(in.v, v_, 0, true));
-        ABSL_RETURN_IF_ERROR(Multiply(q_, k_.T(), s_.view));
+        plan_.k.rows = plan_.v.rows = plan_.s.cols = plan_.p.cols = plan_.dp.cols = plan_.ds.cols =
+            end_;
+        ABSL_RETURN_IF_ERROR(Move(in.q, plan_.q, begin_, true));
+        ABSL_RETURN_IF_ERROR(Move(in.k, plan_.k, 0, true));
+        ABSL_RETURN_IF_ERROR(Move(in.v, plan_.v, 0, true));
+        ABSL_RETURN_IF_ERROR(Multiply(plan_.q, plan_.k.T(), plan_.s.view));
         ABSL_RETURN_IF_ERROR(backward_ ? Backward(y, *gradients) : Forward(y));
       }
     }
@@ -158,28 +164,6 @@ class Tiles {
 
  private:
   int64_t group() const { return shape_.heads / shape_.key_heads; }
-
-  // Lays the temporaries out in `memory`, if given, and returns their bytes.
-  int64_t Carve(View memory) {
-    int64_t bytes = 0;
-    const auto take = [&](DType dtype, int64_t height, int64_t width) {
-      const View view = {memory.empty() ? nullptr : memory.Slice(bytes, 0).data, dtype,
-                         plan_.items * height * width};
-      bytes += RoundUp(view.bytes(), kAlignment);
-      return Matrix{view, height, width};
-    };
-    for (Matrix* queries : {&q_, &y_}) *queries = take(dtype_, plan_.rows, shape_.head_dim);
-    for (Matrix* keys : {&k_, &v_}) *keys = take(dtype_, shape_.length, shape_.head_dim);
-    s_ = take(DType::kF32, plan_.rows, shape_.length);
-    p_ = take(dtype_, plan_.rows, shape_.length);
-    if (!backward_) return bytes;
-    dp_ = take(DType::kF32, plan_.rows, shape_.length);
-    ds_ = take(dtype_, plan_.rows, shape_.length);
-    for (View* keys : {&part_, &dk_, &dv_}) {
-      *keys = take(DType::kF32, shape_.length, shape_.head_dim).view;
-    }
-    return bytes;
-  }
 
   // Runs `make(T{}, window)` over the positions from `begin` to the tile's end.
   template <typename Make>
@@ -205,9 +189,9 @@ class Tiles {
 
   absl::Status AddToKeys(const Matrix& scores, const Matrix& queries, View sums,
                          View by_token) const {
-    ABSL_RETURN_IF_ERROR(Multiply(scores.T(), queries, part_));
+    ABSL_RETURN_IF_ERROR(Multiply(scores.T(), queries, plan_.part));
     return ForWindow(by_token, 0, shape_.head_dim, [&]<typename T>(T, const Window& window) {
-      return AddKeyGradient<T>{part_.as<float>(), sums.as<float>(), by_token.as<T>(), begin_,
+      return AddKeyGradient<T>{plan_.part.as<float>(), sums.as<float>(), by_token.as<T>(), begin_,
                                window};
     });
   }
@@ -216,36 +200,35 @@ class Tiles {
     const float scale = 1 / std::sqrt(static_cast<float>(shape_.head_dim));
     return WithRowPacks(dtype_, end_, /*aligned=*/true, [&](auto type, auto size) {
       using T = decltype(type);
-      return Launch(stream_, CeilDiv(count_ * s_.rows, kWarps),
-                    CausalSoftmax<T, decltype(size)::value>{
-                        s_.view.as<float>(), dp_.view.as<float>(), p_.view.as<T>(),
-                        ds_.view.as<T>(), count_ * s_.rows, begin_, end_, group(), scale});
+      return Launch(
+          stream_, CeilDiv(count_ * plan_.s.rows, kWarps),
+          CausalSoftmax<T, decltype(size)::value>{
+              plan_.s.view.as<float>(), plan_.dp.view.as<float>(), plan_.p.view.as<T>(),
+              plan_.ds.view.as<T>(), count_ * plan_.s.rows, begin_, end_, group(), scale});
     });
   }
 
   absl::Status Forward(View y) const {
     ABSL_RETURN_IF_ERROR(Softmax());
-    ABSL_RETURN_IF_ERROR(Multiply(p_, v_, y_.view));
-    return Move(y, y_, begin_, false);
+    ABSL_RETURN_IF_ERROR(Multiply(plan_.p, plan_.v, plan_.y.view));
+    return Move(y, plan_.y, begin_, false);
   }
 
   absl::Status Backward(View dy, const Qkv& gradients) const {
-    ABSL_RETURN_IF_ERROR(Move(dy, y_, begin_, true));
-    ABSL_RETURN_IF_ERROR(Multiply(y_, v_.T(), dp_.view));
+    ABSL_RETURN_IF_ERROR(Move(dy, plan_.y, begin_, true));
+    ABSL_RETURN_IF_ERROR(Multiply(plan_.y, plan_.v.T(), plan_.dp.view));
     ABSL_RETURN_IF_ERROR(Softmax());
-    ABSL_RETURN_IF_ERROR(AddToKeys(p_, y_, dv_, gradients.v));
-    ABSL_RETURN_IF_ERROR(AddToKeys(ds_, q_, dk_, gradients.k));
-    ABSL_RETURN_IF_ERROR(Multiply(ds_, k_, y_.view));
-    return Move(gradients.q, y_, begin_, false);
+    ABSL_RETURN_IF_ERROR(AddToKeys(plan_.p, plan_.y, plan_.dv, gradients.v));
+    ABSL_RETURN_IF_ERROR(AddToKeys(plan_.ds, plan_.q, plan_.dk, gradients.k));
+    ABSL_RETURN_IF_ERROR(Multiply(plan_.ds, plan_.k, plan_.y.view));
+    return Move(gradients.q, plan_.y, begin_, false);
   }
 
   Stream& stream_;
   const AttentionShape& shape_;
-  const GpuAttentionPlan plan_;
+  GpuAttentionPlan plan_;
   const DType dtype_;
   const bool backward_;
-  Matrix q_, k_, v_, y_, s_, p_, dp_, ds_;
-  View part_, dk_, dv_;
   int64_t first_ = 0;  // The current items, and the positions of their tile.
   int64_t count_ = 0;
   int64_t begin_ = 0;

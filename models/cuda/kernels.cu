@@ -4,6 +4,7 @@
 #include "device/cuda/kernel_support.h"
 #include "models/cuda/attention.h"
 #include "models/kernels.h"
+#include "models/scratch.h"
 
 namespace shard8::models {
 namespace {
@@ -115,8 +116,6 @@ struct RmsNormInputGradient {
   float epsilon;
   bool add;
 };
-
-constexpr int64_t kBandRows = 32;
 
 // The weight's gradient from each band of rows, as [band, column].
 template <typename T>
@@ -322,7 +321,8 @@ class GpuKernels final : public Kernels {
     const int64_t width = args.weight.count;
     const int64_t rows = args.x.count / width;
     const int64_t bands = CeilDiv(rows, kBandRows);
-    ABSL_ASSIGN_OR_RETURN(const View scratch, stream.Scratch(DType::kF32, bands * width + rows));
+    ABSL_ASSIGN_OR_RETURN(const View scratch,
+                          stream.Scratch(DType::kF32, GpuNormFloats(rows, width)));
     float* sums = scratch.as<float>();
     float* inverses = sums + bands * width;
     const bool aligned = Aligned({args.x.data, args.weight.data, args.dy.data, args.dx.data});

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "catch2/catch_test_macros.hpp"
+#include "models/hugging_face/config.h"
 #include "tests/train/run.h"
 
 namespace shard8::testing {

@@ -8,7 +8,7 @@
 #include "tests/cuda_sim/sim.h"
 #include "tests/fsdp/toy.h"
 #include "tests/train/run.h"
-#include "tools/train/rank_trainer.h"
+#include "tools/train/step/rank_trainer.h"
 
 namespace shard8::testing {
 namespace {

@@ -180,7 +180,7 @@ TEST_CASE("Slices cut anywhere are cast like the whole weight, after one all-red
     }
     Lab lab(rank, RecipeOn(rank.device(), scaling));
     const auto weights = Must(fp8::ShardedWeights::Create(rank.stream(), lab.scaler(), slices));
-    Must(weights->Cast(rank.stream(), rank.ranks()));
+    Must(weights->Cast(rank.stream(), rank.ranks(), {0, 1}));
     Must(rank.ranks().Await(rank.stream()));
     Expect(rank.ranks().traffic().all_reduces == 1);
     for (int product = 0; product < 2; ++product) {

@@ -37,6 +37,16 @@ suites(
             tags = ["concurrency"],
         ),
         suite(
+            name = "access",
+            srcs = ["access_test.cc"],
+            back_ends = [
+                "cpu",
+                "mpi",
+                "sim",
+            ],
+            tags = ["concurrency"],
+        ),
+        suite(
             name = "long_run",
             srcs = ["long_run_test.cc"],
             back_ends = ["cpu"],

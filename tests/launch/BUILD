@@ -12,8 +12,8 @@ shard8_binary(
         "//fsdp",
         "//tests/support:expect",
         "//third_party:absl",
+        "//tools/train:launch",
         "//tools/train:mpi",
-        "//tools/train:parts",
     ],
 )
 

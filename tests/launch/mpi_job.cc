@@ -8,7 +8,7 @@
 #include "device/cpu/cpu_device.h"
 #include "fsdp/shard_manager.h"
 #include "tests/support/expect.h"
-#include "tools/train/local_ranks.h"
+#include "tools/train/launch/local_ranks.h"
 
 namespace shard8::testing {
 namespace {
@@ -62,7 +62,7 @@ void MoveHugeData(comm::Communicator& ranks, Stream& stream) {
 
 void Run(std::string_view task, bool check) {
   if (task == "share") {
-    const train::Launcher launcher = Must(train::Launcher::Detect({})).value();
+    const train::Launcher launcher = Must(train::Launcher::Detect("cpu")).value();
     Expect(Must(train::ShareAtLaunch({}, launcher, launcher.rank == 0 ? "id" : "")) == "id");
     return;
   }

@@ -67,7 +67,7 @@ class Disagreement(Case):
 
     def test_options(self):
         job = self.launch("--lr=0.5", "--seed=1")
-        self.assert_fails(job, "disagree on --lr: rank 0 has 0.001, but rank 2 has 0.5")
+        self.assert_fails(job, "disagree on --seed: rank 0 has 0, but rank 2 has 1")
         self.assertFalse((self.folder / "runs").exists())
 
     def test_model(self):

@@ -32,8 +32,7 @@ suites(
     deps = [
         "//fsdp",
         "//io:safetensors",
-        "//models:export",
         "//models:llama",
-        "//models:safetensors",
+        "//models/hugging_face",
     ],
 )

@@ -4,9 +4,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "catch2/catch_test_macros.hpp"
-#include "models/llama_config.h"
+#include "models/hugging_face/config.h"
+#include "models/hugging_face/weights.h"
 #include "models/llama_spec.h"
-#include "models/safetensors.h"
 #include "tests/support/files.h"
 #include "tests/support/reference.h"
 
@@ -94,7 +94,7 @@ TEST_CASE("A config file is read as people save it, or refused by name and cause
         models::NamedConfig("tiny"));
   ExpectError(read("version https://git-lfs.github.com/spec/v1\n").status(),
               {"mon modèle.json", "Git LFS pointer"});
-  ExpectError(read("\xFF\xFE{").status(), {"mon modèle.json", "UTF-16"});
+  ExpectError(read("\xFF\xFE{").status(), {"mon modèle.json", "is not UTF-8 text"});
   ExpectError(read(std::string(2 << 20, ' ')).status(), {"mon modèle.json", "the limit is"});
 }
 

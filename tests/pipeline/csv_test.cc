@@ -95,7 +95,7 @@ TEST_CASE("Any other cell is an error with its row and column") {
   }
   ExpectError(ParseCsv("").status(), {"empty"});
   ExpectError(ParseCsv(",,\n\n").status(), {"empty"});
-  ExpectError(ParseCsv("\xFF\xFE").status(), {"UTF-16"});
+  ExpectError(ParseCsv("\xFF\xFE").status(), {"is not UTF-8 text"});
   ExpectError(ParseCsv(std::string(kMaxStageMicrobatches, '\n') + "0F0").status(), {"many rows"});
 }
 
@@ -137,6 +137,11 @@ TEST_CASE("Mutated text is refused in plain words, or is a schedule that can be 
     const absl::StatusOr<Schedule> schedule = ParseCsv(text);
     if (!schedule.ok()) {
       ++refused;
+      // A stray byte is the only fault that has no cell.
+      if (schedule.status().message() == "the schedule is not UTF-8 text") {
+        REQUIRE(std::ranges::any_of(text, [](char byte) { return byte <= 0; }));
+        continue;
+      }
       ExpectError(schedule.status(), {"row ", ", column "});
       REQUIRE(std::ranges::all_of(schedule.status().message(), absl::ascii_isprint));
       continue;

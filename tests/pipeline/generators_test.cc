@@ -49,7 +49,7 @@ TEST_CASE("Generators reach the textbook idle shares and live microbatches") {
     for (int m = 1; m <= 3 * p + 1; ++m) {
       CAPTURE(p, m);
       const auto measure = [&](const char* name) {
-        return Must(Measure(Must(Generate(name, p, m))));
+        return Must(Measure(Must(pipeline::LoadCheckedSchedule(name, p, m))));
       };
       // The bubble is that of 1F1B divided by `shrink`.
       const auto has_bubble = [&](const Costs& costs, double shrink) {
@@ -81,7 +81,9 @@ TEST_CASE("Generators reach the textbook idle shares and live microbatches") {
 
 TEST_CASE("Written reshards lower the peak of gathered stages") {
   const auto peak = [](const char* csv) {
-    return Must(Measure(Must(ParseCsv(csv)))).ranks[0].peak_gathered;
+    return Must(Measure(Must(pipeline::CheckedSchedule::Create(Must(ParseCsv(csv))))))
+        .ranks[0]
+        .peak_gathered;
   };
   CHECK(peak("0F0,1F0,1B0,0B0") == 2);
   CHECK(peak("0F0,0RESHARD,1UNSHARD,1F0,1B0,0UNSHARD,0B0") == 1);

@@ -18,6 +18,9 @@ namespace shard8::testing::back_end {
 // The value of the training binary's --device.
 std::string_view DeviceFlag();
 
+// Whether ranks are MPI processes.
+bool IsMpi();
+
 // Whether this is the simulated GPU or a sanitizer's build. Tests that train give those the least
 // that shows each thing.
 bool IsSlow();

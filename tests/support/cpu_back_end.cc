@@ -44,6 +44,8 @@ CATCH_REGISTER_LISTENER(VariantReset)
 
 std::string_view DeviceFlag() { return "cpu"; }
 
+bool IsMpi() { return false; }
+
 bool IsSlow() { return kSanitized; }
 
 double Fp8SumTolerance(int64_t /*k*/) { return 2e-6; }

@@ -20,6 +20,8 @@ bool UsesNccl(int ranks) {
 
 std::string_view DeviceFlag() { return "cuda"; }
 
+bool IsMpi() { return false; }
+
 bool IsSlow() {
   const auto device = cuda::CreateDevice();
   return device.ok() && (*device)->description().starts_with("Simulated");

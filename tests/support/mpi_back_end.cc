@@ -53,6 +53,8 @@ CATCH_REGISTER_LISTENER(MpiLifetime)
 
 std::string_view DeviceFlag() { return "cpu"; }
 
+bool IsMpi() { return true; }
+
 bool IsSlow() { return kSanitized; }
 
 double Fp8SumTolerance(int64_t /*k*/) { return 2e-6; }

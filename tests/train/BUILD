@@ -14,8 +14,8 @@ shard8_library(
         "//tests/support",
         "//third_party:absl",
         "//third_party:json",
-        "//tools/train:parts",
-        "//tools/train:trainer",
+        "//tools/train:back_ends",
+        "//tools/train:loop",
     ],
 )
 
@@ -104,6 +104,11 @@ suites(
         suite(
             name = "plan",
             srcs = ["plan_test.cc"],
+            back_ends = [
+                "cpu",
+                "mpi",
+                "sim",
+            ],
         ),
     ],
     deps = [

@@ -6,7 +6,7 @@
 #include "absl/strings/match.h"
 #include "catch2/catch_test_macros.hpp"
 #include "tests/train/run.h"
-#include "tools/train/job.h"
+#include "tools/train/job/job.h"
 
 namespace shard8::testing {
 namespace {
@@ -19,6 +19,8 @@ absl::StatusOr<train::Model> Load(std::string_view config, train::Options option
   return train::Model::Load(options, /*read_weights=*/false);
 }
 
+train::Options With(const train::PrecisionOptions& precision) { return {{}, {}, {}, precision}; }
+
 TEST_CASE("Roles win over the file's top level, flags over both, and later rules over all") {
   const train::Model model =
       Must(Load("\xEF\xBB\xBF"
@@ -30,7 +32,7 @@ TEST_CASE("Roles win over the file's top level, flags over both, and later rules
       "layers": [{"match": "layers\\.[12]\\.", "precision": "bf16"},
                  {"match": "down_proj$", "precision": "fp8", "margin": -1, "input": {"margin": 4}},
                  {"match": "^lm_head$", "precision": "bf16"}]})",
-                {.fp8_recipe = "delayed", .fp8_margin = 2}));
+                With({.fp8_recipe = "delayed", .fp8_margin = 2})));
   const fp8::ScaleOptions all = {2, true, 7, true, true};
   fp8::Recipe expected = {fp8::Scaling::kDelayed, all,  all,  {2, true, 16, true, true, 4},
                           DType::kE4M3,           true, true, true};
@@ -71,7 +73,7 @@ TEST_CASE("Options that change nothing get a note") {
   CHECK(absl::StrContains(Must(Load(R"({"recipe": "rowwise", "history": 3})")).fp8.note,
                           "no effect"));
   CHECK(absl::StrContains(
-      Must(train::Model::Load({.precision = "bf16", .fp8_margin = 1}, false)).fp8.note,
+      Must(train::Model::Load(With({.precision = "bf16", .fp8_margin = 1}), false)).fp8.note,
       "no effect"));
 }
 
@@ -119,9 +121,9 @@ TEST_CASE("A bad FP8 config is refused with its place and cause") {
   refused(R"({"layers": [{"match": "mlp", "precision": "fp32"}]})", "fp8 or bf16");
   refused(R"({"fast_accumulation": true, "layers": [{"match": "up", "recipe": "blockwise"}]})",
           "model.layers.0.mlp.up_proj: blockwise");
-  ExpectError(Run({.fp8_config = "absent.json"}).status(),
+  ExpectError(Run(With({.fp8_config = "absent.json"})).status(),
               {"--fp8_config: cannot open absent.json"});
-  ExpectError(Run({.precision = "bf16", .fp8_config = "a.json"}).status(),
+  ExpectError(Run(With({.precision = "bf16", .fp8_config = "a.json"})).status(),
               {"needs --precision=fp8"});
 }
 

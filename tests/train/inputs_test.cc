@@ -11,9 +11,9 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "catch2/catch_test_macros.hpp"
-#include "models/llama_config.h"
+#include "models/hugging_face/config.h"
 #include "tests/train/run.h"
-#include "tools/train/dataset.h"
+#include "tools/train/data/dataset.h"
 
 namespace shard8::testing {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/train/launcher.h"
+#include "tools/train/launch/launcher.h"
 
 #include <filesystem>
 #include <future>
@@ -8,7 +8,7 @@
 
 #include "catch2/catch_test_macros.hpp"
 #include "tests/support/files.h"
-#include "tools/train/rendezvous.h"
+#include "tools/train/launch/rendezvous.h"
 
 namespace shard8::testing {
 namespace {
@@ -44,7 +44,7 @@ Environment With(Environment base, const Environment& changes) {
 
 absl::StatusOr<std::optional<Launcher>> Detect(const Environment& environment,
                                                std::string device = "cuda") {
-  return Launcher::Detect({.device = std::move(device), .environment = environment});
+  return Launcher::Detect(device, environment);
 }
 
 std::string Place(const Environment& environment) {

@@ -5,7 +5,7 @@
 #include "catch2/generators/catch_generators.hpp"
 #include "tests/support/bench.h"
 #include "tests/train/run.h"
-#include "tools/train/rank_trainer.h"
+#include "tools/train/step/rank_trainer.h"
 
 namespace shard8::testing {
 namespace {

@@ -1,37 +1,47 @@
 #include <algorithm>
-#include <set>
 
+#include "absl/strings/str_format.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
+#include "models/hugging_face/export.h"
 #include "tests/support/back_end.h"
 #include "tests/support/bench.h"
 #include "tests/train/run.h"
-#include "tools/train/rank_trainer.h"
-#include "tools/train/run_plan.h"
+#include "tools/train/step/rank_trainer.h"
+#include "tools/train/step/run_plan.h"
 
 namespace shard8::testing {
 namespace {
 
-// cuBLASLt's workspace, which would hide any error in the plan of a small model.
-int64_t FixedBytes() { return back_end::DeviceFlag() == "cuda" ? 32 << 20 : 0; }
-
-void ExpectNear(int64_t planned, int64_t measured, double tolerance,
-                Where where = Where::current()) {
-  ExpectClose({static_cast<float>(planned)}, {static_cast<float>(measured)}, tolerance, where);
-}
-
-// Over each of the mesh's groups once.
 int64_t BytesSent(const comm::Mesh& mesh) {
   int64_t bytes = 0;
-  for (const comm::Communicator* group :
-       std::set{mesh.shard, mesh.replicate, mesh.data, mesh.pipeline, mesh.world}) {
-    if (group != nullptr) bytes += group->traffic().bytes_sent;
-  }
+  for (const comm::Communicator* group : mesh.groups()) bytes += group->traffic().bytes_sent;
   return bytes;
 }
 
-TEST_CASE(
-    "A plan matches the allocator's peak, each purpose's share, and the bytes that are sent") {
+// Does all that a run does with device memory. Returns what the rank holds before the export, with
+// the peak at the end.
+MemoryStats Exercise(const train::Job& job, train::RankTrainer& trainer, Rank& rank,
+                     const TempFolder& out) {
+  const auto checkpointer = Must(fsdp::Checkpointer::Create(rank.ranks(), {.folder = out.path()}));
+  Must(trainer.Step(1));
+  Must(trainer.EvaluateBefore(2, 1));
+  Must(trainer.NextLogits({1, 2, 3}));
+  Must(rank.ranks().BroadcastText(std::string(100'000, 'x'), comm::Rank(0)));
+  MemoryStats memory = rank.device().memory_stats();
+  if (job.options.export_model) {
+    Must(models::ExportModel(trainer.stream(), *trainer.Part().shards, {}, out.path() / "model"));
+  }
+  memory.peak_bytes = rank.device().memory_stats().peak_bytes;
+  return memory;
+}
+
+void ExpectBytes(int64_t planned, int64_t measured, Where where = Where::current()) {
+  if (planned != measured)
+    Fail(absl::StrFormat("planned %d bytes, but measured %d", planned, measured), where);
+}
+
+TEST_CASE("A plan equals every rank's peak and each purpose's share, and matches the bytes sent") {
   const TempFolder folder;
   const int variant = GENERATE(range(0, 8));
   train::Options options = FixtureOptions("even");
@@ -52,59 +62,96 @@ TEST_CASE(
   options.recompute = options.reproducible = variant == 2 || variant == 7;
   options.replicas = variant == 3 ? 2 : 1;
   options.freeze = variant == 4 ? R"(embed|layers\.0|mlp)" : "";
+  options.fp8_stats = variant == 2;
+  options.export_model = variant == 1;
   CAPTURE(variant);
-  const train::RunPlan plan = Must(train::PlanRun(options));
+  const train::RunPlan plan = Must(train::PlanRun(options, back_end::IsMpi()));
   const train::Job job = Must(train::Job::Load(options));
   OnRanks(options.ranks, [&](Rank& rank) {
     const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
     Must(trainer->Step(0));
-    const MemoryStats memory = rank.device().memory_stats();
-    ExpectNear(plan.memory_bytes() - FixedBytes(), memory.peak_bytes - FixedBytes(), 0.01);
+    // The plan leaves out the small all-reduces at the end of a step.
+    ExpectClose({static_cast<float>(plan.wire_bytes())},
+                {static_cast<float>(BytesSent(trainer->shards().mesh()))}, 0.01);
+    const MemoryStats memory = Exercise(job, *trainer, rank, folder);
+    ExpectBytes(plan.memory_bytes(), memory.peak_bytes);
     for (int purpose = 0; purpose < kPurposeCount; ++purpose) {
-      // The plan leaves out a few KiB of small buffers there, which the total allows for.
-      if (purpose == static_cast<int>(Purpose::kWorkspace)) continue;
-      ExpectNear(plan.rank.memory_bytes[purpose], memory.bytes_by_purpose[purpose], 0.02);
+      if (options.export_model && purpose == static_cast<int>(Purpose::kWorkspace)) continue;
+      ExpectBytes(plan.rank.memory_bytes[purpose], memory.bytes_by_purpose[purpose]);
     }
-    ExpectNear(plan.wire_bytes(), BytesSent(trainer->shards().mesh()), 0.01);
   });
 }
 
-TEST_CASE("The plan of a pipeline is that of its largest rank", "[cpu]") {
-  train::Options options = FixtureOptions("tied");
-  options.schedule = GENERATE("gpipe", "interleaved", "zero_bubble");
-  options.recompute = GENERATE(false, true);
+TEST_CASE("A plan holds whichever kernel needs the most scratch") {
+  struct Case {
+    int vocab, hidden, intermediate, seq_len;
+    const char* recipe;
+  };
+  // On a CPU: the loss, and attention. On a GPU: padded products, decoded ones, and casts by rows.
+  const std::vector<Case> cases =
+      back_end::DeviceFlag() == "cpu"
+          ? std::vector<Case>{{220'001, 16, 16, 4, "delayed"}, {128, 16, 16, 900, "delayed"}}
+          : std::vector<Case>{{128, 16, 2048, 5, "blockwise"},
+                              {128, 32, 1024, 5, "mxfp8"},
+                              {128, 16, 8448, 3, "rowwise"}};
+  const auto [vocab, hidden, intermediate, seq_len, recipe] = GENERATE_COPY(from_range(cases));
+  const TempFolder folder;
+  train::Options options = Fp8Options("even", folder, {{"recipe", recipe}});
+  options.model = folder.Write("config.json", nlohmann::json({{"vocab_size", vocab},
+                                                              {"hidden_size", hidden},
+                                                              {"intermediate_size", intermediate},
+                                                              {"num_hidden_layers", 1},
+                                                              {"num_attention_heads", 1}})
+                                                  .dump());
+  options.seq_len = seq_len;
+  options.ranks = options.microbatch_size = options.global_batch = 1;
+  CAPTURE(vocab, seq_len, recipe);
+  const train::Job job = Must(train::Job::Load(options));
+  OnRanks(1, [&](Rank& rank) {
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    ExpectBytes(Must(train::PlanRun(options)).memory_bytes(),
+                Exercise(job, *trainer, rank, folder).peak_bytes);
+  });
+}
+
+TEST_CASE("The plan of a pipeline equals the peak of its largest rank") {
+  const auto [schedule, recompute] = GENERATE(
+      std::pair("gpipe", true), std::pair("interleaved", false), std::pair("zero_bubble", false));
+  const TempFolder folder;
+  train::Options options = Fp8Options("tied", folder, nlohmann::json::object());
+  options.schedule = schedule;
+  options.recompute = options.export_model = recompute;
   options.ranks = 4;
   options.pipeline_ranks = 2;
-  options.seq_len = 96;
-  options.microbatch_size = 4;
-  options.global_batch = 24;
+  options.seq_len = 8;
+  options.global_batch = 6;
   const train::Job job = Must(train::Job::Load(options));
-  Floats peaks(options.ranks);
   OnRanks(options.ranks, [&](Rank& rank) {
-    Must(Must(train::RankTrainer::Create(job, rank.ranks()))->Step(0));
-    peaks[rank.index()] = static_cast<float>(rank.device().memory_stats().peak_bytes);
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    const View peak =
+        rank.PutRaw<int64_t>({Exercise(job, *trainer, rank, folder).peak_bytes}, DType::kU64);
+    Must(rank.Complete(rank.ranks().AllReduceInPlace(rank.stream(), peak, comm::ReduceOp::kMax)));
+    ExpectBytes(Must(train::PlanRun(options, back_end::IsMpi())).memory_bytes(),
+                rank.GetRaw<int64_t>(peak)[0]);
   });
-  ExpectClose({static_cast<float>(Must(train::PlanRun(options)).memory_bytes())},
-              {std::ranges::max(peaks)}, 0.02);
 }
 
 TEST_CASE("A job is refused with its plan's figures just when it would not fit") {
   train::Options options = FixtureOptions("even");
   options.ranks = 1;
   const train::Job job = Must(train::Job::Load(options));
+  const TempFolder folder;
   OnRanks(1, [&](Rank& rank) {
-    Must(Must(train::RankTrainer::Create(job, rank.ranks()))->Step(0));
-    const int64_t peak = rank.device().memory_stats().peak_bytes;
-    const int64_t margin = (peak - FixedBytes()) / 50;
-    Must(train::CheckMemory(job, peak + margin));
-    ExpectError(train::CheckMemory(job, peak - margin), {"out of memory"});
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    const int64_t peak = Exercise(job, *trainer, rank, folder).peak_bytes;
+    Must(train::CheckMemory(job, peak));
+    ExpectError(train::CheckMemory(job, peak - 1), {"out of memory"});
     train::Job saving = job;
     saving.options.checkpoint_every = 1;
-    Expect(train::CheckMemory(saving, peak + margin).ok() == (options.device != "cpu"));
+    Expect(train::CheckMemory(saving, peak).ok() == (options.device != "cpu"));
   });
 
   // Llama 3 70B, whose master weights take four bytes each.
-  const TempFolder folder;
   options.ranks = 2;
   options.model = folder.Write("config.json", R"({"vocab_size": 128256, "hidden_size": 8192,
       "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64,
@@ -115,21 +162,22 @@ TEST_CASE("A job is refused with its plan's figures just when it would not fit")
 
 TEST_CASE("A plan answers for a 405B-parameter Llama on 16,384 ranks") {
   const TempFolder folder;
-  const train::RunPlan plan = Must(train::PlanRun(
-      {.model = folder.Write("config.json", R"({"vocab_size": 128256, "hidden_size": 16384,
-           "intermediate_size": 53248, "num_hidden_layers": 126, "num_attention_heads": 128,
-           "num_key_value_heads": 8})"),
-       .device = "cuda",
-       .ranks = 16384,
-       .seq_len = 8192,
-       .microbatch_size = 1,
-       .global_batch = 16384}));
+  train::Options options;
+  options.model = folder.Write("config.json", R"({"vocab_size": 128256, "hidden_size": 16384,
+      "intermediate_size": 53248, "num_hidden_layers": 126, "num_attention_heads": 128,
+      "num_key_value_heads": 8})");
+  options.device = "cuda";
+  options.global_batch = options.ranks = 16384;
+  options.seq_len = 8192;
+  options.microbatch_size = 1;
+  const train::RunPlan plan = Must(train::PlanRun(options));
   CHECK(plan.parameters == 405'853'388'800);
   const auto json = nlohmann::json::parse(train::AsJson(plan));
   ExpectClose({json["memory_bytes"]["master_weights"]}, {405.85e9F * 4 / 16384}, 0.005);
   ExpectClose({json["wire_bytes"]["reductions"]}, {405.85e9F * 4}, 0.005);
   CHECK(train::AsTable(plan).find("optimizer state") != std::string::npos);
-  ExpectError(train::PlanRun({.ranks = 6, .replicas = 4}).status(), {"multiple of --replicas"});
+  options.replicas = 3;
+  ExpectError(train::PlanRun(options).status(), {"multiple of --replicas"});
 }
 
 }  // namespace

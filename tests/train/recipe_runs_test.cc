@@ -14,7 +14,7 @@
 #include "tests/support/back_end.h"
 #include "tests/support/bench.h"
 #include "tests/train/run.h"
-#include "tools/train/rank_trainer.h"
+#include "tools/train/step/rank_trainer.h"
 
 namespace shard8::testing {
 namespace {
@@ -56,12 +56,10 @@ std::pair<std::map<ScaleMode, int>, int> CountProducts(const train::Options& opt
   std::pair<std::map<ScaleMode, int>, int> counts;
   OnRanks(1, [&](Rank& rank) {
     CountingStream stream(rank.stream());
-    const auto model =
-        Must(models::Llama::Create(stream, job.model.config, job.model.units, {.max_length = 5}));
-    const auto shards = Must(fsdp::ShardManager::Create({.shard = &rank.ranks()}, job.model.units));
+    const auto model = Must(models::Llama::Create(job.model, {.shard = &rank.ranks()}, stream, {}));
     const View tokens = rank.PutRaw<uint32_t>({1, 2, 3, 4, 5}, DType::kU32);
-    fsdp::Step step = Must(shards->BeginStep({}));
-    Must(model->Train(step, fsdp::MicrobatchId(0), stream, {tokens, tokens, 5}, rank.Put({0})));
+    fsdp::Step step = Must(model->shards().BeginStep({}));
+    Must(model->Train(step, {{tokens, tokens, 5}}, rank.Put({0})));
     Expect(Must(step.Finish(stream)).finite);
     counts = {stream.products, stream.fast};
   });

@@ -10,7 +10,7 @@
 #include "tests/support/back_end.h"
 #include "tests/support/bench.h"
 #include "tests/train/run.h"
-#include "tools/train/rank_trainer.h"
+#include "tools/train/step/rank_trainer.h"
 
 namespace shard8::testing {
 namespace {

@@ -6,7 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "fsdp/checkpoint/checkpointer.h"
 #include "tests/support/back_end.h"
-#include "tools/train/trainer.h"
+#include "tools/train/loop/trainer.h"
 
 namespace shard8::testing {
 namespace {
@@ -30,20 +30,19 @@ json Expected(std::string_view name) {
 
 train::Options FixtureOptions(std::string_view name) {
   const json flags = Expected(name)["flags"];
-  return {.model = absl::StrCat(kFixtures, name),
-          .data = absl::StrCat(kFixtures, "text.txt"),
-          .device = std::string(back_end::DeviceFlag()),
-          .threads = 1,
-          .steps = flags["steps"],
-          .seq_len = flags["seq_len"],
-          .microbatch_size = flags["microbatch_size"],
-          .global_batch = flags["global_batch"],
-          .lr = flags["lr"],
-          .weight_decay = flags["weight_decay"],
-          .clip_norm = flags["clip_norm"],
-          .shuffle = false,
-          .precision = "fp32",
-          .freeze = flags["freeze"]};
+  return {train::InputOptions{.model = absl::StrCat(kFixtures, name),
+                              .data = absl::StrCat(kFixtures, "text.txt"),
+                              .shuffle = false,
+                              .freeze = flags["freeze"]},
+          train::BatchOptions{.steps = flags["steps"],
+                              .seq_len = flags["seq_len"],
+                              .microbatch_size = flags["microbatch_size"],
+                              .global_batch = flags["global_batch"]},
+          train::OptimizerOptions{.lr = flags["lr"],
+                                  .weight_decay = flags["weight_decay"],
+                                  .clip_norm = flags["clip_norm"]},
+          train::PrecisionOptions{.precision = "fp32"},
+          train::RankOptions{.device = std::string(back_end::DeviceFlag()), .threads = 1}};
 }
 
 std::vector<json> FixtureSteps(std::string_view name) { return Expected(name)["steps"]; }

@@ -9,7 +9,7 @@
 #include "absl/status/status.h"
 #include "nlohmann/json.hpp"
 #include "tests/support/files.h"
-#include "tools/train/options.h"
+#include "tools/train/options/options.h"
 
 namespace shard8::testing {
 

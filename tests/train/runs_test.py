@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 import shutil
 import signal
 import struct
@@ -286,6 +287,34 @@ class Signals(Runs):
         libraries = Path(f"/proc/{self.start().pid}/maps").read_text()
         self.assertIn("libabsl_status", libraries)
         self.assertNotRegex(libraries, "libmpi|libucs")
+
+
+class HelpTest(unittest.TestCase):
+    def help_of(self, tool):
+        return subprocess.run([tool, "--help"], capture_output=True, text=True, check=True).stdout
+
+    def test_an_example_and_flagfile_come_before_the_groups(self):
+        text = self.help_of(TRAIN)
+        marks = ["  train --data=", "--flagfile", "\nModel and data:\n  --model=", "\nOptimizer:\n"]
+        self.assertEqual(sorted(marks, key=text.index), marks)
+
+    def test_each_tool_shows_only_its_own_flags(self):
+        train, plan = (
+            set(re.findall(r"^  --(\w+)=", self.help_of(t), re.M)) for t in (TRAIN, PLAN)
+        )
+        self.assertEqual(plan - train, {"json", "mpi"})
+        self.assertLessEqual({"lr", "data", "out", "timeout"}, train - plan)
+        self.assertLessEqual({"model", "ranks", "recompute"}, plan)
+
+    def test_flags_come_from_a_flagfile_and_plan_takes_those_it_does_not_show(self):
+        with tempfile.NamedTemporaryFile("w") as flags:
+            print("--ranks=4\n--lr=0.5", file=flags, flush=True)
+            plans = [
+                subprocess.check_output([PLAN, flag])
+                for flag in (f"--flagfile={flags.name}", "--ranks=4", "--ranks=2")
+            ]
+        self.assertEqual(plans[0], plans[1])
+        self.assertNotEqual(plans[0], plans[2])
 
 
 if __name__ == "__main__":

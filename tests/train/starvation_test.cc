@@ -25,20 +25,16 @@ train::Options WithPaddingTokens(const TempFolder& folder, uint64_t seed) {
   std::string text;
   for (int i = 0; i < 2000; ++i) absl::StrAppend(&text, words[random() % words.size()], " ");
   for (const int step : {3, 6, 9, 12, 15}) text[size_t{kStepTokens} * (step - 1)] = 1;
+  const std::string config = folder.Write("config.json", R"({"vocab_size": 256, "hidden_size": 64,
+      "intermediate_size": 128, "num_hidden_layers": 8, "num_attention_heads": 2,
+      "initializer_range": 0.08, "pad_token_id": 1})");
   train::Options options = {
-      .model = folder.Write("config.json", R"({"vocab_size": 256, "hidden_size": 64,
-              "intermediate_size": 128, "num_hidden_layers": 8, "num_attention_heads": 2,
-              "initializer_range": 0.08, "pad_token_id": 1})"),
-      .data = folder.Write("text.txt", text),
-      .threads = 1,
-      .steps = 1,
-      .seq_len = 32,
-      .microbatch_size = 2,
-      .global_batch = 4,
-      .lr = 0,
-      .seed = seed,
-      .shuffle = false,
-      .export_model = true};
+      train::InputOptions{
+          .model = config, .data = folder.Write("text.txt", text), .shuffle = false, .seed = seed},
+      train::BatchOptions{.steps = 1, .seq_len = 32, .microbatch_size = 2, .global_batch = 4},
+      train::OptimizerOptions{.lr = 0}};
+  options.threads = 1;
+  options.export_model = true;
   options.out = folder.path();
   Must(Run(options).status());
 

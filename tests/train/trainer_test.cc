@@ -5,10 +5,10 @@
 #include "absl/strings/match.h"
 #include "catch2/catch_test_macros.hpp"
 #include "tests/train/run.h"
-#include "tools/train/console.h"
-#include "tools/train/dataset.h"
-#include "tools/train/records.h"
-#include "tools/train/run_folder.h"
+#include "tools/train/data/dataset.h"
+#include "tools/train/output/console.h"
+#include "tools/train/output/records.h"
+#include "tools/train/output/run_folder.h"
 
 namespace shard8::testing {
 namespace {
@@ -121,8 +121,7 @@ TEST_CASE("Steps that are not finite are skipped and logged, and ten in a row en
 
 TEST_CASE("Bad input is refused with its cause") {
   const TempFolder folder;
-  const auto refused = [&](auto train::Options::* field, const auto& value,
-                           std::string_view reason) {
+  const auto refused = [&](auto field, const auto& value, std::string_view reason) {
     train::Options options = Quick();
     options.*field = value;
     ExpectError(Run(options).status(), {reason});
@@ -168,14 +167,14 @@ TEST_CASE("A folder's earlier run is kept, and a live one is not disturbed") {
 }
 
 TEST_CASE("The learning rate warms up, and then follows its schedule") {
-  train::Options options = {.steps = 6, .lr = 8, .lr_schedule = "cosine", .warmup_steps = 2};
+  train::OptimizerOptions options = {.lr = 8, .lr_schedule = "cosine", .warmup_steps = 2};
   Floats rates;
   for (int step = 0; step < 6; ++step) {
-    rates.push_back(static_cast<float>(train::LearningRate(options, step)));
+    rates.push_back(static_cast<float>(train::LearningRate(options, step, 6)));
   }
   ExpectClose(rates, {4, 8, 8, 6.828427F, 4, 1.171573F}, 1e-6);
   options.lr_schedule = "constant";
-  CHECK(train::LearningRate(options, 5) == 8);
+  CHECK(train::LearningRate(options, 5, 6) == 8);
 }
 
 TEST_CASE("Each shuffled epoch takes every sequence once, in an order of its own") {

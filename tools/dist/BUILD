@@ -1,6 +1,11 @@
 load("//config:defs.bzl", "if_cuda")
-load(":public.bzl", "CUDA_LIBRARIES", "LIBRARIES")
+load("//config:public.bzl", "CUDA_LIBRARIES", "LIBRARIES", "MPI_LIBRARIES")
 load(":rules.bzl", "public_headers", "shared_library")
+
+exports_files(
+    ["libraries.sh"],
+    visibility = ["//tools/gpu_check:__pkg__"],
+)
 
 # All is manual, since packing installs an environment that `//...` has no need of.
 
@@ -14,13 +19,13 @@ shared_library(
 shared_library(
     name = "shard8_mpi",
     base = ":shard8",
-    libraries = ["//comm/mpi"],
+    libraries = MPI_LIBRARIES,
     tags = ["manual"],
 )
 
 public_headers(
     name = "headers",
-    libraries = LIBRARIES + ["//comm/mpi"] + if_cuda(CUDA_LIBRARIES),
+    libraries = LIBRARIES + MPI_LIBRARIES + if_cuda(CUDA_LIBRARIES),
     tags = ["manual"],
 )
 
@@ -36,6 +41,7 @@ BINARIES = [
 genrule(
     name = "dist",
     srcs = BINARIES + [
+        "libraries.sh",
         "pack.sh",
         "shard8-config.cmake",
         ":headers",

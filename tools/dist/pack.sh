@@ -46,8 +46,8 @@ cp -P "$environment"/lib/libabsl_*.so* "$root/lib"
 
 # All else that comes from the pinned environment; nothing of NVIDIA's or the system's. These find
 # each other relative to themselves.
-ldd "${binaries[@]}" | awk '$2 == "=>" { print $3 }' | sed 's|\(/\.\)*/|/|g' |
-  grep -F "$environment/" | grep -v /libabsl_ | sort -u | xargs install -t "$root/lib"
+tools/dist/libraries.sh "${binaries[@]}" | grep -F "$environment/" | grep -v /libabsl_ |
+  xargs install -t "$root/lib"
 
 # The packages that those files are from, with the names of their licences.
 bundled=$(cd "$root/lib" && printf '"lib/%s"\n' *.so.*)

@@ -17,7 +17,7 @@ shard8_library(
         "//tests/support:expect",
         "//third_party:absl",
         "//third_party:json",
-        "//tools/train:parts",
+        "//tools/train:step",
     ],
 )
 
@@ -93,6 +93,7 @@ genrule(
         "//tests/pipeline:deferred_receives",
         "//tests/fsdp/checkpoint:fixtures",
         "//tests/train:fixtures",
+        "//tools/dist:libraries.sh",
     ],
     outs = ["gpu_check.tar.gz"],
     cmd = "$(location pack.sh) $@ " +

@@ -13,10 +13,11 @@
 #include "device/cuda/cuda_device.h"
 #include "device/split_mix.h"
 #include "fp8/linear.h"
+#include "models/hugging_face/config.h"
 #include "tests/cuda/bare_product.h"
 #include "tests/support/expect.h"
-#include "tools/train/rank_trainer.h"
-#include "tools/train/run_plan.h"
+#include "tools/train/step/rank_trainer.h"
+#include "tools/train/step/run_plan.h"
 
 namespace shard8::gpu_check {
 namespace {
@@ -157,20 +158,21 @@ std::vector<fsdp::UnitSpec> WithRepeatingWeights(std::vector<fsdp::UnitSpec> uni
 }
 
 train::Job LlamaJob(const Sizes& sizes, const std::string& precision) {
-  const train::Options options = {.device = "cuda",
-                                  .ranks = 1,
-                                  .threads = 1,
-                                  .seq_len = sizes.seq_len,
-                                  .microbatch_size = sizes.microbatch_size,
-                                  .global_batch = kMicrobatches * sizes.microbatch_size,
-                                  .lr = 1e-4,
-                                  .precision = precision};
+  train::Options options;
+  options.device = "cuda";
+  options.ranks = 1;
+  options.seq_len = sizes.seq_len;
+  options.microbatch_size = sizes.microbatch_size;
+  options.global_batch = kMicrobatches * sizes.microbatch_size;
+  options.lr = 1e-4;
+  options.precision = precision;
   std::string text(1 << 20, ' ');
   for (size_t i = 0; i < text.size(); ++i) text[i] = static_cast<char>(SplitMix(0, i) % 128);
-  return {
-      options,
-      {sizes.llama, WithRepeatingWeights(models::LlamaUnits(sizes.llama, PrecisionOf(options), 0))},
-      Must(train::Dataset::Create("text", text, sizes.seq_len, sizes.llama.vocab_size))};
+  return {options,
+          {{sizes.llama,
+            WithRepeatingWeights(models::LlamaUnits(sizes.llama, PrecisionOf(options), 0)),
+            {sizes.microbatch_size, sizes.seq_len}}},
+          Must(train::Dataset::Create("text", text, sizes.seq_len, sizes.llama.vocab_size))};
 }
 
 double TokensPerSecond(const train::Job& job) {

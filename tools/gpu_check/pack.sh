@@ -14,7 +14,7 @@ install "${@:2}" "$root/bin"
 
 # All that comes from the pinned environment, which is where Abseil is; nothing of NVIDIA's or the
 # system's.
-needed=$(ldd "${@:2}" | awk '$2 == "=>" { print $3 }' | sed 's|\(/\.\)*/|/|g' | sort -u)
+needed=$(tools/dist/libraries.sh "${@:2}")
 environment=$(dirname "$(grep -m1 /libabsl_status <<<"$needed")")
 grep -F "$environment/" <<<"$needed" | xargs install -t "$root/lib"
 grep -oE 'lib(cu|nccl)[^/]*$' <<<"$needed" >"$root/nvidia_libraries.txt"

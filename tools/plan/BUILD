@@ -8,6 +8,6 @@ shard8_binary(
         "//third_party:absl",
         "//tools/program",
         "//tools/train:flags",
-        "//tools/train:parts",
+        "//tools/train:step",
     ],
 )

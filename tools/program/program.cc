@@ -20,28 +20,36 @@ namespace shard8::program {
 namespace {
 
 // Abseil's own help names source files and exits with a failure.
-std::string Help(std::string_view purpose) {
+std::string Help(const Usage& usage) {
   std::map<std::string_view, std::string> lines;
   for (const auto& [name, flag] : absl::GetAllFlags()) {
     if (absl::StrContains(flag->Filename(), "absl/")) continue;
     lines[name] =
         absl::StrFormat("  --%s=%s\n      %s.\n", name, flag->DefaultValue(), flag->Help());
   }
-  std::string help = absl::StrCat(purpose, " The flags, with their defaults:\n");
+  std::string help = absl::StrCat(usage.purpose, " For example:\n\n  ", usage.example, "\n\n",
+                                  "Flags are shown with their defaults. --flagfile=FILE reads more "
+                                  "from a file, one on each line.\n");
+  for (const auto& [title, flags] : usage.groups) {
+    std::string section;
+    for (const std::string_view flag : flags) section += lines.extract(flag).mapped();
+    if (!title.empty()) absl::StrAppend(&help, "\n", title, ":\n", section);
+  }
+  if (!lines.empty()) help += usage.groups.empty() ? "\n" : "\nOther flags:\n";
   for (const auto& [name, line] : lines) help += line;
   return help;
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<std::string>> Start(int argc, char** argv, std::string_view purpose) {
+absl::StatusOr<std::vector<std::string>> Start(int argc, char** argv, const Usage& usage) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   if (const char* folder = std::getenv("BUILD_WORKING_DIRECTORY"); folder && chdir(folder) != 0) {
     return absl::ErrnoToStatus(errno, "cannot return to the folder that bazel ran in");
   }
   const auto asks_for_help = [](std::string_view word) { return word == "--help" || word == "-h"; };
-  if (std::any_of(argv, argv + argc, asks_for_help)) std::exit(Finish("--help", Help(purpose)));
+  if (std::any_of(argv, argv + argc, asks_for_help)) std::exit(Finish("--help", Help(usage)));
   if (std::find(argv, argv + argc, std::string_view("--version")) != argv + argc) {
     std::exit(Finish("--version", absl::StrCat("shard8 ", kVersion, "\n")));
   }

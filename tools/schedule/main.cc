@@ -37,12 +37,11 @@ int DefaultWidth() {
 }
 
 absl::StatusOr<std::string> Run(int argc, char** argv) {
-  ABSL_ASSIGN_OR_RETURN(
-      const auto words,
-      program::Start(
-          argc, argv,
-          absl::StrCat("Usage: ", Usage(),
-                       ".\nValidates a pipeline schedule, and shows its timeline and costs.")));
+  const program::Usage usage = {
+      absl::StrCat("Usage: ", Usage(),
+                   ".\nValidates a pipeline schedule, and shows its timeline and costs."),
+      "schedule zero_bubble --ranks=4 --microbatches=8"};
+  ABSL_ASSIGN_OR_RETURN(const auto words, program::Start(argc, argv, usage));
   if (words.size() != 1) {
     return absl::InvalidArgumentError(absl::StrCat("name one schedule: ", Usage(), "; see --help"));
   }
@@ -53,16 +52,13 @@ absl::StatusOr<std::string> Run(int argc, char** argv) {
   }
   if (options.width < 1) return absl::InvalidArgumentError("--width must be at least 1");
 
-  ABSL_ASSIGN_OR_RETURN(const pipeline::Schedule schedule,
-                        pipeline::LoadSchedule(words[0], absl::GetFlag(FLAGS_ranks),
-                                               absl::GetFlag(FLAGS_microbatches)));
+  ABSL_ASSIGN_OR_RETURN(const pipeline::CheckedSchedule schedule,
+                        pipeline::LoadCheckedSchedule(words[0], absl::GetFlag(FLAGS_ranks),
+                                                      absl::GetFlag(FLAGS_microbatches)));
   const std::string format = absl::GetFlag(FLAGS_format);
   if (format == "timeline") return Report(schedule, options);
-  if (format == "csv") return ToCsv(schedule);
-  if (format == "lowered_csv") {
-    ABSL_ASSIGN_OR_RETURN(const pipeline::Schedule lowered, Lower(schedule));
-    return ToCsv(lowered);
-  }
+  if (format == "csv") return ToCsv(schedule.written());
+  if (format == "lowered_csv") return ToCsv(schedule.lowered());
   return absl::InvalidArgumentError(absl::StrCat("unknown --format \"", pipeline::Escaped(format),
                                                  "\"; use timeline, csv or lowered_csv"));
 }

@@ -65,10 +65,10 @@ std::string Draw(const std::vector<TimedAction>& timeline, int ranks, int width)
 
 }  // namespace
 
-absl::StatusOr<Costs> Measure(const pipeline::Schedule& schedule) {
-  ABSL_ASSIGN_OR_RETURN(const pipeline::Shape shape, Validate(schedule));
-  ABSL_ASSIGN_OR_RETURN(const auto timeline, Simulate(schedule, shape));
-  ABSL_ASSIGN_OR_RETURN(const pipeline::Schedule lowered, Lower(schedule));
+absl::StatusOr<Costs> Measure(const pipeline::CheckedSchedule& schedule) {
+  const pipeline::Shape& shape = schedule.shape();
+  ABSL_ASSIGN_OR_RETURN(const auto timeline, Simulate(schedule.written(), shape));
+  const pipeline::Schedule& lowered = schedule.lowered();
   Costs costs = {.length = timeline.back().end};
   for (const std::vector<Action>& actions : lowered.ranks) {
     Costs::Rank& rank = costs.ranks.emplace_back();
@@ -92,10 +92,10 @@ absl::StatusOr<Costs> Measure(const pipeline::Schedule& schedule) {
   return costs;
 }
 
-absl::StatusOr<std::string> Report(const pipeline::Schedule& schedule,
+absl::StatusOr<std::string> Report(const pipeline::CheckedSchedule& schedule,
                                    const ReportOptions& options) {
-  ABSL_ASSIGN_OR_RETURN(const pipeline::Shape shape, Validate(schedule));
-  ABSL_ASSIGN_OR_RETURN(const auto timeline, Simulate(schedule, shape));
+  const pipeline::Shape& shape = schedule.shape();
+  ABSL_ASSIGN_OR_RETURN(const auto timeline, Simulate(schedule.written(), shape));
   ABSL_ASSIGN_OR_RETURN(const Costs costs, Measure(schedule));
   const int ranks = std::ssize(costs.ranks);
   std::string report = absl::StrFormat(

@@ -25,7 +25,7 @@ struct Costs {
   std::vector<Rank> ranks;
 };
 
-absl::StatusOr<Costs> Measure(const pipeline::Schedule& schedule);
+absl::StatusOr<Costs> Measure(const pipeline::CheckedSchedule& schedule);
 
 struct ReportOptions {
   int units_per_stage = 1;
@@ -33,7 +33,7 @@ struct ReportOptions {
 };
 
 // The timeline and the costs, as plain text.
-absl::StatusOr<std::string> Report(const pipeline::Schedule& schedule,
+absl::StatusOr<std::string> Report(const pipeline::CheckedSchedule& schedule,
                                    const ReportOptions& options);
 
 }  // namespace shard8::schedule

@@ -1,6 +1,11 @@
 load("//config:defs.bzl", "if_cuda")
 load("//config:rules.bzl", "shard8_binary", "shard8_library")
 
+package(default_visibility = [
+    "//tests:__subpackages__",
+    "//tools:__subpackages__",
+])
+
 shard8_binary(
     name = "train",
     srcs = ["main.cc"],
@@ -13,7 +18,6 @@ shard8_binary(
 shard8_binary(
     name = "train_mpi",
     srcs = ["main.cc"],
-    visibility = ["//tools/dist:__pkg__"],
     deps = [
         ":command_line",
         ":mpi",
@@ -31,156 +35,142 @@ exports_files(
 # Lets the trainer run under mpirun.
 shard8_library(
     name = "mpi",
-    srcs = ["mpi_ranks.cc"],
+    srcs = ["launch/mpi_ranks.cc"],
     implementation_deps = [
-        ":parts",
+        ":launch",
         "//comm/mpi",
     ],
     linkopts = ["-ldl"],
     linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
-    visibility = ["//visibility:public"],
     alwayslink = True,
 )
 
 shard8_library(
     name = "command_line",
-    srcs = [
-        "command_line.cc",
-        "mpi_program.cc",
-        "mpi_program.h",
-        "stop_signals.cc",
-        "stop_signals.h",
-    ],
+    srcs = ["command_line.cc"],
     hdrs = ["command_line.h"],
-    visibility = ["//visibility:public"],
     deps = [
+        ":back_ends",
         ":built_in_text",
         ":flags",
-        ":parts",
-        ":trainer",
+        ":loop",
         "//fp8",
         "//third_party:absl",
+    ],
+)
+
+# The table of flags, and what follows from their values.
+shard8_library(
+    name = "options",
+    srcs = glob(["options/*.cc"]),
+    hdrs = glob([
+        "options/*.h",
+        "options/*.inc",
+    ]),
+    deps = [
+        "//device/cpu",
+        "//fsdp",
+    ],
+)
+
+# Text and token shards.
+shard8_library(
+    name = "data",
+    srcs = glob(["data/*.cc"]),
+    hdrs = glob(["data/*.h"]),
+    deps = [
+        "//device:split_mix",
+        "//io:files",
+        "//io:json",
+    ],
+)
+
+# The checked inputs of a run: its model, recipes and data.
+shard8_library(
+    name = "job",
+    srcs = glob(["job/*.cc"]),
+    hdrs = glob(["job/*.h"]),
+    deps = [
+        ":data",
+        ":options",
+        "//device:within",
+        "//models:llama",
+        "//models/hugging_face",
+        "//tools/program:installation",
+    ],
+)
+
+# This process's ranks, and how they find the others.
+shard8_library(
+    name = "launch",
+    srcs = glob(
+        ["launch/*.cc"],
+        exclude = [
+            "launch/cuda_ranks.cc",
+            "launch/mpi_ranks.cc",
+        ],
+    ),
+    hdrs = glob(["launch/*.h"]),
+    deps = [
+        ":options",
+        "//comm:wait_clock",
+        "//comm/threads",
+        "//io:files",
+        "//tools/program:installation",
+    ],
+)
+
+# The console, and the files in a run's folder.
+shard8_library(
+    name = "output",
+    srcs = glob(["output/*.cc"]),
+    hdrs = glob(["output/*.h"]),
+    deps = [
+        ":job",
+        "//fsdp/checkpoint",
+    ],
+)
+
+# One rank's training step, and the plan of its memory.
+shard8_library(
+    name = "step",
+    srcs = glob(["step/*.cc"]),
+    hdrs = glob(["step/*.h"]),
+    deps = [
+        ":job",
+        ":output",
+        "//io:consensus",
+    ],
+)
+
+# A whole run: steps, checkpoints, divergence and the end.
+shard8_library(
+    name = "loop",
+    srcs = glob(["loop/*.cc"]),
+    hdrs = glob(["loop/*.h"]),
+    deps = [
+        ":launch",
+        ":output",
+        ":step",
+        "//fsdp/checkpoint:format",
     ],
 )
 
 # Apart from the sources, so that switching CUDA on does not recompile them.
 shard8_library(
-    name = "trainer",
+    name = "back_ends",
     implementation_deps = if_cuda([
         ":cuda_ranks",
         "//comm/nccl",
     ]),
-    visibility = ["//tests:__subpackages__"],
-    deps = [":loop"],
-)
-
-shard8_library(
-    name = "loop",
-    srcs = [
-        "checkpoints.cc",
-        "checkpoints.h",
-        "console.cc",
-        "failure_watch.cc",
-        "failure_watch.h",
-        "health.h",
-        "rank_run.cc",
-        "rank_run.h",
-        "sample.cc",
-        "sample.h",
-        "trace_file.cc",
-        "trace_file.h",
-        "trainer.cc",
-    ],
-    hdrs = [
-        "console.h",
-        "trainer.h",
-    ],
-    deps = [
-        ":parts",
-        "//comm",
-        "//device:split_mix",
-        "//fp8",
-        "//fsdp/checkpoint",
-        "//fsdp/checkpoint:format",
-        "//io:json",
-        "//models:export",
-        "//models:llama",
-        "//third_party:absl",
-        "//third_party:json",
-    ],
-)
-
-shard8_library(
-    name = "parts",
-    srcs = [
-        "dataset.cc",
-        "fp8_config.cc",
-        "job.cc",
-        "launcher.cc",
-        "local_ranks.cc",
-        "machine.cc",
-        "options.cc",
-        "pattern.cc",
-        "pattern.h",
-        "rank_model.cc",
-        "rank_trainer.cc",
-        "recipe_json.cc",
-        "recipe_json.h",
-        "records.cc",
-        "rendezvous.cc",
-        "run_folder.cc",
-        "run_plan.cc",
-        "run_record.cc",
-        "token_shard.cc",
-    ],
-    hdrs = [
-        "dataset.h",
-        "fp8_config.h",
-        "job.h",
-        "launcher.h",
-        "local_ranks.h",
-        "machine.h",
-        "options.h",
-        "rank_model.h",
-        "rank_trainer.h",
-        "records.h",
-        "rendezvous.h",
-        "run_folder.h",
-        "run_plan.h",
-        "run_record.h",
-        "token_shard.h",
-    ],
-    visibility = [
-        "//tests:__subpackages__",
-        "//tools:__subpackages__",
-    ],
-    deps = [
-        "//comm:wait_clock",
-        "//comm/threads",
-        "//device:split_mix",
-        "//device:within",
-        "//device/cpu",
-        "//fp8",
-        "//fsdp",
-        "//fsdp/checkpoint",
-        "//io:files",
-        "//io:json",
-        "//models:llama",
-        "//models:safetensors",
-        "//pipeline",
-        "//third_party:absl",
-        "//third_party:json",
-        "//tools/program:installation",
-    ],
 )
 
 shard8_library(
     name = "cuda_ranks",
-    srcs = ["cuda_ranks.cc"],
+    srcs = ["launch/cuda_ranks.cc"],
     linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
-    visibility = ["//tests:__subpackages__"],
     deps = [
-        ":parts",
+        ":launch",
         "//comm/nccl:unlinked",
         "//comm/threads",
         "//device/cuda:unlinked",
@@ -197,9 +187,8 @@ shard8_library(
         "replay.h",
     ],
     hdrs = ["flags.h"],
-    visibility = ["//tools:__subpackages__"],
     deps = [
-        ":parts",
+        ":output",
         "//third_party:absl",
         "//tools/program",
     ],

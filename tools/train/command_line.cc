@@ -11,13 +11,13 @@
 #include "absl/status/status_macros.h"
 #include "absl/time/clock.h"
 #include "tools/train/built_in_text.h"
-#include "tools/train/console.h"
 #include "tools/train/flags.h"
-#include "tools/train/launcher.h"
-#include "tools/train/mpi_program.h"
-#include "tools/train/run_folder.h"
-#include "tools/train/stop_signals.h"
-#include "tools/train/trainer.h"
+#include "tools/train/launch/launcher.h"
+#include "tools/train/launch/mpi_program.h"
+#include "tools/train/launch/stop_signals.h"
+#include "tools/train/loop/trainer.h"
+#include "tools/train/output/console.h"
+#include "tools/train/output/run_folder.h"
 
 namespace shard8::train {
 namespace {
@@ -42,8 +42,10 @@ void Print(const absl::Status& error) {
 absl::Status Run(int argc, char** argv,
                  const std::shared_ptr<const fp8::CustomRecipe>& custom_recipe) try {
   SwitchToMpiProgram(argv);
-  ABSL_ASSIGN_OR_RETURN(auto phases, ParseFlags(argc, argv, "Trains a sharded Llama."));
-  ABSL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, Launcher::Detect(phases[0]));
+  const program::Usage usage = {"Trains a sharded Llama.",
+                                "train --data=book.txt --model=small --out=runs/book"};
+  ABSL_ASSIGN_OR_RETURN(auto phases, ParseFlags(argc, argv, usage));
+  ABSL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, Launcher::Detect(phases[0].device));
   if (phases.size() > 1 && phases[0].out.empty() && !launcher.has_value()) {
     ABSL_ASSIGN_OR_RETURN(const auto folder, RunFolder::Create(""));
     for (Options& phase : phases) phase.out = folder->path();

@@ -11,8 +11,8 @@
 #include "fsdp/checkpoint/checkpointer.h"
 #include "io/json.h"
 #include "nlohmann/json.hpp"
-#include "tools/train/run_folder.h"
-#include "tools/train/run_record.h"
+#include "tools/train/output/run_folder.h"
+#include "tools/train/output/run_record.h"
 
 namespace shard8::train {
 namespace {
@@ -58,10 +58,9 @@ Replay ReplayOf(const nlohmann::json& record, const nlohmann::json& phase,
 
 bool TrainAlike(ReplayPhase one, ReplayPhase other) {
   for (FlagValues* flags : {&one.flags, &other.flags}) {
-    for (const char* name : {"val_data", "fp8_config", "fp8_stats", "checkpoint_every", "export",
-                             "timeout", "check_collectives", "trace", "allow_high_loss"}) {
-      flags->erase(name);
-    }
+    ForEachFlag(Options(), [&](const Flag& flag, const auto& /*field*/) {
+      if ((flag.traits & kSameTraining) != 0) flags->erase(std::string(flag.name));
+    });
     if ((*flags)["lr_schedule"] == "constant") flags->erase("steps");
   }
   return one.flags == other.flags && one.replay.fp8 == other.replay.fp8 &&

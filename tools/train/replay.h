@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "tools/train/options.h"
+#include "tools/train/options/options.h"
 
 namespace shard8::train {
 

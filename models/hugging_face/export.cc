@@ -1,0 +1,190 @@
+#include "models/hugging_face/export.h"
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "io/consensus.h"
+#include "io/input_file.h"
+#include "io/json.h"
+#include "io/output_file.h"
+#include "io/safetensors.h"
+#include "nlohmann/json.hpp"
+
+namespace shard8::models {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr int64_t kMaxPiece = 1 << 22;  // Elements.
+constexpr int64_t kFloat = SizeOf(DType::kF32);
+
+// Rank 0's files, in a folder that takes the final name once they are complete.
+class Draft {
+ public:
+  explicit Draft(const fs::path& folder)
+      : final_(folder.has_filename() ? folder : folder.parent_path()),
+        partial_(absl::StrCat(final_.string(), io::kPartialSuffix)) {}
+  Draft(const Draft&) = delete;
+  Draft& operator=(const Draft&) = delete;
+  ~Draft() { Discard(); }
+
+  absl::Status Begin(const ModelFiles& files, io::SafetensorsHeader& header) {
+    Discard();
+    ABSL_RETURN_IF_ERROR(io::MakeFolder(partial_));
+    for (const auto& [name, contents] : files) {
+      const fs::path path = partial_ / name;
+      ABSL_RETURN_IF_ERROR(io::MakeFolder(path.parent_path()));
+      ABSL_RETURN_IF_ERROR(io::WriteNewFile(path, contents));
+      ABSL_RETURN_IF_ERROR(io::Sync(path.parent_path()));
+    }
+    ABSL_ASSIGN_OR_RETURN(const std::string start, io::LayOutSafetensors(header));
+    ABSL_ASSIGN_OR_RETURN(weights_, io::OutputFile::Create(partial_ / "model.safetensors"));
+    return weights_->Write(0, start);
+  }
+
+  io::OutputFile& weights() const { return *weights_; }
+
+  // Returns where an earlier folder went.
+  absl::StatusOr<fs::path> Publish() {
+    ABSL_RETURN_IF_ERROR(weights_->Finish());
+    ABSL_RETURN_IF_ERROR(io::Sync(partial_));
+    fs::path earlier;
+    if (io::Exists(final_)) {
+      ABSL_ASSIGN_OR_RETURN(earlier, io::MoveAside(final_, ".earlier"));
+    }
+    ABSL_RETURN_IF_ERROR(io::Rename(partial_, final_));
+    return earlier;
+  }
+
+ private:
+  void Discard() {
+    weights_.reset();
+    std::error_code ignored;
+    fs::remove_all(partial_, ignored);
+  }
+
+  const fs::path final_;
+  const fs::path partial_;
+  std::unique_ptr<io::OutputFile> weights_;
+};
+
+struct ExportedWeight {
+  std::vector<int64_t> shape;
+  int stage = 0;  // The first pipeline rank that has it.
+  int param = 0;  // There.
+
+  int64_t count() const { return io::BytesOf("F32", shape).value_or(0) / kFloat; }
+  int64_t piece_count() const { return std::min(count(), kMaxPiece); }
+};
+using ExportedWeights = std::map<std::string, ExportedWeight>;
+
+// Collective. Those of all pipeline ranks.
+absl::StatusOr<ExportedWeights> ListWeights(const fsdp::ShardManager& shards) {
+  comm::Communicator* pipeline = shards.mesh().pipeline;
+  json own = json::object();
+  for (const fsdp::ParamShard& param : shards.params()) {
+    own[param.spec->name] = {&param - shards.params().data(), param.spec->shape};
+  }
+  ExportedWeights weights;
+  for (int rank = 0; rank < (pipeline ? pipeline->size() : 1); ++rank) {
+    ABSL_ASSIGN_OR_RETURN(std::string text, io::ToText(own));
+    if (pipeline != nullptr) {
+      ABSL_ASSIGN_OR_RETURN(text, pipeline->BroadcastText(text, comm::Rank(rank)));
+    }
+    ABSL_ASSIGN_OR_RETURN(const json listed, io::ParseJsonObject(text, "a stage's parameters"));
+    for (const auto& [name, entry] : listed.items()) {
+      weights.try_emplace(name, entry[1].get<std::vector<int64_t>>(), rank, entry[0].get<int>());
+    }
+  }
+  return weights;
+}
+
+// Collective. Brings a weight's elements from `offset` on into `piece` on the world's rank 0.
+absl::Status Fetch(Stream& stream, const comm::Mesh& mesh, fsdp::ShardReader& reader,
+                   const ExportedWeight& weight, int64_t offset, View piece) {
+  const int stage = mesh.pipeline ? mesh.pipeline->rank().value() : 0;
+  if (stage == weight.stage) {
+    ABSL_RETURN_IF_ERROR(reader.Gather(
+        {.param = weight.param, .root = comm::Rank(0), .offset = offset, .count = piece.count},
+        piece));
+  }
+  if (weight.stage == 0 || mesh.data_rank() != 0 || (stage != 0 && stage != weight.stage))
+    return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(
+      comm::Future moved,
+      stage == 0 ? mesh.pipeline->Receive(stream, piece, comm::Rank(weight.stage), "an export")
+                 : mesh.pipeline->Send(stream, piece, comm::Rank(0), "an export"));
+  return moved.Wait(stream);
+}
+
+// Collective. `file` is null on all ranks but the first.
+absl::Status WriteWeights(Stream& stream, const comm::Mesh& mesh, fsdp::ShardReader& reader,
+                          const ExportedWeights& weights, io::Consensus& consensus,
+                          const io::SafetensorsHeader& header, io::OutputFile* file) {
+  int64_t capacity = 0;
+  for (const auto& [name, weight] : weights) capacity = std::max(capacity, weight.piece_count());
+  Device& device = stream.device();
+  const auto pieces = device.Allocate(DType::kF32, capacity, Purpose::kWorkspace);
+  const auto host = device.AllocateHost(DType::kF32, file == nullptr ? 0 : capacity);
+  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, pieces.ok() ? host.status() : pieces.status()));
+  for (const auto& [name, weight] : weights) {
+    absl::Status written;
+    for (int64_t done = 0; done < weight.count(); done += capacity) {
+      const View piece = pieces->view().First(std::min(capacity, weight.count() - done));
+      ABSL_RETURN_IF_ERROR(Fetch(stream, mesh, reader, weight, done, piece));
+      if (file == nullptr || !written.ok()) continue;
+      ABSL_RETURN_IF_ERROR(stream.Copy(piece, host->view().First(piece.count)));
+      ABSL_RETURN_IF_ERROR(mesh.world->Await(stream));
+      const std::string_view values(host->view().as<char>(), piece.bytes());
+      written =
+          io::AreFinite(values)
+              ? file->Write(header.tensors.at(name).begin + done * kFloat, values)
+              : absl::InvalidArgumentError(absl::StrCat("cannot export ", io::Quoted(name),
+                                                        ": it has a value that is not finite"));
+    }
+    ABSL_RETURN_IF_ERROR(consensus.Agree(stream, written));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+void PlanExport(absl::Span<const fsdp::UnitSpec> units, Arena& arena) {
+  int64_t capacity = 0;
+  for (const fsdp::UnitSpec& unit : units) {
+    for (const fsdp::ParamSpec& param : unit.params)
+      capacity = std::max(capacity, ExportedWeight{param.shape}.piece_count());
+  }
+  arena.Count(capacity * kFloat);
+  arena.Count(io::Consensus::kDeviceBytes);
+}
+
+absl::StatusOr<fs::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
+                                     const ModelFiles& files, const fs::path& folder) {
+  if (folder.empty()) return absl::InvalidArgumentError("an export needs a folder");
+  ABSL_ASSIGN_OR_RETURN(io::Consensus consensus, io::Consensus::Create(*shards.mesh().world));
+  absl::StatusOr<fsdp::ShardReader> reader = shards.Read(stream);
+  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, reader.status()));
+
+  io::SafetensorsHeader header = {.metadata = {{"format", "pt"}}};
+  ABSL_ASSIGN_OR_RETURN(const ExportedWeights weights, ListWeights(shards));
+  for (const auto& [name, weight] : weights) header.tensors[name] = {"F32", weight.shape};
+  const auto draft = consensus.is_first() ? std::make_unique<Draft>(folder) : nullptr;
+  ABSL_RETURN_IF_ERROR(
+      consensus.Agree(stream, draft ? draft->Begin(files, header) : absl::OkStatus()));
+  ABSL_RETURN_IF_ERROR(WriteWeights(stream, shards.mesh(), *reader, weights, consensus, header,
+                                    draft ? &draft->weights() : nullptr));
+  absl::StatusOr<fs::path> earlier = draft ? draft->Publish() : fs::path();
+  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, earlier.status()));
+  return earlier;
+}
+
+}  // namespace shard8::models

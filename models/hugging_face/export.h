@@ -1,0 +1,30 @@
+// Writing a trained model as a Hugging Face folder.
+
+#ifndef SHARD8_MODELS_HUGGING_FACE_EXPORT_H_
+#define SHARD8_MODELS_HUGGING_FACE_EXPORT_H_
+
+#include <filesystem>
+
+#include "absl/status/statusor.h"
+#include "device/arena.h"
+#include "fsdp/shard_manager.h"
+#include "models/hugging_face/model_files.h"
+
+namespace shard8::models {
+
+// Collective over the manager's mesh, between steps; all ranks get the same error. Rank 0 writes
+// `files`, and the master weights as model.safetensors. Weights travel in pieces no larger than a
+// parameter. One that is not finite is an error.
+//
+// `folder` appears whole or not at all. What had its name is renamed, never deleted: rank 0 gets
+// the new name, and otherwise the result is empty.
+absl::StatusOr<std::filesystem::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
+                                                  const ModelFiles& files,
+                                                  const std::filesystem::path& folder);
+
+// Counts the device memory that it takes for a while.
+void PlanExport(absl::Span<const fsdp::UnitSpec> units, Arena& arena);
+
+}  // namespace shard8::models
+
+#endif  // SHARD8_MODELS_HUGGING_FACE_EXPORT_H_

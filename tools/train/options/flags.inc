@@ -1,0 +1,110 @@
+// Every flag of the training binary, declared once. A row gives a field of `Options`, the flag with
+// its help, its check, and its entry in run.json. docs/training.md describes the flags.
+//
+//   SHARD8_FLAG(type, name, default, allowed values, traits, help)
+//
+// A group is a struct of options and a section of --help. The traits are in options.h.
+
+#ifndef SHARD8_GROUP
+#define SHARD8_GROUP(name, title)
+#define SHARD8_END_GROUP
+#endif
+#define SHARD8_FLAG(type, name, ...) SHARD8_FLAG_IN_FIELD(name, type, name, __VA_ARGS__)
+
+SHARD8_GROUP(InputOptions, "Model and data")
+SHARD8_FLAG(std::string, model, "tiny", Any(), kPlanned | kPath,
+            "tiny, small, wide, a Hugging Face config.json, or a folder with that and safetensors")
+SHARD8_FLAG(std::string, data, "", Any(), kPath,
+            "A text file, whose bytes are tokens, or a folder or glob of llm.c token shards. By "
+            "default, shard8's own docs and sources")
+SHARD8_FLAG(std::string, val_data, "", Any(), kPath | kSameTraining,
+            "Text or shards to evaluate on, every 100 steps and after the last")
+SHARD8_FLAG(bool, shuffle, true, Any(), 0,
+            "Whether to take the sequences in a new random order in each epoch")
+SHARD8_FLAG(uint64_t, seed, 0, Any(), 0,
+            "For initial weights, shuffling, stochastic rounding and the sample")
+SHARD8_FLAG(std::string, freeze, "", Any(), kPlanned,
+            "A regular expression; parameters whose names contain a match are not trained")
+SHARD8_END_GROUP
+
+SHARD8_GROUP(BatchOptions, "Steps and batches")
+SHARD8_FLAG(int64_t, steps, 300, Range(1, kMaxSteps), 0, "Optimizer steps")
+SHARD8_FLAG(int64_t, seq_len, 128, Range(1, kMaxSize), kPlanned, "Tokens per sequence")
+SHARD8_FLAG(int64_t, microbatch_size, 8, Range(1, kMaxSize), kPlanned, "Sequences per microbatch")
+SHARD8_FLAG(int64_t, global_batch, 16, Range(1, kMaxSize), kPlanned,
+            "Sequences per step, over all ranks")
+SHARD8_END_GROUP
+
+SHARD8_GROUP(OptimizerOptions, "Optimizer")
+SHARD8_FLAG(double, lr, 1e-3, Range(0.0, kMaxRate), 0, "The peak learning rate of AdamW")
+SHARD8_FLAG(std::string, lr_schedule, "constant", OneOf({"constant", "cosine"}), 0,
+            "constant, or cosine down to zero")
+SHARD8_FLAG(int64_t, warmup_steps, 0, Range(0, kMaxSteps), 0,
+            "Steps over which the learning rate rises to its peak")
+SHARD8_FLAG(double, weight_decay, 0.1, Range(0.0, kMaxRate), 0,
+            "Applies to matrices, not to vectors")
+SHARD8_FLAG(double, clip_norm, 1, Range(0.0, kMaxRate), 0,
+            "The largest gradient norm; 0 turns clipping off")
+SHARD8_END_GROUP
+
+// The recipe, the history and the margin win over `fp8_config`, but not over its rules.
+SHARD8_GROUP(PrecisionOptions, "Precision")
+SHARD8_FLAG(std::string, precision, "fp8", OneOf({"fp32", "bf16", "fp8"}), kPlanned,
+            "fp32, bf16 or fp8")
+SHARD8_FLAG(std::optional<std::string>, fp8_recipe, std::nullopt, OneOf(fp8::kScalingNames),
+            kPlanned, "delayed (the default), current, rowwise, blockwise or mxfp8")
+SHARD8_FLAG(std::optional<int>, fp8_history, std::nullopt, Range(1, fp8::kMaxHistory), kPlanned,
+            "How many amaxes a delayed scale looks back on. By default, 1024")
+SHARD8_FLAG(std::optional<int>, fp8_margin, std::nullopt, Range(-fp8::kMaxMargin, fp8::kMaxMargin),
+            0, "Powers of two of headroom above the amax. By default, 0")
+SHARD8_FLAG(std::string, fp8_config, "", Any(), kPlanned | kPath | kSameTraining,
+            "A JSON file with every recipe option, by tensor role and layer; see fp8.md")
+SHARD8_FLAG(bool, fp8_stats, false, Any(), kPlanned | kSameTraining, "Also write fp8.jsonl")
+SHARD8_END_GROUP
+
+SHARD8_GROUP(RankOptions, "Ranks and parallelism")
+SHARD8_FLAG(std::string, device, "cpu", OneOf({"cpu", "cuda"}), kPlanned, "cpu or cuda")
+SHARD8_FLAG(int, ranks, 2, Range(1, kMaxRanks), kPlanned,
+            "Ranks in this process; a launcher's ranks replace them")
+SHARD8_FLAG(std::optional<int>, threads, std::nullopt, Range(1, cpu::kMaxThreads), kPlanned,
+            "Threads per rank. By default, the cores divided by the ranks")
+SHARD8_FLAG(int, replicas, 1, Range(1, options.ranks), kPlanned,
+            "Copies of the model, each sharded over ranks / pipeline_ranks / replicas")
+SHARD8_FLAG(int, pipeline_ranks, 1, Range(1, options.ranks), kPlanned,
+            "Ranks along the pipeline; --ranks is the total")
+SHARD8_FLAG(std::string, schedule, "", Any(), kPlanned | kPath,
+            "gpipe, 1f1b (the default of a pipeline), interleaved, zero_bubble, or a CSV file")
+SHARD8_FLAG(bool, reshard_after_forward, true, Any(), kPlanned,
+            "When false, all weights stay gathered from the forward to the backward pass")
+SHARD8_FLAG(bool, recompute, false, Any(), kPlanned,
+            "Run each block's forward again in its backward, to keep fewer activations")
+SHARD8_FLAG(bool, reproducible, false, Any(), kPlanned, "The same bits at any rank count")
+SHARD8_END_GROUP
+
+SHARD8_GROUP(OutputOptions, "Output and checkpoints")
+SHARD8_FLAG(std::string, out, "", Any(), kPath,
+            "The run's folder. By default, a new one under runs/")
+SHARD8_FLAG(int64_t, checkpoint_every, 0, Range(0, kMaxSteps), kSameTraining,
+            "Save a checkpoint after every so many steps and after the last; with 0, only when "
+            "interrupted")
+SHARD8_FLAG(bool, resume, false, Any(), 0,
+            "Continue from the newest complete checkpoint in --out, at any rank count")
+SHARD8_FLAG_IN_FIELD(export_model, bool, export, false, Any(), kPlanned | kSameTraining,
+                     "Write the trained model to model/ in --out, as a Hugging Face folder")
+SHARD8_END_GROUP
+
+SHARD8_GROUP(FaultOptions, "Finding faults")
+SHARD8_FLAG(absl::Duration, timeout, comm::Options().timeout,
+            Range(absl::Milliseconds(1), absl::Hours(24 * 365)), kSameTraining,
+            "How long a collective may wait for other ranks, as in 30s")
+SHARD8_FLAG(bool, check_collectives, false, Any(), kSameTraining,
+            "Compare each collective among the ranks before it runs, which is slow")
+SHARD8_FLAG(bool, trace, false, Any(), kSameTraining, "Also write trace.json, for Perfetto")
+SHARD8_FLAG(bool, allow_high_loss, false, Any(), kSameTraining,
+            "Save, export and succeed however far the loss has risen, as long as it is finite")
+SHARD8_END_GROUP
+
+#undef SHARD8_GROUP
+#undef SHARD8_END_GROUP
+#undef SHARD8_FLAG
+#undef SHARD8_FLAG_IN_FIELD

@@ -1,0 +1,131 @@
+#include "tools/train/options/options.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <string>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "device/cpu/cpu_device.h"
+#include "fp8/recipe.h"
+#include "tools/train/options/machine.h"
+
+namespace shard8::train {
+namespace {
+
+constexpr int64_t kMaxSteps = 1'000'000'000;
+constexpr int64_t kMaxSize = 1 << 20;
+constexpr double kMaxRate = 1e30;
+
+// The allowed values of a flag. Each of these says what a value must be, or nothing if it is.
+auto Any() {
+  return [](const auto& /*value*/) { return std::string(); };
+}
+
+auto Range(auto min, auto max) {
+  return [=](auto value) {
+    return value >= min && value <= max ? ""
+                                        : absl::StrCat("from ", min, " to ", max, ", not ", value);
+  };
+}
+
+auto OneOf(absl::Span<const std::string_view> choices) {
+  return [=](std::string_view value) {
+    return std::ranges::count(choices, value) > 0
+               ? ""
+               : absl::StrCat(absl::StrJoin(choices, " or "), ", not \"", value, "\"");
+  };
+}
+
+absl::Status CheckFlag(std::string_view name, const auto& value, const auto& allowed) {
+  if constexpr (requires { value.has_value(); }) {
+    return value.has_value() ? CheckFlag(name, *value, allowed) : absl::OkStatus();
+  } else {
+    const std::string demand = allowed(value);
+    return demand.empty()
+               ? absl::OkStatus()
+               : absl::InvalidArgumentError(absl::StrCat("--", name, " must be ", demand));
+  }
+}
+
+}  // namespace
+
+absl::Status CheckOptions(const Options& options) {
+  absl::Status status;
+#define SHARD8_FLAG_IN_FIELD(field, type, name, value, allowed, ...) \
+  status.Update(CheckFlag(#name, options.field, allowed));
+#include "tools/train/options/flags.inc"
+  ABSL_RETURN_IF_ERROR(status);
+  if (options.global_batch % options.microbatch_size != 0) {
+    return absl::InvalidArgumentError(absl::StrCat("--global_batch (", options.global_batch,
+                                                   ") must be a multiple of --microbatch_size (",
+                                                   options.microbatch_size, ")"));
+  }
+  if (options.resume && options.out.empty()) {
+    return absl::InvalidArgumentError("--resume needs --out, the folder of the run to continue");
+  }
+  if (options.ranks % (int64_t{options.pipeline_ranks} * options.replicas) != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--ranks (", options.ranks, ") must be a multiple of ",
+                     options.pipeline_ranks > 1
+                         ? absl::StrCat("--pipeline_ranks (", options.pipeline_ranks, ") times ")
+                         : "",
+                     "--replicas (", options.replicas, ")"));
+  }
+  if (options.reproducible && IsPipelined(options)) {
+    return absl::InvalidArgumentError(
+        "--reproducible refuses a pipeline, which regroups the sum of the gradients");
+  }
+  for (const auto& [given, what] : {std::pair(options.fp8_stats, "--fp8_stats"),
+                                    {!options.fp8_config.empty(), "--fp8_config"},
+                                    {options.custom_recipe != nullptr, "a custom recipe"}}) {
+    if (!given || options.precision == "fp8") continue;
+    return absl::InvalidArgumentError(absl::StrCat(what, " needs --precision=fp8"));
+  }
+  return fsdp::CheckOptions(ShardOptionsOf(options), options.replicas);
+}
+
+int DataRanksOf(const RankOptions& options) { return options.ranks / options.pipeline_ranks; }
+
+int64_t MicrobatchesOf(const BatchOptions& options) {
+  return options.global_batch / options.microbatch_size;
+}
+
+int64_t RoundsOf(const Options& options) {
+  return CeilDiv(MicrobatchesOf(options), DataRanksOf(options));
+}
+
+std::string DescribeIdleRanks(const Options& options) {
+  const int64_t places = RoundsOf(options) * DataRanksOf(options);
+  if (places == MicrobatchesOf(options)) return "";
+  return absl::StrCat(places - MicrobatchesOf(options), " of the ", DataRanksOf(options),
+                      options.pipeline_ranks > 1 ? " pipelines" : " ranks", " will idle ",
+                      RoundsOf(options) == 1 ? "in every step" : "in each step's last round",
+                      "; --global_batch=", places * options.microbatch_size, " uses them all");
+}
+
+int ThreadsOf(const RankOptions& options) {
+  // Threads change how sums are cut, so in reproducible mode their number cannot follow the ranks'.
+  return options.threads.value_or(
+      options.reproducible ? 1 : std::max(1, UsableCores() / options.ranks));
+}
+
+fsdp::Options ShardOptionsOf(const Options& options) {
+  return {.reproducible = options.reproducible,
+          .fp8 = {.statistics = options.fp8_stats, .seed = options.seed}};
+}
+
+double LearningRate(const OptimizerOptions& options, int64_t step, int64_t steps) {
+  const auto ratio = [](int64_t a, int64_t b) {
+    return static_cast<double>(a) / static_cast<double>(b);
+  };
+  if (step < options.warmup_steps) return options.lr * ratio(step + 1, options.warmup_steps);
+  if (options.lr_schedule == "constant") return options.lr;
+  const double progress = ratio(step - options.warmup_steps, steps - options.warmup_steps);
+  return options.lr * (1 + std::cos(std::numbers::pi * progress)) / 2;
+}
+
+}  // namespace shard8::train

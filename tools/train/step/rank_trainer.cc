@@ -1,0 +1,201 @@
+#include "tools/train/step/rank_trainer.h"
+
+#include <algorithm>
+#include <bit>
+#include <chrono>
+#include <numeric>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+
+namespace shard8::train {
+namespace {
+
+constexpr int64_t kValidationSteps = 8;
+constexpr int64_t kFlags = sizeof(StepFlags) / sizeof(float);
+
+// Tokens, then targets.
+int64_t RoundSize(const BatchOptions& options) {
+  return 2 * options.microbatch_size * options.seq_len;
+}
+
+}  // namespace
+
+RankTrainer::Buffers::Buffers(const BatchOptions& batch, int data_ranks, Arena& arena)
+    : tokens(arena.New(DType::kU32, CeilDiv(MicrobatchesOf(batch), data_ranks) * RoundSize(batch),
+                       Purpose::kActivations)),
+      losses(arena.New(DType::kF32, kValidationSteps * MicrobatchesOf(batch) + 1,
+                       Purpose::kWorkspace)),
+      flags(arena.New(DType::kF32, kFlags, Purpose::kWorkspace)) {}
+
+absl::StatusOr<std::unique_ptr<RankTrainer>> RankTrainer::Create(const Job& job,
+                                                                 comm::Communicator& ranks,
+                                                                 Trace* trace) {
+  std::unique_ptr<RankTrainer> trainer(new RankTrainer(job, ranks, trace));
+  ABSL_RETURN_IF_ERROR(trainer->Allocate());
+  return trainer;
+}
+
+absl::Status RankTrainer::Allocate() {
+  const Options& options = job_.options;
+  Device& device = ranks_.device();
+  ABSL_ASSIGN_OR_RETURN(stream_, device.CreateStream());
+  ABSL_ASSIGN_OR_RETURN(
+      groups_,
+      comm::MeshGroups::Split(
+          ranks_, {options.replicas,
+                   job_.model.pipeline ? std::optional(options.pipeline_ranks) : std::nullopt}));
+  ABSL_RETURN_IF_ERROR(arena_.status());
+  ABSL_ASSIGN_OR_RETURN(host_tokens_, device.AllocateHost(DType::kU32, buffers_.tokens.count));
+  ABSL_ASSIGN_OR_RETURN(host_results_,
+                        device.AllocateHost(DType::kF32, std::max(buffers_.losses.count,
+                                                                  job_.model.config.vocab_size)));
+  ABSL_ASSIGN_OR_RETURN(host_flags_, device.AllocateHost(DType::kF32, kFlags));
+
+  fsdp::Options sharding = ShardOptionsOf(options);
+  sharding.trace = trace_;
+  ABSL_ASSIGN_OR_RETURN(model_,
+                        models::Llama::Create(job_.model, groups_->mesh(), *stream_, sharding));
+  fsdp::AdamWOptions adamw = {.clip_norm = options.clip_norm, .groups = {{}, {}}};
+  adamw.groups[models::kMatrixGroup].weight_decay = options.weight_decay;
+  ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::AdamW::Create(model_->shards(), adamw));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<models::Batch> RankTrainer::Upload(int64_t round, const Dataset& data, int64_t first,
+                                                  int64_t sequences, bool shuffle) {
+  const int64_t count = sequences * batch_.seq_len;
+  const View host = host_tokens_.view().Slice(round * RoundSize(batch_), 2 * count);
+  const View staged = buffers_.tokens.Slice(round * RoundSize(batch_), 2 * count);
+  for (int64_t i = 0; i < sequences; ++i) {
+    uint32_t* tokens = host.as<uint32_t>() + i * batch_.seq_len;
+    const int64_t sequence = shuffle ? data.Shuffled(first + i, job_.options.seed) : first + i;
+    ABSL_RETURN_IF_ERROR(data.ReadSequence(sequence, tokens, tokens + count));
+  }
+  ABSL_RETURN_IF_ERROR(stream_->Copy(host, staged));
+  return models::Batch{staged.First(count), staged.Slice(count, count), batch_.seq_len};
+}
+
+absl::Status RankTrainer::ShareLosses(View losses) {
+  ABSL_ASSIGN_OR_RETURN(comm::Future sum,
+                        ranks_.AllReduceInPlace(*stream_, losses, comm::ReduceOp::kSum, "losses"));
+  ABSL_RETURN_IF_ERROR(sum.Wait(*stream_));
+  ABSL_RETURN_IF_ERROR(stream_->Copy(losses, host_results_.view().First(losses.count)));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<StepMetrics> RankTrainer::TryStep(int64_t index,
+                                                 absl::FunctionRef<StepFlags()> flags) {
+  const View losses = buffers_.losses.First(MicrobatchesOf(batch_));
+  ABSL_RETURN_IF_ERROR(stream_->Zero(losses));
+  ABSL_ASSIGN_OR_RETURN(fsdp::Step step,
+                        model_->shards().BeginStep(
+                            {.global_microbatches = static_cast<int>(MicrobatchesOf(batch_))}));
+  std::vector<models::Batch> batches;
+  for (const fsdp::MicrobatchId microbatch : step.local_microbatches()) {
+    const int64_t first = FirstSequence(index) + microbatch.value() * batch_.microbatch_size;
+    ABSL_ASSIGN_OR_RETURN(const models::Batch batch,
+                          Upload(std::ssize(batches), job_.data, first, batch_.microbatch_size,
+                                 job_.options.shuffle));
+    batches.push_back(batch);
+  }
+  ABSL_RETURN_IF_ERROR(model_->Train(step, batches, losses));
+  ABSL_RETURN_IF_ERROR(ShareLosses(losses));
+  *host_flags_.view().as<StepFlags>() = flags();
+  ABSL_RETURN_IF_ERROR(stream_->Copy(host_flags_.view(), buffers_.flags));
+  ABSL_ASSIGN_OR_RETURN(fsdp::StepResult result, step.Finish(*stream_, buffers_.flags));
+  const float* host = host_results_.view().as<float>();
+  return StepMetrics{
+      .step = index + 1,
+      .loss = std::accumulate(host, host + losses.count, 0.0) / static_cast<double>(losses.count),
+      .grad_norm = result.grad_norm,
+      .skipped = !result.finite,
+      .fp8 = std::move(result.fp8),
+      .flags = {result.sums[0], result.sums[1]}};
+}
+
+absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index, absl::FunctionRef<StepFlags()> flags) {
+  const auto start = std::chrono::steady_clock::now();
+  ABSL_ASSIGN_OR_RETURN(StepMetrics metrics, TryStep(index, flags));
+  metrics.lr = LearningRate(job_.options, index, batch_.steps);
+  const Trace::SpanId span = trace_ ? trace_->Begin(*stream_, {"step", "optimizer"}) : 0;
+  ABSL_RETURN_IF_ERROR(optimizer_->Step(*stream_, metrics.lr));
+  if (trace_ != nullptr) trace_->End(*stream_, span);
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  metrics.tokens_per_s =
+      static_cast<double>(batch_.global_batch * batch_.seq_len) / elapsed.count();
+  return metrics;
+}
+
+absl::StatusOr<std::string> RankTrainer::ShareFp8Lines(const StepMetrics& metrics) const {
+  const comm::Mesh& mesh = groups_->mesh();
+  if (mesh.data_rank() != 0) return "";
+  const fp8::Scaler* scaler = model_->shards().fp8_scaler();
+  std::string own = scaler == nullptr ? "" : Fp8Lines(metrics, scaler->products());
+  if (mesh.pipeline == nullptr) return own;
+  std::string lines;
+  for (int rank = 0; rank < mesh.pipeline->size(); ++rank) {
+    ABSL_ASSIGN_OR_RETURN(const std::string part,
+                          mesh.pipeline->BroadcastText(own, comm::Rank(rank), "FP8 statistics"));
+    lines += part;
+  }
+  return lines;
+}
+
+absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {
+  return MeanLoss(data, 0, std::min(data.sequences(), kValidationSteps * batch_.global_batch),
+                  /*shuffle=*/false);
+}
+
+absl::StatusOr<double> RankTrainer::EvaluateBefore(int64_t index, int64_t sequences) {
+  const int64_t end = FirstSequence(index);
+  sequences = std::min({sequences, end, kValidationSteps * batch_.global_batch});
+  return MeanLoss(job_.data, end - sequences, sequences, job_.options.shuffle);
+}
+
+absl::StatusOr<double> RankTrainer::MeanLoss(const Dataset& data, int64_t start, int64_t sequences,
+                                             bool shuffle) {
+  const int64_t size = batch_.microbatch_size;
+  const int64_t batches = CeilDiv(sequences, size);
+  const auto size_of = [&](int64_t batch) {
+    return std::clamp<int64_t>(sequences - batch * size, 1, size);
+  };
+  // A loss for each batch, and one more for ranks that only join the last round's gathers.
+  const View losses = buffers_.losses.First(batches + 1);
+  ABSL_RETURN_IF_ERROR(stream_->Zero(losses));
+  for (int64_t first = 0; first < batches; first += groups_->mesh().data_size()) {
+    const int64_t index = std::min(batches, first + groups_->mesh().data_rank());
+    ABSL_ASSIGN_OR_RETURN(const models::Batch batch,
+                          Upload(0, data, start + index * size, size_of(index), shuffle));
+    ABSL_RETURN_IF_ERROR(model_->Evaluate(batch, losses.Slice(index, 1)));
+    ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
+  }
+  ABSL_RETURN_IF_ERROR(ShareLosses(losses));
+  ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
+  double total = 0;
+  for (int64_t batch = 0; batch < batches; ++batch) {
+    total += host_results_.view().as<float>()[batch] * static_cast<double>(size_of(batch));
+  }
+  return total / static_cast<double>(sequences);
+}
+
+absl::StatusOr<std::vector<float>> RankTrainer::NextLogits(absl::Span<const uint32_t> tokens) {
+  const int64_t length = std::ssize(tokens);
+  std::ranges::copy(tokens, host_tokens_.view().as<uint32_t>());
+  const View staged = buffers_.tokens.First(length);
+  ABSL_RETURN_IF_ERROR(stream_->Copy(host_tokens_.view().First(length), staged));
+  ABSL_ASSIGN_OR_RETURN(const View last, model_->LastLogits({.tokens = staged, .length = length}));
+  const int64_t vocab_size = job_.model.config.vocab_size;
+  const View host = host_results_.view().Reinterpret(last.dtype).First(vocab_size);
+  ABSL_RETURN_IF_ERROR(stream_->Copy(last, host));
+  ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
+  std::vector<float> logits(vocab_size);
+  for (int64_t i = 0; i < vocab_size; ++i) {
+    logits[i] = host.dtype == DType::kF32
+                    ? host.as<float>()[i]
+                    : std::bit_cast<float>(uint32_t{host.as<uint16_t>()[i]} << 16);
+  }
+  return logits;
+}
+
+}  // namespace shard8::train

@@ -1,0 +1,102 @@
+#ifndef SHARD8_TOOLS_TRAIN_STEP_RANK_TRAINER_H_
+#define SHARD8_TOOLS_TRAIN_STEP_RANK_TRAINER_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "comm/communicator.h"
+#include "fsdp/adamw.h"
+#include "fsdp/checkpoint/checkpointer.h"
+#include "fsdp/shard_manager.h"
+#include "models/llama.h"
+#include "tools/train/job/job.h"
+#include "tools/train/output/records.h"
+
+namespace shard8::train {
+
+// Not thread-safe. The job, the communicator and any trace must outlive it. Calls are collective.
+//
+// One rank's model, shards and optimizer.
+class RankTrainer {
+ public:
+  static absl::StatusOr<std::unique_ptr<RankTrainer>> Create(const Job& job,
+                                                             comm::Communicator& ranks,
+                                                             Trace* trace = nullptr);
+
+  // Its own device memory, beside the model's and the optimizer's.
+  struct Buffers {
+    Buffers(const BatchOptions& batch, int data_ranks, Arena& arena);
+
+    View tokens, losses, flags;
+  };
+
+  const fsdp::ShardManager& shards() const { return model_->shards(); }
+
+  // For checkpoints and exports. These four are not collective.
+  Stream& stream() const { return *stream_; }
+  fsdp::ModelPart Part() const { return {&model_->shards(), optimizer_->State()}; }
+  // Where in the endless stream of sequences the step with this index starts.
+  int64_t FirstSequence(int64_t index) const { return index * batch_.global_batch + shift_; }
+  void Seek(int64_t index, int64_t sequence) { shift_ += sequence - FirstSequence(index); }
+
+  // `index` counts from 0. `flags` is asked as late in the step as possible.
+  absl::StatusOr<StepMetrics> Step(
+      int64_t index, absl::FunctionRef<StepFlags()> flags = [] { return StepFlags(); });
+
+  // The same without the optimizer. It changes FP8 scales, but no weight.
+  absl::StatusOr<StepMetrics> TryStep(int64_t index, absl::FunctionRef<StepFlags()> flags);
+
+  // Rank 0 gets the step's lines of fp8.jsonl, for all stages.
+  absl::StatusOr<std::string> ShareFp8Lines(const StepMetrics& metrics) const;
+
+  // The mean loss on the start of `data`: as many sequences as eight steps take.
+  absl::StatusOr<double> Validate(const Dataset& data);
+  // The same on the last `sequences` that the run took before this step, up to as many.
+  absl::StatusOr<double> EvaluateBefore(int64_t index, int64_t sequences);
+
+  // The logits after the last of these tokens, which are at most `seq_len`.
+  absl::StatusOr<std::vector<float>> NextLogits(absl::Span<const uint32_t> tokens);
+
+ private:
+  RankTrainer(const Job& job, comm::Communicator& ranks, Trace* trace)
+      : job_(job),
+        batch_(job.options),
+        ranks_(ranks),
+        trace_(trace),
+        arena_(&ranks.device()),
+        buffers_(batch_, ranks.size() / job.options.pipeline_ranks, arena_) {}
+
+  absl::Status Allocate();
+  absl::StatusOr<double> MeanLoss(const Dataset& data, int64_t start, int64_t sequences,
+                                  bool shuffle);
+  // Queues the upload of some sequences to a round's place. The host must wait for the stream
+  // before it uploads that round again.
+  absl::StatusOr<models::Batch> Upload(int64_t round, const Dataset& data, int64_t first,
+                                       int64_t sequences, bool shuffle);
+
+  // Queues the sum over the ranks, and its copy to `host_results_`. Each loss is zero on all ranks
+  // but one, so the sum is exact at any rank count.
+  absl::Status ShareLosses(View losses);
+
+  const Job& job_;
+  const BatchOptions& batch_;
+  comm::Communicator& ranks_;
+  Trace* trace_;
+  Arena arena_;
+  const Buffers buffers_;
+  std::optional<comm::MeshGroups> groups_;
+  std::unique_ptr<Stream> stream_;
+  Buffer host_tokens_, host_results_, host_flags_;
+  std::unique_ptr<models::Llama> model_;
+  std::unique_ptr<fsdp::AdamW> optimizer_;
+  int64_t shift_ = 0;
+};
+
+}  // namespace shard8::train
+
+#endif  // SHARD8_TOOLS_TRAIN_STEP_RANK_TRAINER_H_
