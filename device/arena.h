@@ -16,9 +16,9 @@ namespace shard8 {
 // A component states its device memory once, as calls of `New`. Its `Create` makes those calls on
 // an arena with a device, and the planner makes the same calls on an arena without one, which only
 // counts. An arena keeps its first error, so a list of calls needs one check, at its end.
-class Arena {
+class BufferArena {
  public:
-  explicit Arena(Device* device = nullptr) : device_(device) {}
+  explicit BufferArena(Device* device = nullptr) : device_(device) {}
 
   // The view is empty without a device, and after an error.
   View New(DType dtype, int64_t count, Purpose purpose) {

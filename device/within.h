@@ -24,6 +24,17 @@ inline std::string TagOf(const absl::Status& status) {
   return tag;
 }
 
+// An error as text for another process, with its code and its tag, and back.
+inline std::string EncodeError(const absl::Status& error) {
+  return static_cast<char>(error.code()) + absl::StrCat(TagOf(error), "\n", error.message());
+}
+
+inline absl::Status DecodeError(std::string_view text) {
+  const size_t end = text.find('\n', 1);
+  return Tagged(text.substr(1, end - 1),
+                {static_cast<absl::StatusCode>(text[0]), text.substr(end + 1)});
+}
+
 // Says where an error happened, as in "place: message". Success stays as it is.
 inline absl::Status Within(std::string_view place, const absl::Status& status) {
   if (status.ok()) return status;

@@ -106,7 +106,7 @@ absl::StatusOr<std::unique_ptr<Scaler>> Scaler::Create(Stream& stream,
   return scaler;
 }
 
-void Scaler::Request(Arena& arena) {
+void Scaler::Request(BufferArena& arena) {
   const auto take = [&](DType dtype, int64_t count) {
     return arena.New(dtype, count, Purpose::kWorkspace);
   };
@@ -124,7 +124,7 @@ void Scaler::Request(Arena& arena) {
 }
 
 absl::Status Scaler::Allocate(Stream& stream) {
-  Arena arena(&stream.device());
+  BufferArena arena(&stream.device());
   Request(arena);
   ABSL_ASSIGN_OR_RETURN(buffers_, std::move(arena).TakeZeroed(stream));
   const auto mirrored = [&](View& host, View original) -> absl::Status {

@@ -19,7 +19,7 @@
 #include "fp8/tensor.h"
 
 namespace shard8 {
-class Arena;
+class BufferArena;
 }
 
 namespace shard8::fp8 {
@@ -115,7 +115,7 @@ class Scaler {
   Scaler(absl::Span<const Product> products, const ScalerOptions& options);
 
   int product_count() const { return static_cast<int>(products_.size()); }
-  void Request(Arena& arena);
+  void Request(BufferArena& arena);
   absl::Status Allocate(Stream& stream);
   absl::StatusOr<int> IndexOf(Slot slot) const;
   std::string NameOf(int index) const;

@@ -33,7 +33,8 @@ absl::Status Check(const Product& product, const WeightSlice& slice) {
 
 }  // namespace
 
-ShardedWeights::ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> slices, Arena& arena)
+ShardedWeights::ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> slices,
+                               BufferArena& arena)
     : scaler_(scaler) {
   int64_t amax_count = 0;
   int64_t scale_count = 0;
@@ -52,7 +53,7 @@ ShardedWeights::ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> sli
 }
 
 void ShardedWeights::Plan(absl::Span<const Product> products, const ScalerOptions& options,
-                          absl::Span<const WeightSlice> slices, Arena& arena) {
+                          absl::Span<const WeightSlice> slices, BufferArena& arena) {
   Scaler scaler(products, options);
   scaler.Request(arena);
   const ShardedWeights weights(scaler, slices, arena);
@@ -66,7 +67,7 @@ absl::StatusOr<std::unique_ptr<ShardedWeights>> ShardedWeights::Create(
   }
   for (size_t i = 0; i < slices.size(); ++i)
     ABSL_RETURN_IF_ERROR(Check(scaler.products()[i], slices[i]));
-  Arena arena(&stream.device());
+  BufferArena arena(&stream.device());
   std::unique_ptr<ShardedWeights> weights(new ShardedWeights(scaler, slices, arena));
   ABSL_ASSIGN_OR_RETURN(weights->buffers_, std::move(arena).TakeZeroed(stream));
   weights->PlaceScales();

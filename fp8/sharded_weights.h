@@ -35,7 +35,7 @@ class ShardedWeights {
 
   // Counts the memory of such weights and of their scaler. Only the slices' shapes are read.
   static void Plan(absl::Span<const Product> products, const ScalerOptions& options,
-                   absl::Span<const WeightSlice> slices, Arena& arena);
+                   absl::Span<const WeightSlice> slices, BufferArena& arena);
 
   // Collective. Of the `stale` weights, casts those whose recipes gather FP8, so that the slices of
   // all ranks together equal a cast of the whole. One MAX all-reduce settles every amax that a
@@ -56,7 +56,7 @@ class ShardedWeights {
     uint32_t* amaxes = nullptr;  // One for each place of its scales. Null unless it gathers FP8.
   };
 
-  ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> slices, Arena& arena);
+  ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> slices, BufferArena& arena);
 
   void PlaceScales();
   absl::Status SettleAmaxes(Stream& stream, comm::Communicator& ranks, absl::Span<const int> stale);

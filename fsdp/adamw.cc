@@ -56,7 +56,7 @@ Corrections CorrectionsAfter(int64_t steps, const AdamWOptions& options) {
 AdamW::AdamW(ShardManager& shards, AdamWOptions options)
     : shards_(&shards), options_(std::move(options)) {}
 
-std::pair<View, View> AdamW::NewMoments(int64_t gradient_count, Arena& arena) {
+std::pair<View, View> AdamW::NewMoments(int64_t gradient_count, BufferArena& arena) {
   return {arena.New(DType::kF32, gradient_count, Purpose::kOptimizerState),
           arena.New(DType::kF32, gradient_count, Purpose::kOptimizerState)};
 }
@@ -71,7 +71,7 @@ absl::StatusOr<std::unique_ptr<AdamW>> AdamW::Create(ShardManager& shards,
     count += RoundUp(param.gradients.count, kAlignment / SizeOf(DType::kF32));
   }
   ABSL_ASSIGN_OR_RETURN(const auto stream, shards.device().CreateStream());
-  Arena arena(&shards.device());
+  BufferArena arena(&shards.device());
   std::tie(optimizer->means_, optimizer->squares_) = NewMoments(shards.gradient_count(), arena);
   ABSL_ASSIGN_OR_RETURN(optimizer->buffers_, std::move(arena).TakeZeroed(*stream));
   ABSL_RETURN_IF_ERROR(stream->Synchronize());

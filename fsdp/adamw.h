@@ -44,7 +44,7 @@ class AdamW {
   std::vector<StateTensor> State();
 
   // Not public. Its device memory: the means and the squares.
-  static std::pair<View, View> NewMoments(int64_t gradient_count, Arena& arena);
+  static std::pair<View, View> NewMoments(int64_t gradient_count, BufferArena& arena);
 
  private:
   struct ParamState {

@@ -18,7 +18,7 @@ View Place(View buffer, int64_t byte_offset, DType dtype, int64_t count) {
 }  // namespace
 
 GatherPool::GatherPool(const Layout& layout, const Options& options, const Groups& groups,
-                       ShardStore& store, Arena& arena)
+                       ShardStore& store, BufferArena& arena)
     : layout_(layout),
       options_(options),
       groups_(groups),

@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "fp8/tensor.h"
 #include "fsdp/fence.h"
 #include "fsdp/groups.h"
@@ -26,7 +26,7 @@ enum class Direction : uint8_t { kForward, kBackward };
 class GatherPool {
  public:
   GatherPool(const Layout& layout, const Options& options, const Groups& groups, ShardStore& store,
-             Arena& arena);
+             BufferArena& arena);
   // `options` has its streams by now.
   absl::Status Start() { return tracer_.Attach(options_.trace, gather_stream(), "gathers"); }
 

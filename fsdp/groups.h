@@ -11,8 +11,8 @@
 
 namespace shard8::fsdp {
 
-// A shard manager's communicators, by what it does with them. Only this table knows what the axes
-// of a mesh mean, so a new kind of parallelism is new entries in it.
+// A shard manager's communicators, by what a step does with them. A step's code reads only these
+// roles, so a new kind of parallelism starts as new entries here.
 struct Groups {
   // Ranks that hold the same shards as this one, and add their gradients once in each step.
   struct Sum {

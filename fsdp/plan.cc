@@ -32,7 +32,7 @@ absl::StatusOr<Plan> PlanShards(absl::Span<const UnitSpec> units, const PlanShap
   ABSL_ASSIGN_OR_RETURN(Layout placed, Layout::Create(units, shape.shards));
   Runtime runtime(std::move(placed), options, Groups(), /*device=*/nullptr);
   const Layout& layout = runtime.layout();
-  Arena& arena = runtime.arena();
+  BufferArena& arena = runtime.arena();
   runtime.store().PlanFp8(options.fp8, arena);
   AdamW::NewMoments(layout.gradient_count, arena);
   arena.Count(

@@ -23,7 +23,7 @@ struct PlanShape {
 // For one rank.
 struct Plan {
   // Indexed by `Purpose`: to the byte, what the manager, its communicators and AdamW allocate. It
-  // leaves out what the streams of your passes take for kernels.
+  // leaves out what the streams of your passes take for kernels, and what a `reduce_hook` takes.
   std::array<int64_t, kPurposeCount> memory_bytes = {};
   // Sent in one step whose units run in their order, as a ring would send them. Later steps gather
   // less if frozen weights stay gathered.

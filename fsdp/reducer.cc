@@ -10,7 +10,7 @@
 namespace shard8::fsdp {
 
 Reducer::Reducer(const Layout& layout, const Options& options, const Groups& groups,
-                 ShardStore& store, Arena& arena)
+                 ShardStore& store, BufferArena& arena)
     : layout_(layout),
       options_(options),
       groups_(groups),

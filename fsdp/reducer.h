@@ -29,7 +29,7 @@ struct GradientBuffer {
 class Reducer {
  public:
   Reducer(const Layout& layout, const Options& options, const Groups& groups, ShardStore& store,
-          Arena& arena);
+          BufferArena& arena);
   // `options` has its streams by now.
   absl::Status Start();
 

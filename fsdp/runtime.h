@@ -2,6 +2,7 @@
 #define SHARD8_FSDP_RUNTIME_H_
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -29,7 +30,7 @@ class Runtime {
 
   const Layout& layout() const { return layout_; }
   const comm::Mesh& mesh() const { return groups_.mesh; }
-  Arena& arena() { return arena_; }
+  BufferArena& arena() { return arena_; }
   const StepResult& last_step() const { return last_step_; }
   ShardStore& store() { return store_; }
   GatherPool& pool() { return pool_; }
@@ -60,7 +61,7 @@ class Runtime {
   const Layout layout_;
   Options options_;
   const Groups groups_;
-  Arena arena_;
+  BufferArena arena_;
   std::vector<std::unique_ptr<Stream>> own_streams_;
   ShardStore store_;
   GatherPool pool_;

@@ -19,8 +19,8 @@ enum class Written : uint8_t;
 struct WholeParam {
   int param = 0;          // An index into `ShardManager::params`.
   bool gradient = false;  // The last step's reduced gradient, in place of the master weights.
-  // The one rank that has the whole values, as `Mesh::data_rank` counts. By default, every rank
-  // has.
+  // The one rank that holds the whole values, as `Mesh::data_rank` counts. Without it, all ranks
+  // do. A root exchanges with every owner, and NCCL keeps buffers for each such pair of ranks.
   std::optional<comm::Rank> root;
   // For a parameter too large to hold: only these elements, in row-major order. By default, all.
   int64_t offset = 0;
@@ -42,8 +42,10 @@ class ShardReader {
   // allocates nothing. An error in the arguments also fails the communicators.
   absl::Status Gather(const WholeParam& what, View whole);
 
+  // FP8 weights whose scales have moved since their cast are then cast again, as they would be in a
+  // job that loaded this state.
   absl::Status Close();
-  // Closes it if nothing was written. Copies stay valid, and nothing is gathered.
+  // Closes it if nothing was written. All copies stay valid, and nothing is gathered.
   absl::Status Cancel();
 
  private:
@@ -64,8 +66,9 @@ class ShardReader {
 // Under `Reduce::kOnRequest` that also gathers again the units that `Unshard` holds.
 class ShardWriter : public ShardReader {
  public:
-  // The reverse of `Gather`: every rank's shard takes its part of `whole`. A new gradient does not
-  // change the step's norm, or which parameters count as used.
+  // The reverse of `Gather`: the shards of every replica take their parts of `whole`. For one of
+  // `Options::shared_units`, every pipeline rank that holds it must scatter the same values. A new
+  // gradient does not change the step's norm, or which parameters count as used.
   absl::Status Scatter(const WholeParam& what, View whole);
 
  private:

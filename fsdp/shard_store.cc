@@ -22,14 +22,14 @@ View Take(View& rest, DType dtype, int64_t count) {
 
 }  // namespace
 
-ShardStore::ShardStore(const Layout& layout, Arena& arena)
+ShardStore::ShardStore(const Layout& layout, BufferArena& arena)
     : layout_(layout),
       masters_(arena.New(DType::kF32, layout.master_count, Purpose::kMasterWeights)),
       gradients_(arena.New(DType::kF32, layout.gradient_count, Purpose::kGradientShards)),
       casts_(arena.New(DType::kU8, layout.cast_bytes, Purpose::kCastShards)),
       rescaled_(layout.fp8_layers.size()) {}
 
-void ShardStore::PlanFp8(const fp8::ScalerOptions& options, Arena& arena) const {
+void ShardStore::PlanFp8(const fp8::ScalerOptions& options, BufferArena& arena) const {
   std::vector<fp8::WeightSlice> shapes;
   for (const UnitLayout& unit : layout_.units) {
     for (const ParamSpec& spec : unit.spec.params) {
@@ -109,7 +109,7 @@ bool ShardStore::IsWrittenSince(int unit, int64_t version) const {
                              [&](const FlatShard& flat) { return flat.version > version; });
 }
 
-// A next scale of zero follows from the weight itself.
+// A slot with no next scale takes its scale from the weight, which then casts as before.
 void ShardStore::NoteScales(absl::Span<const fp8::SlotReport> reports) {
   for (const fp8::SlotReport& report : reports) {
     if (report.slot.role != fp8::Role::kWeight || report.next_scale == 0) continue;

@@ -5,7 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "comm/communicator.h"
 #include "device/arena.h"
 #include "fp8/scaler.h"
@@ -33,9 +33,9 @@ struct FlatShard {
 // writes. A copy of a flat is stale if it was made at an earlier version than the flat's.
 class ShardStore {
  public:
-  ShardStore(const Layout& layout, Arena& arena);
+  ShardStore(const Layout& layout, BufferArena& arena);
   // Counts the FP8 state, which `Start` allocates.
-  void PlanFp8(const fp8::ScalerOptions& options, Arena& arena) const;
+  void PlanFp8(const fp8::ScalerOptions& options, BufferArena& arena) const;
   absl::Status Start(Stream& stream, comm::Communicator& ranks, const fp8::ScalerOptions& fp8);
 
   const Kernels& kernels() const { return *kernels_; }

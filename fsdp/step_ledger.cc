@@ -78,8 +78,9 @@ absl::Status StepLedger::NoteReduced(int unit, std::optional<MicrobatchId> micro
 }
 
 void StepLedger::NoteError(const absl::Status& status) {
+  if (status.ok()) return;
   error_.Update(status);
-  findings_.failed = !error_.ok();
+  findings_.failed = true;
 }
 
 // The result has lost the tag, so no error is explained twice.

@@ -42,7 +42,7 @@ double TotalOf(View bins) {
 }  // namespace
 
 StepSummary::StepSummary(const Layout& layout, const Options& options, const Groups& groups,
-                         ShardStore& store, Arena& arena)
+                         ShardStore& store, BufferArena& arena)
     : layout_(layout),
       groups_(groups),
       store_(store),

@@ -29,7 +29,7 @@ class StepSummary {
   static constexpr int kMaxSums = 256;
 
   StepSummary(const Layout& layout, const Options& options, const Groups& groups, ShardStore& store,
-              Arena& arena);
+              BufferArena& arena);
   absl::Status Start();
 
   absl::StatusOr<GlobalFindings> Share(Stream& stream, const LocalFindings& local, View sums);

@@ -47,13 +47,9 @@ absl::Status Consensus::Agree(Stream& stream, const absl::Status& local) {
   if (speaker == 0) return absl::OkStatus();
 
   const comm::Rank root(ranks_->size() - static_cast<int>(speaker));
-  const std::string own =
-      static_cast<char>(local.code()) + TagOf(local) + '\n' + std::string(local.message());
   ABSL_ASSIGN_OR_RETURN(const std::string text,
-                        ranks_->BroadcastText(own, root, "an error about files"));
-  const size_t end = text.find('\n', 1);
-  return Tagged(text.substr(1, end - 1),
-                {static_cast<absl::StatusCode>(text[0]), text.substr(end + 1)});
+                        ranks_->BroadcastText(EncodeError(local), root, "an error about files"));
+  return DecodeError(text);
 }
 
 }  // namespace shard8::io

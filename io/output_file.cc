@@ -87,6 +87,7 @@ absl::Status AppendToFile(const fs::path& path, std::string_view text) {
 
 absl::Status Sync(const fs::path& file_or_folder) {
   const int descriptor = open(file_or_folder.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0 && errno == EACCES) return absl::OkStatus();  // It may only be written to.
   if (descriptor < 0) return FileError(errno, "open", file_or_folder);
   const int error = fsync(descriptor) == 0 ? 0 : errno;
   close(descriptor);

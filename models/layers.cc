@@ -18,7 +18,7 @@ class Norm {
   Norm(Workspace& space, const fsdp::UnitSpec& unit, std::string_view name, bool pauses)
       : space_(space),
         weight_(FindParam(unit, name)),
-        kept_(space.New(DType::kF32, pauses ? unit.params[weight_].shape[0] : 0)) {}
+        kept_(space.New(DType::kF32, pauses ? unit.params.at(weight_).shape[0] : 0)) {}
 
   absl::Status Forward(const Call& call, View x, View y) const {
     return space_.kernels->RmsNorm(call.stream, x.First(y.count), call.pass.param(weight_),

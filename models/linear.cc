@@ -110,7 +110,7 @@ LinearGroup::LinearGroup(Workspace& space, const fsdp::UnitSpec& unit,
   bool keeps_input = false;
   for (const std::string_view name : layers) {
     const int index = FindParam(unit, name);
-    const fsdp::ParamSpec& weight = unit.params[index];
+    const fsdp::ParamSpec& weight = unit.params.at(index);
     width_ = weight.shape[1];
     if (!weight.quantized()) {
       if (!std::exchange(keeps_input, true)) input_ = space.NewRows(width_);

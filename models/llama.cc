@@ -57,7 +57,8 @@ absl::StatusOr<std::unique_ptr<Llama>> Llama::Create(const LlamaSpec& spec, cons
   return llama;
 }
 
-Arena Llama::Plan(const LlamaSpec& spec, const pipeline::Placement* placement, DeviceKind kind) {
+BufferArena Llama::Plan(const LlamaSpec& spec, const pipeline::Placement* placement,
+                        DeviceKind kind) {
   return std::move(Llama(spec, placement, /*device=*/nullptr, kind).space_.arena);
 }
 

@@ -37,7 +37,8 @@ class Llama {
                                                        const comm::Mesh& mesh, Stream& stream,
                                                        const fsdp::Options& sharding);
   // Counts what it takes beside the shard manager and the runner. `placement` is a pipeline rank's.
-  static Arena Plan(const LlamaSpec& spec, const pipeline::Placement* placement, DeviceKind kind);
+  static BufferArena Plan(const LlamaSpec& spec, const pipeline::Placement* placement,
+                          DeviceKind kind);
 
   fsdp::ShardManager& shards() const { return runner_ ? runner_->shards() : *shards_; }
 

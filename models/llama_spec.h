@@ -48,6 +48,7 @@ inline DType ActivationTypeOf(absl::Span<const fsdp::UnitSpec> units) {
 }
 
 // The index of a layer's weight in its unit, by the last part of the layer's name, as in "q_proj".
+// It is past the last parameter if the unit has no such layer.
 int FindParam(const fsdp::UnitSpec& unit, std::string_view layer);
 
 struct UnitRange {

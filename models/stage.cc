@@ -12,7 +12,8 @@ namespace {
 // Whether two blocks keep the same activations.
 bool AreAlike(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
   return std::ranges::equal(a.params, b.params, [](const auto& first, const auto& second) {
-    return first.dtype == second.dtype && first.recipe == second.recipe;
+    return first.shape == second.shape && first.dtype == second.dtype &&
+           first.recipe == second.recipe;
   });
 }
 

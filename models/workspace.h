@@ -53,7 +53,7 @@ struct Workspace {
   const DType dtype;
   const int64_t max_tokens;
   const Kernels* kernels = nullptr;
-  Arena arena;
+  BufferArena arena;
   int64_t scratch_bytes = 0;  // The most that any kernel takes from the stream.
   View rope_table;
   View residual_gradient;

@@ -32,6 +32,7 @@ shard8_library(
         "//comm:kernels",
         "//comm:transport",
         "//comm/cpu",
+        "//device:within",
         "//device/cpu:kernel_support",
         "//third_party:absl",
         "//third_party:mpi",

@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "comm/wait_clock.h"
+#include "device/within.h"
 
 namespace shard8::comm::mpi {
 namespace {
@@ -66,8 +67,7 @@ absl::Status Session::Note(const absl::Status& error) {
 absl::Status Session::Fail(const absl::Status& error) {
   absl::Status first = Note(error);
   if (first.ok() || std::exchange(silent_, true)) return first;
-  outgoing_[0] = static_cast<char>(first.code());
-  first.message().copy(&outgoing_[1], sizeof(Alarm) - 2);
+  EncodeError(first).copy(outgoing_.data(), sizeof(Alarm) - 1);
   std::vector<MPI_Request> sends(size_, MPI_REQUEST_NULL);
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
@@ -129,7 +129,7 @@ absl::Status Session::Poll() {
   if (result != MPI_SUCCESS) return Fail(Failure("listening to the other ranks", result));
   if (heard == 0) return absl::OkStatus();
   silent_ = true;
-  return Note(absl::Status(static_cast<absl::StatusCode>(incoming_[0]), &incoming_[1]));
+  return Note(DecodeError(incoming_.data()));
 }
 
 absl::Status Session::Launch(std::shared_ptr<Flight> flight, int result) {

@@ -62,7 +62,7 @@ class Session {
   absl::StatusOr<std::shared_ptr<Buffer>> TakeWorkspace(int64_t bytes);
 
  private:
-  // A status code and the start of its message. MPI sends this much without waiting for the peer.
+  // The start of an encoded error. MPI sends this much without waiting for the peer.
   using Alarm = std::array<char, 1024>;
 
   Session(Device& device, absl::Duration timeout) : device_(device), timeout_(timeout) {}

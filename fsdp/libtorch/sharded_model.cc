@@ -108,12 +108,14 @@ struct ShardedModel::State {
     for (comm::Communicator* group : mesh.groups()) group->Abort(absl::InternalError(message));
     if (driver != nullptr) driver->Reset();
     step.reset();
+    writer.reset();
   }
 
   const comm::Mesh mesh;
   std::unique_ptr<ShardManager> manager;
   std::unique_ptr<Stream> stream;
   std::optional<Step> step;
+  std::optional<ShardWriter> writer;  // While an optimizer steps, which may gather parameters.
   std::shared_ptr<internal::Driver> driver;
   std::optional<internal::LocalShards> shards;
   torch::OrderedDict<std::string, at::Tensor> buffers;
@@ -195,9 +197,10 @@ void ShardedModel::StepOptimizer(torch::optim::Optimizer& optimizer) {
   state.shards->CheckOwns(optimizer);
   state.FailingAllRanks([&] {
     // A skipped step moves the FP8 scales too, so the weights are cast again either way.
-    ShardWriter writer = OrThrow(state.manager->WriteTrainable(*state.stream));
+    state.writer.emplace(OrThrow(state.manager->WriteTrainable(*state.stream)));
     if (state.last_step.finite) state.shards->Step(optimizer);
-    OrThrow(writer.Close());
+    OrThrow(state.writer->Close());
+    state.writer.reset();
   });
 }
 
@@ -211,9 +214,14 @@ at::Tensor ShardedModel::GatherParameter(const std::string& name) {
               "\"; a tied one goes by its first name");
   return state.FailingAllRanks([&] {
     at::Tensor whole = at::empty(shard->spec->shape, at::kFloat);
+    const WholeParam what = {.param = static_cast<int>(shard - params.begin())};
+    if (state.writer.has_value()) {
+      OrThrow(state.writer->Gather(what, ViewOf(whole)));
+      return whole;
+    }
     ShardReader reader = OrThrow(state.manager->Read(*state.stream));
-    OrThrow(reader.Gather({.param = static_cast<int>(shard - params.begin())}, ViewOf(whole)));
-    OrThrow(reader.Close());
+    OrThrow(reader.Gather(what, ViewOf(whole)));
+    OrThrow(reader.Cancel());
     return whole;
   });
 }

@@ -112,9 +112,9 @@ absl::Status Fetch(Stream& stream, const comm::Mesh& mesh, fsdp::ShardReader& re
                    const ExportedWeight& weight, int64_t offset, View piece) {
   const int stage = mesh.pipeline ? mesh.pipeline->rank().value() : 0;
   if (stage == weight.stage) {
-    ABSL_RETURN_IF_ERROR(reader.Gather(
-        {.param = weight.param, .root = comm::Rank(0), .offset = offset, .count = piece.count},
-        piece));
+    // To all ranks, since a root would make NCCL connect it to each, when memory is at its fullest.
+    ABSL_RETURN_IF_ERROR(
+        reader.Gather({.param = weight.param, .offset = offset, .count = piece.count}, piece));
   }
   if (weight.stage == 0 || mesh.data_rank() != 0 || (stage != 0 && stage != weight.stage))
     return absl::OkStatus();
@@ -157,7 +157,7 @@ absl::Status WriteWeights(Stream& stream, const comm::Mesh& mesh, fsdp::ShardRea
 
 }  // namespace
 
-void PlanExport(absl::Span<const fsdp::UnitSpec> units, Arena& arena) {
+void PlanExport(absl::Span<const fsdp::UnitSpec> units, BufferArena& arena) {
   int64_t capacity = 0;
   for (const fsdp::UnitSpec& unit : units) {
     for (const fsdp::ParamSpec& param : unit.params)

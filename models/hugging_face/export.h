@@ -23,7 +23,7 @@ absl::StatusOr<std::filesystem::path> ExportModel(Stream& stream, fsdp::ShardMan
                                                   const std::filesystem::path& folder);
 
 // Counts the device memory that it takes for a while.
-void PlanExport(absl::Span<const fsdp::UnitSpec> units, Arena& arena);
+void PlanExport(absl::Span<const fsdp::UnitSpec> units, BufferArena& arena);
 
 }  // namespace shard8::models
 

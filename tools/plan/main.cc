@@ -7,7 +7,9 @@
 #include "tools/train/step/run_plan.h"
 
 ABSL_FLAG(bool, json, false, "Print JSON instead of a table");
-ABSL_FLAG(bool, mpi, false, "Plan for CPU ranks under mpirun, whose reductions need a workspace");
+ABSL_FLAG(bool, mpi, false,
+          "Plan for CPU ranks under mpirun, whose reductions need a workspace. For several hosts, "
+          "also give --threads");
 
 namespace {
 

@@ -49,6 +49,27 @@ TEST_CASE("Every optimizer resumes at another rank count") {
   }
 }
 
+TEST_CASE("An optimizer may gather a whole parameter during its step") {
+  struct Peeking : torch::optim::SGD {
+    Peeking(ShardedModel& model, std::string name)
+        : SGD(model.parameters(), 0.1), model(model), name(std::move(name)) {}
+    Tensor step(LossClosure /*closure*/) override { return seen = model.GatherParameter(name); }
+
+    ShardedModel& model;
+    std::string name;
+    Tensor seen;
+  };
+  const auto wiring = [](Chain& net, const Tensor& x, Sample /*sample*/) {
+    return net.c(net.b(net.a(x)));
+  };
+  RunSharded({.net = Maker<Chain>(wiring), .ranks = 2}, [](const RankRun& run) {
+    run.Train(0);
+    Peeking optimizer(run.model, run.model.named_parameters().keys().front());
+    run.model.StepOptimizer(optimizer);
+    Expect(optimizer.seen.equal(run.model.GatherParameter(optimizer.name)));
+  });
+}
+
 TEST_CASE("A checkpoint gives every rank the buffers of rank 0") {
   struct Normed : Net {
     Tensor Loss(Sample sample) override { return sample.LossOf(norm(sample.Normal({5, 6}) + 3)); }

@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "comm/types.h"
 #include "fp8/recipe.h"
@@ -35,7 +35,7 @@ struct Replay {
   std::optional<int64_t> last_step;  // Where this phase ends, if another follows.
 };
 
-// A struct for each group of flags. Each part of the program takes only the groups that it needs.
+// A struct for each group of flags. Code that needs only some groups takes just those.
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define SHARD8_GROUP(name, title) struct name {
 #define SHARD8_END_GROUP \

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -61,9 +62,12 @@ absl::Status FailureWatch::Report(const absl::Status& error) {
   if (folder_.empty()) return {error.code(), message};
   const std::filesystem::path path =
       folder_ / kCollectivesFolder / absl::StrCat("rank-", rank, ".json");
+  // Nothing here waits for the disk, since a launcher may be about to end the process.
+  std::error_code ignored;  // Writing fails too.
+  std::filesystem::create_directories(path.parent_path(), ignored);
+  std::filesystem::remove(path, ignored);
   const bool written =
-      io::MakeFolder(path.parent_path()).ok() &&
-      io::ReplaceFile(path, CollectivesRecord(rank, error.message(), operations)).ok();
+      io::AppendToFile(path, CollectivesRecord(rank, error.message(), operations)).ok();
   absl::StrAppend(&message, "\nRank ", rank, written ? " wrote" : " could not write",
                   " its recent collectives to ", path.string());
   return {error.code(), message};

@@ -21,7 +21,7 @@ int64_t RoundSize(const BatchOptions& options) {
 
 }  // namespace
 
-RankTrainer::Buffers::Buffers(const BatchOptions& batch, int data_ranks, Arena& arena)
+RankTrainer::Buffers::Buffers(const BatchOptions& batch, int data_ranks, BufferArena& arena)
     : tokens(arena.New(DType::kU32, CeilDiv(MicrobatchesOf(batch), data_ranks) * RoundSize(batch),
                        Purpose::kActivations)),
       losses(arena.New(DType::kF32, kValidationSteps * MicrobatchesOf(batch) + 1,
@@ -32,30 +32,30 @@ absl::StatusOr<std::unique_ptr<RankTrainer>> RankTrainer::Create(const Job& job,
                                                                  comm::Communicator& ranks,
                                                                  Trace* trace) {
   std::unique_ptr<RankTrainer> trainer(new RankTrainer(job, ranks, trace));
-  ABSL_RETURN_IF_ERROR(trainer->Allocate());
+  ABSL_RETURN_IF_ERROR(trainer->Allocate(job));
   return trainer;
 }
 
-absl::Status RankTrainer::Allocate() {
-  const Options& options = job_.options;
+absl::Status RankTrainer::Allocate(const Job& job) {
+  const Options& options = job.options;
   Device& device = ranks_.device();
   ABSL_ASSIGN_OR_RETURN(stream_, device.CreateStream());
   ABSL_ASSIGN_OR_RETURN(
       groups_,
       comm::MeshGroups::Split(
           ranks_, {options.replicas,
-                   job_.model.pipeline ? std::optional(options.pipeline_ranks) : std::nullopt}));
+                   job.model.pipeline ? std::optional(options.pipeline_ranks) : std::nullopt}));
   ABSL_RETURN_IF_ERROR(arena_.status());
   ABSL_ASSIGN_OR_RETURN(host_tokens_, device.AllocateHost(DType::kU32, buffers_.tokens.count));
-  ABSL_ASSIGN_OR_RETURN(host_results_,
-                        device.AllocateHost(DType::kF32, std::max(buffers_.losses.count,
-                                                                  job_.model.config.vocab_size)));
+  ABSL_ASSIGN_OR_RETURN(
+      host_results_,
+      device.AllocateHost(DType::kF32, std::max(buffers_.losses.count, vocab_size_)));
   ABSL_ASSIGN_OR_RETURN(host_flags_, device.AllocateHost(DType::kF32, kFlags));
 
   fsdp::Options sharding = ShardOptionsOf(options);
   sharding.trace = trace_;
   ABSL_ASSIGN_OR_RETURN(model_,
-                        models::Llama::Create(job_.model, groups_->mesh(), *stream_, sharding));
+                        models::Llama::Create(job.model, groups_->mesh(), *stream_, sharding));
   fsdp::AdamWOptions adamw = {.clip_norm = options.clip_norm, .groups = {{}, {}}};
   adamw.groups[models::kMatrixGroup].weight_decay = options.weight_decay;
   ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::AdamW::Create(model_->shards(), adamw));
@@ -69,7 +69,7 @@ absl::StatusOr<models::Batch> RankTrainer::Upload(int64_t round, const Dataset& 
   const View staged = buffers_.tokens.Slice(round * RoundSize(batch_), 2 * count);
   for (int64_t i = 0; i < sequences; ++i) {
     uint32_t* tokens = host.as<uint32_t>() + i * batch_.seq_len;
-    const int64_t sequence = shuffle ? data.Shuffled(first + i, job_.options.seed) : first + i;
+    const int64_t sequence = shuffle ? data.Shuffled(first + i, inputs_.seed) : first + i;
     ABSL_RETURN_IF_ERROR(data.ReadSequence(sequence, tokens, tokens + count));
   }
   ABSL_RETURN_IF_ERROR(stream_->Copy(host, staged));
@@ -94,9 +94,9 @@ absl::StatusOr<StepMetrics> RankTrainer::TryStep(int64_t index,
   std::vector<models::Batch> batches;
   for (const fsdp::MicrobatchId microbatch : step.local_microbatches()) {
     const int64_t first = FirstSequence(index) + microbatch.value() * batch_.microbatch_size;
-    ABSL_ASSIGN_OR_RETURN(const models::Batch batch,
-                          Upload(std::ssize(batches), job_.data, first, batch_.microbatch_size,
-                                 job_.options.shuffle));
+    ABSL_ASSIGN_OR_RETURN(
+        const models::Batch batch,
+        Upload(std::ssize(batches), data_, first, batch_.microbatch_size, inputs_.shuffle));
     batches.push_back(batch);
   }
   ABSL_RETURN_IF_ERROR(model_->Train(step, batches, losses));
@@ -117,7 +117,7 @@ absl::StatusOr<StepMetrics> RankTrainer::TryStep(int64_t index,
 absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index, absl::FunctionRef<StepFlags()> flags) {
   const auto start = std::chrono::steady_clock::now();
   ABSL_ASSIGN_OR_RETURN(StepMetrics metrics, TryStep(index, flags));
-  metrics.lr = LearningRate(job_.options, index, batch_.steps);
+  metrics.lr = LearningRate(rates_, index, batch_.steps);
   const Trace::SpanId span = trace_ ? trace_->Begin(*stream_, {"step", "optimizer"}) : 0;
   ABSL_RETURN_IF_ERROR(optimizer_->Step(*stream_, metrics.lr));
   if (trace_ != nullptr) trace_->End(*stream_, span);
@@ -150,7 +150,7 @@ absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {
 absl::StatusOr<double> RankTrainer::EvaluateBefore(int64_t index, int64_t sequences) {
   const int64_t end = FirstSequence(index);
   sequences = std::min({sequences, end, kValidationSteps * batch_.global_batch});
-  return MeanLoss(job_.data, end - sequences, sequences, job_.options.shuffle);
+  return MeanLoss(data_, end - sequences, sequences, inputs_.shuffle);
 }
 
 absl::StatusOr<double> RankTrainer::MeanLoss(const Dataset& data, int64_t start, int64_t sequences,
@@ -185,12 +185,11 @@ absl::StatusOr<std::vector<float>> RankTrainer::NextLogits(absl::Span<const uint
   const View staged = buffers_.tokens.First(length);
   ABSL_RETURN_IF_ERROR(stream_->Copy(host_tokens_.view().First(length), staged));
   ABSL_ASSIGN_OR_RETURN(const View last, model_->LastLogits({.tokens = staged, .length = length}));
-  const int64_t vocab_size = job_.model.config.vocab_size;
-  const View host = host_results_.view().Reinterpret(last.dtype).First(vocab_size);
+  const View host = host_results_.view().Reinterpret(last.dtype).First(vocab_size_);
   ABSL_RETURN_IF_ERROR(stream_->Copy(last, host));
   ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
-  std::vector<float> logits(vocab_size);
-  for (int64_t i = 0; i < vocab_size; ++i) {
+  std::vector<float> logits(vocab_size_);
+  for (int64_t i = 0; i < vocab_size_; ++i) {
     logits[i] = host.dtype == DType::kF32
                     ? host.as<float>()[i]
                     : std::bit_cast<float>(uint32_t{host.as<uint16_t>()[i]} << 16);

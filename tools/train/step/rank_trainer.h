@@ -30,7 +30,7 @@ class RankTrainer {
 
   // Its own device memory, beside the model's and the optimizer's.
   struct Buffers {
-    Buffers(const BatchOptions& batch, int data_ranks, Arena& arena);
+    Buffers(const BatchOptions& batch, int data_ranks, BufferArena& arena);
 
     View tokens, losses, flags;
   };
@@ -64,14 +64,17 @@ class RankTrainer {
 
  private:
   RankTrainer(const Job& job, comm::Communicator& ranks, Trace* trace)
-      : job_(job),
+      : data_(job.data),
+        vocab_size_(job.model.config.vocab_size),
+        inputs_(job.options),
+        rates_(job.options),
         batch_(job.options),
         ranks_(ranks),
         trace_(trace),
         arena_(&ranks.device()),
         buffers_(batch_, ranks.size() / job.options.pipeline_ranks, arena_) {}
 
-  absl::Status Allocate();
+  absl::Status Allocate(const Job& job);
   absl::StatusOr<double> MeanLoss(const Dataset& data, int64_t start, int64_t sequences,
                                   bool shuffle);
   // Queues the upload of some sequences to a round's place. The host must wait for the stream
@@ -83,11 +86,14 @@ class RankTrainer {
   // but one, so the sum is exact at any rank count.
   absl::Status ShareLosses(View losses);
 
-  const Job& job_;
+  const Dataset& data_;
+  const int64_t vocab_size_;
+  const InputOptions& inputs_;
+  const OptimizerOptions& rates_;
   const BatchOptions& batch_;
   comm::Communicator& ranks_;
   Trace* trace_;
-  Arena arena_;
+  BufferArena arena_;
   const Buffers buffers_;
   std::optional<comm::MeshGroups> groups_;
   std::unique_ptr<Stream> stream_;

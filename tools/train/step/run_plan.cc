@@ -64,7 +64,7 @@ absl::StatusOr<RunPlan> PlanRank(const Options& options, const Model& model,
   ABSL_ASSIGN_OR_RETURN(
       plan.rank, placement ? fsdp::PlanShards(placement->units(), shape, placement->options())
                            : fsdp::PlanShards(model.units, shape, ShardOptionsOf(options)));
-  Arena arena =
+  BufferArena arena =
       models::Llama::Plan(model, placement, on_cpu ? DeviceKind::kCpu : DeviceKind::kCuda);
   const RankTrainer::Buffers buffers(options, DataRanksOf(options), arena);
   arena.Count(placement ? placement->buffer_bytes() : 0, Purpose::kActivations);
