@@ -65,8 +65,9 @@ absl::StatusOr<std::unique_ptr<ShardedWeights>> ShardedWeights::Create(
     return absl::InvalidArgumentError(absl::StrFormat(
         "expected a weight slice for each of %d products", scaler.products().size()));
   }
-  for (size_t i = 0; i < slices.size(); ++i)
+  for (size_t i = 0; i < slices.size(); ++i) {
     ABSL_RETURN_IF_ERROR(Check(scaler.products()[i], slices[i]));
+  }
   BufferArena arena(&stream.device());
   std::unique_ptr<ShardedWeights> weights(new ShardedWeights(scaler, slices, arena));
   ABSL_ASSIGN_OR_RETURN(weights->buffers_, std::move(arena).TakeZeroed(stream));

@@ -39,8 +39,9 @@ GatherPool::GatherPool(const Layout& layout, const Options& options, const Group
   shared_.resize(
       std::min<size_t>(units_.size() - own_.size(),
                        options.max_open_passes + options.prefetch_depth + options.max_held_units));
-  for (Slot& slot : shared_)
+  for (Slot& slot : shared_) {
     slot.buffer = arena.New(DType::kU8, shared_bytes, Purpose::kGatheredWeights);
+  }
 }
 
 // Prefers a free slot, and else evicts a prefetch of a unit outside [spare_from, spare_to].
@@ -203,8 +204,9 @@ void GatherPool::Reshard(int unit) {
 
 bool GatherPool::IsUnsharded(int unit) const {
   const Residency& residency = units_[unit];
-  if (residency.slot == nullptr || store_.IsWrittenSince(unit, residency.slot->version))
+  if (residency.slot == nullptr || store_.IsWrittenSince(unit, residency.slot->version)) {
     return false;
+  }
   return residency.unreleased > 0 || residency.keeps || residency.pinned || residency.prefetched;
 }
 

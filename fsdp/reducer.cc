@@ -33,8 +33,9 @@ Reducer::Reducer(const Layout& layout, const Options& options, const Groups& gro
     units_[i].accumulator = take(options.accumulate_dtype, count);
   }
   for (GradientBuffer& buffer : buffers_) buffer.memory = take(DType::kF32, largest_untied);
-  if (options.reduce_dtype != DType::kF32 || options.reproducible)
+  if (options.reduce_dtype != DType::kF32 || options.reproducible) {
     wire_ = take(options.reduce_dtype, largest);
+  }
 }
 
 absl::Status Reducer::Start() {
@@ -48,8 +49,9 @@ std::vector<int64_t> Reducer::MpiWorkspaces() const {
   for (const UnitLayout& unit : layout_.units) {
     std::vector<int64_t> bytes;
     for (const FlatLayout& flat : unit.flats) {
-      if (flat.trainable)
+      if (flat.trainable) {
         bytes.push_back((flat.count - flat.shard_count) * SizeOf(options_.reduce_dtype));
+      }
     }
     std::ranges::sort(bytes, std::greater());
     largest.resize(std::max(largest.size(), bytes.size()));

@@ -70,8 +70,9 @@ void StepLedger::NoteBackward(int unit, MicrobatchId microbatch) {
 
 absl::Status StepLedger::NoteReduced(int unit, std::optional<MicrobatchId> microbatch) {
   const MicrobatchId turn = microbatch.value_or(MicrobatchId(INT_MAX));
-  if (!options_.reproducible || turn >= std::exchange(last_reduced_[unit], turn))
+  if (!options_.reproducible || turn >= std::exchange(last_reduced_[unit], turn)) {
     return absl::OkStatus();
+  }
   return absl::FailedPreconditionError(
       "reproducible mode needs a unit's backward passes to close in the order of their "
       "microbatches");

@@ -30,8 +30,9 @@ absl::StatusOr<json> Parse(std::string_view text, std::string_view source,
   struct TooDeep {};
   const auto watch = [&](int depth, json::parse_event_t event, json& value) {
     using Event = json::parse_event_t;
-    if (depth >= kMaxJsonDepth && (event == Event::object_start || event == Event::array_start))
+    if (depth >= kMaxJsonDepth && (event == Event::object_start || event == Event::array_start)) {
       throw TooDeep();
+    }
     return keep && keep(depth, event, value);
   };
   try {

@@ -145,8 +145,9 @@ class Block final : public Layer {
         kernels.Rope(call.stream, ShapeOf(call), space_.rope_table.as<float>(), true, dq, dk));
     ABSL_RETURN_IF_ERROR(attention_in_.Backward(call, {dq, dk, dv}));
     ABSL_RETURN_IF_ERROR(attention_norm_.Backward(call, x, norm_dy, gradient, /*add=*/true));
-    for (const auto& [from, to] : {std::pair(dq, qkv_.q), {dk, qkv_.k}, {dv, qkv_.v}})
+    for (const auto& [from, to] : {std::pair(dq, qkv_.q), {dk, qkv_.k}, {dv, qkv_.v}}) {
       ABSL_RETURN_IF_ERROR(keep(from, to));
+    }
     return call.pass.InputGradReady(0);
   }
 

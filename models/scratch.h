@@ -55,8 +55,9 @@ struct GpuAttentionPlan {
     if (!backward) return;
     dp = take(DType::kF32, rows, shape.length);
     ds = take(dtype, rows, shape.length);
-    for (View* keys : {&part, &dk, &dv})
+    for (View* keys : {&part, &dk, &dv}) {
       *keys = take(DType::kF32, shape.length, shape.head_dim).view;
+    }
   }
 
   int64_t positions;  // In a tile.

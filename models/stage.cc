@@ -35,8 +35,9 @@ Stage::Stage(Workspace& space, const StepData& data, absl::Span<const fsdp::Unit
   std::vector<std::pair<const fsdp::UnitSpec*, Activations*>> shared;
   const auto activations_of = [&](const fsdp::UnitSpec& unit) {
     if (&unit == &units.front()) return &activations_.emplace_back(NewEmbedding(space));
-    if (&unit == &units.back())
+    if (&unit == &units.back()) {
       return &activations_.emplace_back(NewHead(space, unit, table, pauses));
+    }
     for (const auto& [other, activations] : shared) {
       if (AreAlike(unit, *other)) return activations;
     }

@@ -116,8 +116,9 @@ absl::Status Fetch(Stream& stream, const comm::Mesh& mesh, fsdp::ShardReader& re
     ABSL_RETURN_IF_ERROR(
         reader.Gather({.param = weight.param, .offset = offset, .count = piece.count}, piece));
   }
-  if (weight.stage == 0 || mesh.data_rank() != 0 || (stage != 0 && stage != weight.stage))
+  if (weight.stage == 0 || mesh.data_rank() != 0 || (stage != 0 && stage != weight.stage)) {
     return absl::OkStatus();
+  }
   ABSL_ASSIGN_OR_RETURN(
       comm::Future moved,
       stage == 0 ? mesh.pipeline->Receive(stream, piece, comm::Rank(weight.stage), "an export")
@@ -160,8 +161,9 @@ absl::Status WriteWeights(Stream& stream, const comm::Mesh& mesh, fsdp::ShardRea
 void PlanExport(absl::Span<const fsdp::UnitSpec> units, BufferArena& arena) {
   int64_t capacity = 0;
   for (const fsdp::UnitSpec& unit : units) {
-    for (const fsdp::ParamSpec& param : unit.params)
+    for (const fsdp::ParamSpec& param : unit.params) {
       capacity = std::max(capacity, ExportedWeight{param.shape}.piece_count());
+    }
   }
   arena.Count(capacity * kFloat);
   arena.Count(io::Consensus::kDeviceBytes);

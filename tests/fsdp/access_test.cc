@@ -135,8 +135,9 @@ TEST_CASE("A frozen weight is cast again when its scale moves") {
   OnRanks(2, [&](Rank& rank) {
     const Toy toy(rank, KeptFp8Units({.weight = {.start_at_one = true}}));
     const auto optimizer = Must(fsdp::AdamW::Create(toy.shards()));
-    for (const float scale : {1.0F, 448.0F / 256, 448.0F / 256})
+    for (const float scale : {1.0F, 448.0F / 256, 448.0F / 256}) {
       Expect(TrainKept(rank, toy, *optimizer) == scale);
+    }
     Expect(rank.ranks().traffic().all_gathers == 5);
   });
 }
@@ -146,8 +147,9 @@ TEST_CASE("A rank shares any number of units with other stages, and each counts 
     const auto groups = Must(comm::MeshGroups::Split(rank.ranks(), {.pipeline_ranks = 2}));
     const std::vector<fsdp::UnitSpec> units = Stack(40, 1);
     fsdp::Options options;
-    for (int unit = 0; unit < 40; unit += 2)
+    for (int unit = 0; unit < 40; unit += 2) {
       options.shared_units.push_back({UnitId(unit), groups.mesh().pipeline});
+    }
     const auto shards = Must(fsdp::ShardManager::Create(groups.mesh(), units, options));
     fsdp::Step step = Must(shards->BeginStep({}));
     for (int unit = 39; unit >= 0; --unit) {

@@ -43,7 +43,7 @@ Environment With(Environment base, const Environment& changes) {
 }
 
 absl::StatusOr<std::optional<Launcher>> Detect(const Environment& environment,
-                                               std::string device = "cuda") {
+                                               std::string_view device = "cuda") {
   return Launcher::Detect(device, environment);
 }
 

@@ -37,8 +37,9 @@ MemoryStats Exercise(const train::Job& job, train::RankTrainer& trainer, Rank& r
 }
 
 void ExpectBytes(int64_t planned, int64_t measured, Where where = Where::current()) {
-  if (planned != measured)
+  if (planned != measured) {
     Fail(absl::StrFormat("planned %d bytes, but measured %d", planned, measured), where);
+  }
 }
 
 TEST_CASE("A plan equals every rank's peak and each purpose's share, and matches the bytes sent") {
@@ -95,8 +96,10 @@ TEST_CASE("A plan holds whichever kernel needs the most scratch") {
                               {128, 32, 1024, 5, "mxfp8"},
                               {128, 16, 8448, 3, "rowwise"}};
   const auto [vocab, hidden, intermediate, seq_len, recipe] = GENERATE_COPY(from_range(cases));
+  back_end::RepeatForEachVariant();
   const TempFolder folder;
   train::Options options = Fp8Options("even", folder, {{"recipe", recipe}});
+  options.threads = 3;  // The most that a variant has.
   options.model = folder.Write("config.json", nlohmann::json({{"vocab_size", vocab},
                                                               {"hidden_size", hidden},
                                                               {"intermediate_size", intermediate},

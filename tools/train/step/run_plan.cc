@@ -70,8 +70,9 @@ absl::StatusOr<RunPlan> PlanRank(const Options& options, const Model& model,
   arena.Count(placement ? placement->buffer_bytes() : 0, Purpose::kActivations);
   arena.Count(io::Consensus::kDeviceBytes);  // The checkpointer's.
   if (options.export_model) models::PlanExport(model.units, arena);
-  for (int purpose = 0; purpose < kPurposeCount; ++purpose)
+  for (int purpose = 0; purpose < kPurposeCount; ++purpose) {
     plan.rank.memory_bytes[purpose] += arena.bytes()[purpose];
+  }
   return plan;
 }
 
