@@ -85,3 +85,7 @@ def shard8_library(**attributes):
 
 def shard8_test(**attributes):
     _declare(cc_test, "deps", **attributes)
+
+def sources_as_text(name):
+    """A package's sources, as part of the text that the training binary trains on by default."""
+    native.filegroup(name = name, srcs = native.glob(["*.cc", "*.h"]), visibility = [Label("//tools/train:__pkg__")])

@@ -1,4 +1,4 @@
-load("//config:rules.bzl", "shard8_library")
+load("//config:rules.bzl", "shard8_library", "sources_as_text")
 
 shard8_library(
     name = "device",
@@ -65,11 +65,4 @@ shard8_library(
     deps = ["//third_party:absl"],
 )
 
-filegroup(
-    name = "text",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    visibility = ["//tools/train:__pkg__"],
-)
+sources_as_text(name = "text")

@@ -1,5 +1,5 @@
 load("//config:defs.bzl", "if_cpu", "if_cuda")
-load("//config:rules.bzl", "shard8_library")
+load("//config:rules.bzl", "shard8_library", "sources_as_text")
 
 shard8_library(
     name = "fp8",
@@ -65,11 +65,4 @@ shard8_library(
     ],
 )
 
-filegroup(
-    name = "text",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    visibility = ["//tools/train:__pkg__"],
-)
+sources_as_text(name = "text")

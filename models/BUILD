@@ -1,5 +1,5 @@
 load("//config:defs.bzl", "if_cpu", "if_cuda")
-load("//config:rules.bzl", "shard8_library")
+load("//config:rules.bzl", "shard8_library", "sources_as_text")
 
 # The workload of the tools. It is no part of the public API, so that it can change.
 package(default_visibility = [
@@ -35,11 +35,4 @@ shard8_library(
     ],
 )
 
-filegroup(
-    name = "text",
-    srcs = glob([
-        "*.cc",
-        "*.h",
-    ]),
-    visibility = ["//tools/train:__pkg__"],
-)
+sources_as_text(name = "text")

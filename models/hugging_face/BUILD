@@ -12,6 +12,7 @@ shard8_library(
     ],
     deps = [
         "//device:arena",
+        "//device/cpu:kernel_support",
         "//fsdp",
         "//io:consensus",
         "//io:files",

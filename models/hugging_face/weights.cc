@@ -1,11 +1,9 @@
 #include "models/hugging_face/weights.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
-#include <limits>
 #include <map>
 #include <memory>
 #include <set>
@@ -17,6 +15,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "device/cpu/convert.h"
 #include "io/input_file.h"
 #include "io/json.h"
 #include "io/safetensors.h"
@@ -114,17 +113,6 @@ absl::StatusOr<Weights> FindWeights(const fs::path& folder) {
                                           "to start from random ones, name its config.json"));
 }
 
-float WidenBf16(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
-
-float WidenF16(uint16_t bits) {
-  const int exponent = (bits >> 10) & 31;
-  const int fraction = bits & 1023;
-  float value = std::ldexp(static_cast<float>(exponent == 0 ? fraction : fraction + 1024),
-                           std::max(exponent, 1) - 25);
-  if (exponent == 31) value = fraction == 0 ? std::numeric_limits<float>::infinity() : NAN;
-  return (bits >> 15) != 0 ? -value : value;
-}
-
 absl::Status ReadAsFloats(const Weight& weight, int64_t offset, absl::Span<float> values) {
   const auto& [file, tensor] = weight;
   const int64_t width = io::WidthOf(tensor.dtype);
@@ -132,7 +120,8 @@ absl::Status ReadAsFloats(const Weight& weight, int64_t offset, absl::Span<float
   if (width == 4) return file->Read(begin, std::ssize(values) * width, values.data());
   std::vector<uint16_t> halves(values.size());
   ABSL_RETURN_IF_ERROR(file->Read(begin, std::ssize(values) * width, halves.data()));
-  std::ranges::transform(halves, values.begin(), tensor.dtype == "F16" ? WidenF16 : WidenBf16);
+  const DType dtype = tensor.dtype == "F16" ? DType::kF16 : DType::kBF16;
+  cpu::Widen({halves.data(), dtype, std::ssize(halves)}, values.data());
   return absl::OkStatus();
 }
 

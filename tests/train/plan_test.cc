@@ -91,7 +91,7 @@ TEST_CASE("A plan holds whichever kernel needs the most scratch") {
   // On a CPU: the loss, and attention. On a GPU: padded products, decoded ones, and casts by rows.
   const std::vector<Case> cases =
       back_end::DeviceFlag() == "cpu"
-          ? std::vector<Case>{{220'001, 16, 16, 4, "delayed"}, {128, 16, 16, 900, "delayed"}}
+          ? std::vector<Case>{{220'001, 16, 16, 4, "delayed"}, {128, 16, 16, 2800, "delayed"}}
           : std::vector<Case>{{128, 16, 2048, 5, "blockwise"},
                               {128, 32, 1024, 5, "mxfp8"},
                               {128, 16, 8448, 3, "rowwise"}};

@@ -13,7 +13,7 @@
 #include "tools/train/built_in_text.h"
 #include "tools/train/flags.h"
 #include "tools/train/launch/launcher.h"
-#include "tools/train/launch/mpi_program.h"
+#include "tools/train/launch/local_ranks.h"
 #include "tools/train/launch/stop_signals.h"
 #include "tools/train/loop/trainer.h"
 #include "tools/train/output/console.h"

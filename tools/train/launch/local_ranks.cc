@@ -1,5 +1,7 @@
 #include "tools/train/launch/local_ranks.h"
 
+#include <unistd.h>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
 #include "comm/threads/threads.h"
@@ -89,6 +91,12 @@ absl::StatusOr<std::string> ShareAtLaunch(const LaunchOptions& options, const La
   ABSL_ASSIGN_OR_RETURN(const auto device, cpu::CreateDevice());
   ABSL_ASSIGN_OR_RETURN(const auto ranks, JoinMpi(*device, options, launcher));
   return ranks->BroadcastText(text, comm::Rank(0), "NCCL's id");
+}
+
+void SwitchToMpiProgram(char** argv) {
+  const std::optional<Launcher> launcher = Launcher::Detect("cpu").value_or(std::nullopt);
+  if (ConnectMpi != nullptr || !launcher.has_value() || !launcher->has_mpi) return;
+  execv(program::OwnPath().concat("_mpi").c_str(), argv);
 }
 
 }  // namespace shard8::train

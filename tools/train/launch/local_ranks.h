@@ -40,6 +40,11 @@ struct LocalRanks {
 absl::StatusOr<std::string> ShareAtLaunch(const LaunchOptions& options, const Launcher& launcher,
                                           std::string_view text);
 
+// Loading MPI's libraries takes time and changes the process, so a program can leave that to a twin
+// that links them: a file beside it, whose name has "_mpi" added. If the launcher offers MPI and
+// this program has none, this replaces the process by that twin. It returns if there is none.
+void SwitchToMpiProgram(char** argv);
+
 // Null in a build without CUDA. Ranks get a GPU each and NCCL, or share the only GPU there is.
 ABSL_ATTRIBUTE_WEAK absl::StatusOr<LocalRanks> CreateCudaRanks(int count,
                                                                const comm::Options& options);

@@ -1,12 +1,12 @@
 #include "tools/train/step/rank_trainer.h"
 
 #include <algorithm>
-#include <bit>
 #include <chrono>
 #include <numeric>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "device/cpu/convert.h"
 
 namespace shard8::train {
 namespace {
@@ -189,11 +189,7 @@ absl::StatusOr<std::vector<float>> RankTrainer::NextLogits(absl::Span<const uint
   ABSL_RETURN_IF_ERROR(stream_->Copy(last, host));
   ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
   std::vector<float> logits(vocab_size_);
-  for (int64_t i = 0; i < vocab_size_; ++i) {
-    logits[i] = host.dtype == DType::kF32
-                    ? host.as<float>()[i]
-                    : std::bit_cast<float>(uint32_t{host.as<uint16_t>()[i]} << 16);
-  }
+  cpu::Widen(host, logits.data());
   return logits;
 }
 
