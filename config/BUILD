@@ -7,6 +7,7 @@ package(default_visibility = ["//:__subpackages__"])
 BACK_ENDS = {
     "cpu": True,
     "cuda": False,
+    "cudnn": False,
     "libtorch": False,
 }
 
@@ -68,6 +69,7 @@ string_list_flag(
 ) for name, default in {
     "absl": "@shard8_absl//:library",
     "cuda": "@shard8_cuda//:cuda",
+    "cudnn": "@shard8_cudnn//:library",
     "highway": "@shard8_highway//:library",
     "json": "@shard8_json//:library",
     "libtorch": "@shard8_libtorch//:library",

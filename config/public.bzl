@@ -19,6 +19,7 @@ LIBRARIES = [
 CUDA_LIBRARIES = [
     "//comm/nccl",
     "//device/cuda",
+    "//fp8/cuda:tile_writer",
 ]
 
 MPI_LIBRARIES = ["//comm/mpi"]

@@ -39,6 +39,11 @@ class Device {
   virtual bool HasScaleMode(ScaleMode mode) const = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
+  // A stream for communication. Its kernels go before those of other streams that wait for a place
+  // on the GPU, so that a collective need not wait for a large product to end.
+  virtual absl::StatusOr<std::unique_ptr<Stream>> CreateHighPriorityStream() {
+    return CreateStream();
+  }
   virtual absl::StatusOr<std::unique_ptr<Event>> CreateEvent() = 0;
 
   // An event that also notes when it is reached, which costs a GPU more.

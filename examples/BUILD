@@ -1,4 +1,5 @@
 load("//config:rules.bzl", "shard8_binary", "shard8_library")
+load("//third_party:cuda.bzl", "cuda_kernels")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
@@ -44,6 +45,22 @@ shard8_binary(
         "//fp8",
         "//tools/train:command_line",
         "//tools/train:mpi",
+    ],
+)
+
+shard8_library(
+    name = "fused_cast_header",
+    hdrs = ["fused_cast.h"],
+    deps = ["//fp8"],
+)
+
+cuda_kernels(
+    name = "fused_cast",
+    srcs = ["fused_cast.cu"],
+    deps = [
+        ":fused_cast_header",
+        "//device/cuda:unlinked",
+        "//fp8/cuda:tile_writer",
     ],
 )
 

@@ -12,10 +12,13 @@ shard8_library(
         "tensor.cc",
     ],
     hdrs = [
+        "cast_target.h",
         "linear.h",
         "recipe.h",
+        "rounding.h",
         "scaler.h",
         "slot.h",
+        "slot_state.h",
         "tensor.h",
     ],
     deps = [
@@ -49,6 +52,7 @@ shard8_library(
 shard8_library(
     name = "kernels",
     hdrs = [
+        "cast_target.h",
         "kernels.h",
         "rounding.h",
         "slot_state.h",
@@ -56,6 +60,7 @@ shard8_library(
     ],
     visibility = [
         "//fp8:__subpackages__",
+        "//models:__pkg__",
         "//tests:__subpackages__",
     ],
     deps = [

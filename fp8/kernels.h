@@ -5,7 +5,9 @@
 
 #include "absl/base/attributes.h"
 #include "absl/status/status.h"
+#include "absl/types/span.h"
 #include "device/back_ends.h"
+#include "fp8/cast_target.h"
 #include "fp8/slot_state.h"
 #include "fp8/tensor.h"
 
@@ -13,35 +15,13 @@ namespace shard8::fp8 {
 
 // All pointers in this file point to device memory.
 
-// The first of these that is there and not zero gives the scale.
-struct ScaleSource {
-  float given = 0;
-  const float* stored = nullptr;
-  const uint32_t* amax = nullptr;
-  ScaleRule rule;
-
-  SHARD8_HOST_DEVICE float Resolve() const {
-    if (given > 0) return given;
-    if (stored != nullptr && (*stored > 0 || amax == nullptr)) return *stored;
-    return rule.For(*amax);
-  }
-};
-
-struct CastArgs {
+// Its tensor may have no elements.
+struct CastArgs : CastTarget {
   View source;
-  Tensor to;  // May have no elements. Its state is zero, but for an amax of this same source.
-  ScaleSource scale;
-  bool count = false;  // Whether to fill in the state's statistics.
-  Dither dither;
 };
 
-// Writes the scale of a tensor that has only one.
-SHARD8_HOST_DEVICE inline void SetScale(TensorState& state, float scale) {
-  state.scale = scale;
-  state.inverse_scale = 1 / scale;
-  state.scale_max = ToBits(scale);
-  state.inverted_scale_min = ~ToBits(scale);
-}
+// As many transposes as one launch takes.
+inline constexpr int kMaxTransposes = 8;
 
 // Whether a block's scale counts for the range in its tensor's state.
 SHARD8_HOST_DEVICE inline bool CountsForRange(const CastArgs& args, uint32_t amax) {
@@ -94,7 +74,8 @@ class Kernels {
   virtual absl::Status Amax(Stream& stream, View source, uint32_t* amax) const = 0;
   // With one scale. Unless `args.to` has a transpose, its shape does not matter.
   virtual absl::Status Cast(Stream& stream, const CastArgs& args) const = 0;
-  virtual absl::Status Transpose(Stream& stream, const Tensor& tensor) const = 0;
+  // Of up to `kMaxTransposes` tensors.
+  virtual absl::Status Transpose(Stream& stream, absl::Span<const Tensor> tensors) const = 0;
 
   // With scales along one dimension: each orientation from the source, by its own blocks' amaxes.
   virtual absl::Status CastVectors(Stream& stream, const CastArgs& args) const = 0;
@@ -123,10 +104,11 @@ inline absl::StatusOr<const Kernels*> KernelsFor(const Device& device) {
 
 absl::Status CheckShape(DType format, int64_t rows, int64_t cols);
 
-// Checks a cast's arguments and clears the tensor's state.
-absl::Status PrepareCast(Stream& stream, View source, const Tensor& to);
+absl::Status CheckDestination(const Tensor& to);
+absl::Status CheckSource(View source, const Tensor& to);
+absl::Status ClearState(Stream& stream, const Tensor& to);
 
-// Then casts a whole tensor of any mode but `kTensor`.
+// After those three, casts a whole tensor of any mode but `kTensor`.
 absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args);
 
 }  // namespace shard8::fp8

@@ -102,6 +102,9 @@ struct Recipe {
   bool emulate = false;
   // Needs `kDelayed`. `ScaleOptions` then apply only until its first answer.
   std::shared_ptr<const CustomRecipe> custom;
+  // For a sharded weight that the model also reads as BF16, such as an embedding that is tied to an
+  // FP8 head. It travels as BF16 and is cast after each gather, and a pass offers both forms.
+  bool keep_bf16 = false;
 
   const ScaleOptions& options(Role role) const;
   DType format(Role role) const;
@@ -112,7 +115,9 @@ struct Recipe {
 
   // Whether one set of bytes serves both orientations of the weight, so that shards travel as FP8.
   // Otherwise they travel as BF16, and are cast after each gather.
-  bool gathers_fp8() const { return scaling != Scaling::kRowwise && scaling != Scaling::kMxfp8; }
+  bool gathers_fp8() const {
+    return !keep_bf16 && scaling != Scaling::kRowwise && scaling != Scaling::kMxfp8;
+  }
 
   // Whether two products that always record the same input can share one cast of it.
   bool CastsInputLike(const Recipe& other) const {

@@ -1,4 +1,4 @@
-// The arithmetic of casts that all back ends share.
+// Not public. The arithmetic of casts that all back ends share.
 
 #ifndef SHARD8_FP8_ROUNDING_H_
 #define SHARD8_FP8_ROUNDING_H_

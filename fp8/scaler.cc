@@ -162,11 +162,10 @@ std::string Scaler::NameOf(int index) const {
 
 bool Scaler::NeedsAmax(int index) const { return slots_[index].scale == 0; }
 
-CastArgs Scaler::ArgsFor(int index, View source, const Tensor& to, const uint32_t* amax) const {
+CastTarget Scaler::TargetOf(int index, const Tensor& to, const uint32_t* amax) const {
   const HostSlot& slot = slots_[index];
   const bool custom = slot.recipe->custom != nullptr;
-  return {.source = source,
-          .to = to,
+  return {.to = to,
           .scale = {.given = custom ? slot.scale : 0,
                     .stored = custom ? nullptr : scales_.as<float>() + index,
                     .amax = amax,
@@ -174,8 +173,8 @@ CastArgs Scaler::ArgsFor(int index, View source, const Tensor& to, const uint32_
           .count = options_.statistics};
 }
 
-absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& to,
-                          std::optional<int> microbatch) {
+absl::StatusOr<CastTarget> Scaler::CheckedTarget(Slot slot, const Tensor& to,
+                                                 std::optional<int> microbatch) const {
   ABSL_ASSIGN_OR_RETURN(const int index, IndexOf(slot));
   const Recipe& recipe = *slots_[index].recipe;
   if (to.bytes.dtype != recipe.format(slot.role) || to.scale_mode != recipe.scale_mode(slot.role)) {
@@ -183,20 +182,55 @@ absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& 
         absl::StrFormat("%s must be %s, with the scale mode of the %s recipe", NameOf(index),
                         Name(recipe.format(slot.role)), Name(recipe.scaling)));
   }
-  ABSL_RETURN_IF_ERROR(PrepareCast(stream, source, to));
-  CastArgs args = ArgsFor(index, source, to, &to.state->amax);
+  ABSL_RETURN_IF_ERROR(CheckDestination(to));
+  CastTarget target = TargetOf(index, to, &to.state->amax);
   if (slot.role == Role::kGradOutput && recipe.stochastic_rounding) {
     if (!microbatch.has_value()) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "%s is rounded stochastically, so its cast needs the microbatch", NameOf(index)));
     }
-    args.dither =
+    target.dither =
         DitherFor(options_.seed, steps_, *microbatch, products_[slot.product.value()].name);
   }
-  if (to.scale_mode != ScaleMode::kTensor) return CastByBlocks(*kernels_, stream, args);
-  ABSL_RETURN_IF_ERROR(NeedsAmax(index) ? kernels_->Amax(stream, source, &to.state->amax)
-                                        : absl::OkStatus());
-  return kernels_->Cast(stream, args);
+  return target;
+}
+
+absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& to,
+                          std::optional<int> microbatch) {
+  ABSL_ASSIGN_OR_RETURN(const CastTarget target, CheckedTarget(slot, to, microbatch));
+  ABSL_RETURN_IF_ERROR(CheckSource(source, to));
+  ABSL_RETURN_IF_ERROR(ClearState(stream, to));
+  if (to.scale_mode != ScaleMode::kTensor) return CastByBlocks(*kernels_, stream, {target, source});
+  ABSL_RETURN_IF_ERROR(KnowsScale(slot) ? absl::OkStatus()
+                                        : kernels_->Amax(stream, source, &to.state->amax));
+  return kernels_->Cast(stream, {target, source});
+}
+
+bool Scaler::KnowsScale(Slot slot) const {
+  const absl::StatusOr<int> index = IndexOf(slot);
+  return index.ok() && !NeedsAmax(*index);
+}
+
+absl::StatusOr<CastTarget> Scaler::PrepareCast(Stream& stream, Slot slot, const Tensor& to,
+                                               const TargetOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(CastTarget target, CheckedTarget(slot, to, options.microbatch));
+  if (!KnowsScale(slot)) {
+    return absl::FailedPreconditionError(absl::StrFormat(
+        "the scale of %s depends on its values; use Scaler::Cast unless Scaler::KnowsScale",
+        NameOf(*IndexOf(slot))));
+  }
+  if (options.record_in.size() > CastTarget::kMaxSlots) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("a cast is recorded in at most %d slots, not %d", CastTarget::kMaxSlots,
+                        options.record_in.size()));
+  }
+  for (const Slot recorded : options.record_in) {
+    ABSL_ASSIGN_OR_RETURN(const int index, IndexOf(recorded));
+    if (target.count) target.counts[target.slots] = counts_.as<SlotCounts>() + index;
+    target.records[target.slots++] = records_.as<SlotRecord>() + index;
+  }
+  ABSL_RETURN_IF_ERROR(target.slots == 0 ? ClearState(stream, to) : absl::OkStatus());
+  return target;
 }
 
 absl::Status Scaler::RecordRange(Stream& stream, int first, int count, const TensorState* states) {

@@ -14,6 +14,7 @@
 #include "absl/types/span.h"
 #include "comm/communicator.h"
 #include "device/device.h"
+#include "fp8/cast_target.h"
 #include "fp8/recipe.h"
 #include "fp8/slot.h"
 #include "fp8/tensor.h"
@@ -25,7 +26,6 @@ class BufferArena;
 namespace shard8::fp8 {
 
 class Kernels;
-struct CastArgs;
 
 struct Product {
   std::string name;  // Unique in its scaler.
@@ -37,6 +37,13 @@ struct ScalerOptions {
   bool statistics = false;
   // For stochastic rounding.
   uint64_t seed = 0;
+};
+
+struct TargetOptions {
+  std::optional<int> microbatch;  // As for `Scaler::Cast`.
+  // The cast itself records the tensor in these slots, which saves a launch to clear its state and
+  // one for each `Record`. The state then holds only the scales, so do not call `Record` for it.
+  absl::Span<const Slot> record_in;
 };
 
 // Which slots an update covers. Those of the forward half are inputs and weights.
@@ -84,6 +91,15 @@ class Scaler {
   absl::Status Cast(Stream& stream, Slot slot, View source, const Tensor& to,
                     std::optional<int> microbatch = {});
 
+  // Whether the slot has one scale that does not depend on the next tensor. Under delayed scaling
+  // that is so once the slot has a history. It changes only between steps.
+  bool KnowsScale(Slot slot) const;
+
+  // For such a slot: lets the kernel that computes a tensor also cast it, with the bytes, scales
+  // and amax that `Cast` would give. Launch that kernel on `stream`, before the next `Update`.
+  absl::StatusOr<CastTarget> PrepareCast(Stream& stream, Slot slot, const Tensor& to,
+                                         const TargetOptions& options = {});
+
   // Counts a cast tensor in the slot's next update. Call it from the backward pass, so that a
   // forward whose output is dropped leaves no trace. A weight counts only if its input does.
   absl::Status Record(Stream& stream, Slot slot, const Tensor& tensor);
@@ -121,7 +137,9 @@ class Scaler {
   std::string NameOf(int index) const;
   // Whether the slot's scale depends on the tensor that is being cast.
   bool NeedsAmax(int index) const;
-  CastArgs ArgsFor(int index, View source, const Tensor& to, const uint32_t* amax) const;
+  CastTarget TargetOf(int index, const Tensor& to, const uint32_t* amax) const;
+  absl::StatusOr<CastTarget> CheckedTarget(Slot slot, const Tensor& to,
+                                           std::optional<int> microbatch) const;
   absl::Status RecordRange(Stream& stream, int first, int count, const TensorState* states);
   SlotReport ReportOf(int index) const;
   void NoteFit(int index, const SlotReport& report);

@@ -132,7 +132,7 @@ absl::Status ShardedWeights::Cast(Stream& stream, comm::Communicator& ranks,
   for (const int i : stale) {
     const auto& [slice, whole, amaxes] = weights_[i];
     if (amaxes == nullptr) continue;
-    CastArgs args = scaler_.ArgsFor(products + i, slice.master, whole, amaxes);
+    CastArgs args = {scaler_.TargetOf(products + i, whole, amaxes), slice.master};
     args.to.bytes = slice.bytes;
     ABSL_RETURN_IF_ERROR(whole.scale_mode == ScaleMode::kTensor
                              ? scaler_.kernels_->Cast(stream, args)

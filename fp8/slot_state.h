@@ -1,4 +1,5 @@
-// The recipe's state in device memory, and the arithmetic on it that all back ends share.
+// Not public. The recipe's state in device memory, and the arithmetic on it that all back ends
+// share.
 
 #ifndef SHARD8_FP8_SLOT_STATE_H_
 #define SHARD8_FP8_SLOT_STATE_H_
@@ -40,6 +41,28 @@ struct SlotRule {
   int64_t length = 0;  // Zero if it has none.
   float headroom = 0;  // A power of two, or infinity.
 };
+
+// The first of these that is there and not zero gives the scale. The pointers are to device memory.
+struct ScaleSource {
+  float given = 0;
+  const float* stored = nullptr;
+  const uint32_t* amax = nullptr;
+  ScaleRule rule;
+
+  SHARD8_HOST_DEVICE float Resolve() const {
+    if (given > 0) return given;
+    if (stored != nullptr && (*stored > 0 || amax == nullptr)) return *stored;
+    return rule.For(*amax);
+  }
+};
+
+// Writes the scale of a tensor that has only one.
+SHARD8_HOST_DEVICE inline void SetScale(TensorState& state, float scale) {
+  state.scale = scale;
+  state.inverse_scale = 1 / scale;
+  state.scale_max = ToBits(scale);
+  state.inverted_scale_min = ~ToBits(scale);
+}
 
 // `counts` may be null.
 SHARD8_HOST_DEVICE inline void Merge(const TensorState& state, SlotRecord& record,

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status_macros.h"
@@ -101,14 +102,21 @@ absl::StatusOr<TensorBuffer> TensorBuffer::Create(Device& device, DType format, 
   return result;
 }
 
-absl::Status PrepareCast(Stream& stream, View source, const Tensor& to) {
+absl::Status CheckDestination(const Tensor& to) {
   ABSL_RETURN_IF_ERROR(CheckViews(to));
-  if (to.state == nullptr) return Invalid(to, "it has no state");
+  return to.state == nullptr ? Invalid(to, "it has no state") : absl::OkStatus();
+}
+
+absl::Status CheckSource(View source, const Tensor& to) {
   if ((source.dtype != DType::kF32 && source.dtype != DType::kBF16) ||
       source.count != to.rows * to.cols) {
     return Invalid(to, absl::StrFormat("its source must be fp32 or bf16 of that size, not %d %s",
                                        source.count, Name(source.dtype)));
   }
+  return absl::OkStatus();
+}
+
+absl::Status ClearState(Stream& stream, const Tensor& to) {
   return stream.Zero({to.state, DType::kU8, sizeof(TensorState)});
 }
 
@@ -129,26 +137,46 @@ absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args)
   ABSL_RETURN_IF_ERROR(
       kernels.SquareAmaxes(stream, args.source, 0, to.layout(), amaxes.as<uint32_t>()));
   ABSL_RETURN_IF_ERROR(kernels.CastSquares(stream, args, 0));
-  return to.transposed.empty() ? absl::OkStatus() : kernels.Transpose(stream, to);
+  return to.transposed.empty() ? absl::OkStatus() : kernels.Transpose(stream, {to});
 }
 
 absl::Status Cast(Stream& stream, View source, const float* scale, const Tensor& to) {
   if (scale == nullptr) return Invalid(to, "the cast has no scale");
   if (to.scale_mode != ScaleMode::kTensor) return Invalid(to, "only a Scaler casts by blocks");
+  ABSL_RETURN_IF_ERROR(CheckDestination(to));
+  ABSL_RETURN_IF_ERROR(CheckSource(source, to));
+  ABSL_RETURN_IF_ERROR(ClearState(stream, to));
+  return CastTo(stream, source, {.to = to, .scale = {.stored = scale}});
+}
+
+absl::Status CastTo(Stream& stream, View source, const CastTarget& target) {
+  if (target.empty()) return absl::InvalidArgumentError("the target of an FP8 cast is empty");
+  ABSL_RETURN_IF_ERROR(CheckSource(source, target.to));
   ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
-  ABSL_RETURN_IF_ERROR(PrepareCast(stream, source, to));
-  return kernels->Cast(stream, {.source = source, .to = to, .scale = {.stored = scale}});
+  return kernels->Cast(stream, {target, source});
 }
 
 absl::Status Transpose(Stream& stream, const Tensor& tensor) {
-  ABSL_RETURN_IF_ERROR(CheckViews(tensor));
-  if (tensor.rows * tensor.cols == 0) return absl::OkStatus();
-  if (tensor.transposed.empty()) return Invalid(tensor, "it has no room for a transpose");
-  if (tensor.scale_mode != ScaleMode::kTensor && tensor.scale_mode != ScaleMode::kBlock128) {
-    return Invalid(tensor, "its transpose has other blocks, and must be cast from the source");
+  return TransposeAll(stream, {tensor});
+}
+
+absl::Status TransposeAll(Stream& stream, absl::Span<const Tensor> tensors) {
+  std::vector<Tensor> filled;
+  for (const Tensor& tensor : tensors) {
+    ABSL_RETURN_IF_ERROR(CheckViews(tensor));
+    if (tensor.rows * tensor.cols == 0) continue;
+    if (tensor.transposed.empty()) return Invalid(tensor, "it has no room for a transpose");
+    if (tensor.scale_mode != ScaleMode::kTensor && tensor.scale_mode != ScaleMode::kBlock128) {
+      return Invalid(tensor, "its transpose has other blocks, and must be cast from the source");
+    }
+    filled.push_back(tensor);
   }
   ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
-  return kernels->Transpose(stream, tensor);
+  for (size_t first = 0; first < filled.size(); first += kMaxTransposes) {
+    ABSL_RETURN_IF_ERROR(
+        kernels->Transpose(stream, absl::MakeSpan(filled).subspan(first, kMaxTransposes)));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace shard8::fp8

@@ -8,6 +8,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/types/span.h"
 #include "device/device.h"
 
 namespace shard8::fp8 {
@@ -81,6 +82,8 @@ absl::Status Cast(Stream& stream, View source, const float* scale, const Tensor&
 
 // Fills `tensor.transposed` from `tensor.bytes`, if its mode is `kTensor` or `kBlock128`.
 absl::Status Transpose(Stream& stream, const Tensor& tensor);
+// The same for several tensors. A GPU takes eight in one launch.
+absl::Status TransposeAll(Stream& stream, absl::Span<const Tensor> tensors);
 
 }  // namespace shard8::fp8
 

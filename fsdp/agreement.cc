@@ -1,12 +1,14 @@
 #include "fsdp/agreement.h"
 
 #include <algorithm>
+#include <bit>
 #include <string>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "device/split_mix.h"
 
 namespace shard8::fsdp {
 namespace {
@@ -25,7 +27,7 @@ std::string Describe(const fp8::Recipe& recipe) {
   }
   return absl::StrCat(text, recipe.stochastic_rounding ? "; stochastic rounding" : "",
                       recipe.fast_accumulation ? "; fast accumulation" : "",
-                      recipe.emulate ? "; emulated" : "");
+                      recipe.emulate ? "; emulated" : "", recipe.keep_bf16 ? "; kept in bf16" : "");
 }
 
 void AddFacts(const UnitSpec& unit, int index, std::vector<comm::Fact>& facts) {
@@ -73,6 +75,7 @@ absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Op
   add("accumulate_dtype", Name(options.accumulate_dtype));
   add("reduce_dtype", Name(options.reduce_dtype));
   add("having a reduce_hook", options.reduce_hook != nullptr);
+  add("accumulate_in_place", options.accumulate_in_place);
   add("reproducible", options.reproducible);
   add("fp8.statistics", options.fp8.statistics);
   add("fp8.seed", options.fp8.seed);
@@ -81,12 +84,14 @@ absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Op
 
 // A group's rank 0 subtracts what each other rank adds. With four bits of a hash in a term, FP32
 // sums are exact for 100,000 ranks.
-void WriteHashTerms(const Groups& groups, absl::Span<float> terms) {
+void WriteHashTerms(const Groups& groups, float divisor, absl::Span<float> terms) {
   std::ranges::fill(terms, 0);
   for (const comm::Communicator* group : groups.all) {
     const int weight = group->rank() == comm::Rank(0) ? 1 - group->size() : 1;
+    const uint64_t hash =
+        SplitMix(group->hash(), group == groups.gather ? std::bit_cast<uint32_t>(divisor) : 0);
     for (int i = 0; i < kHashTerms; ++i) {
-      terms[i] += static_cast<float>(weight * static_cast<int>((group->hash() >> (4 * i)) & 15));
+      terms[i] += static_cast<float>(weight * static_cast<int>((hash >> (4 * i)) & 15));
     }
   }
 }
@@ -95,7 +100,8 @@ absl::Status ExplainMismatch(const Groups& groups) {
   absl::Status status;
   for (comm::Communicator* group : groups.all) status.Update(group->FindMismatch());
   status.Update(absl::FailedPreconditionError(
-      "some ranks issued different collectives in this step; set check_collectives to find which"));
+      "some ranks gave this step different divisors, or issued different collectives in it; set "
+      "check_collectives to find which"));
   return status;
 }
 

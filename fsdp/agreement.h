@@ -20,8 +20,9 @@ absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Op
 inline constexpr int kHashTerms = 16;
 
 // Writes this rank's terms of sums over the mesh, which are all zero if the ranks of each group
-// have issued the same collectives. So the comparison needs no collective of its own.
-void WriteHashTerms(const Groups& groups, absl::Span<float> terms);
+// have issued the same collectives, and those of a shard group have one `divisor`. So the
+// comparison needs no collective of its own.
+void WriteHashTerms(const Groups& groups, float divisor, absl::Span<float> terms);
 
 // Collective. The error for sums that are not zero.
 absl::Status ExplainMismatch(const Groups& groups);

@@ -73,6 +73,17 @@ absl::Status GatherPool::Gather(int unit, std::optional<int> microbatch, Slot& s
   slot.gathers.clear();
   ABSL_RETURN_IF_ERROR(store_.Refresh(gather_stream()));
   ABSL_RETURN_IF_ERROR(slot.readers.Guard(gather_stream()));
+  ABSL_RETURN_IF_ERROR(layout_.sharded ? StartGathers(unit, microbatch, slot)
+                                       : slot.ready.Mark(gather_stream()));
+  if (slot.unit != unit) gathered_bytes_ += layout_.units[unit].gathered_bytes;
+  slot.unit = unit;
+  slot.version = store_.version();
+  slot.cast = slot.transposed = false;
+  units_[unit].slot = &slot;
+  return absl::OkStatus();
+}
+
+absl::Status GatherPool::StartGathers(int unit, std::optional<int> microbatch, Slot& slot) {
   slot.span = tracer_.Begin("gather", layout_.units[unit].spec.name, microbatch);
   const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
   for (int i = 0; i < std::ssize(flats); ++i) {
@@ -84,11 +95,6 @@ absl::Status GatherPool::Gather(int unit, std::optional<int> microbatch, Slot& s
                                                     whole, {flat.label, microbatch}));
     slot.gathers.push_back(std::move(gather));
   }
-  if (slot.unit != unit) gathered_bytes_ += layout_.units[unit].gathered_bytes;
-  slot.unit = unit;
-  slot.version = store_.version();
-  slot.cast = slot.transposed = false;
-  units_[unit].slot = &slot;
   return absl::OkStatus();
 }
 
@@ -123,19 +129,17 @@ absl::Status GatherPool::Prefetch(int unit, Direction direction, std::optional<i
 absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream) {
   if (layout_.fp8_layers.empty()) return absl::OkStatus();
   Slot& slot = *units_[unit].slot;
-  ABSL_RETURN_IF_ERROR(slot.derived.Guard(stream));
   const bool cast = !std::exchange(slot.cast, true);
   const bool transpose = direction == Direction::kBackward && !std::exchange(slot.transposed, true);
   const UnitLayout& layout = layout_.units[unit];
-  bool transposed_any = false;
+  std::vector<fp8::Tensor> transposes;
   bool cast_any = false;
   for (int param = 0; param < std::ssize(layout.params); ++param) {
     const int layer = layout.params[param].fp8_layer;
     if (layer < 0) continue;
     const bool gathers_fp8 = layout.spec.params[param].recipe.gathers_fp8();
     if (gathers_fp8 && transpose) {
-      transposed_any = true;
-      ABSL_RETURN_IF_ERROR(fp8::Transpose(stream, Fp8Param(unit, param)));
+      transposes.push_back(Fp8Param(unit, param));
     } else if (!gathers_fp8 && cast) {
       ABSL_RETURN_IF_ERROR(std::exchange(cast_any, true) ? absl::OkStatus() : casts_.Guard(stream));
       ABSL_RETURN_IF_ERROR(store_.scaler()->Cast(stream,
@@ -144,7 +148,8 @@ absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream
     }
   }
   ABSL_RETURN_IF_ERROR(cast_any ? casts_.Mark(stream) : absl::OkStatus());
-  return cast_any || transposed_any ? slot.derived.Mark(stream) : absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(fp8::TransposeAll(stream, transposes));
+  return cast_any || !transposes.empty() ? slot.ready.Mark(stream) : absl::OkStatus();
 }
 
 absl::Status GatherPool::Open(int unit, Direction direction, std::optional<int> microbatch,
@@ -156,6 +161,7 @@ absl::Status GatherPool::Open(int unit, Direction direction, std::optional<int> 
     ABSL_RETURN_IF_ERROR(Prefetch(unit, direction, microbatch));
   }
   ABSL_RETURN_IF_ERROR(AwaitGathers(*residency.slot, stream));
+  ABSL_RETURN_IF_ERROR(residency.slot->ready.Guard(stream));
   ABSL_RETURN_IF_ERROR(DeriveFp8(unit, direction, stream));
   const UnitSpec& spec = layout_.units[unit].spec;
   residency.keeps =
@@ -226,13 +232,16 @@ absl::Status GatherPool::Drain(Stream& stream) {
 View GatherPool::Gathered(int unit, int param) const {
   const ParamLayout& place = layout_.units[unit].params[param];
   const FlatLayout& flat = layout_.units[unit].flats[place.flat];
-  return Place(units_[unit].slot->buffer, flat.gathered_offset, flat.dtype, flat.count)
-      .Slice(place.offset, place.count);
+  const View whole = layout_.sharded ? Place(units_[unit].slot->buffer, flat.gathered_offset,
+                                             flat.dtype, flat.count)
+                                     : store_.flat(unit, place.flat).wire;
+  return whole.Slice(place.offset, place.count);
 }
 
 View GatherPool::Param(int unit, int param) const {
-  const bool is_fp8 = layout_.units[unit].params[param].fp8_layer >= 0;
-  return is_fp8 ? Fp8Param(unit, param).bytes : Gathered(unit, param);
+  const ParamSpec& spec = layout_.units[unit].spec.params[param];
+  return spec.quantized() && !spec.recipe.keep_bf16 ? Fp8Param(unit, param).bytes
+                                                    : Gathered(unit, param);
 }
 
 fp8::Tensor GatherPool::Fp8Param(int unit, int param) const {

@@ -18,7 +18,8 @@ namespace shard8::fsdp {
 
 enum class Direction : uint8_t { kForward, kBackward };
 
-// The buffers of gathered weights, and which unit is in which.
+// The buffers of gathered weights, and which unit is in which. Where nothing is sharded, a buffer
+// holds only what is derived from the weights.
 //
 // Whether to gather depends only on logical residency, which changes in `Open`, `Close`, `Unshard`
 // and `Reshard`: calls that all ranks make alike. `Release` is local. It lets a later gather
@@ -64,7 +65,7 @@ class GatherPool {
     // What has been made of the gathered weights since, on the streams of passes.
     bool cast = false;
     bool transposed = false;
-    Fence derived;
+    Fence ready;  // After that, and after the casts of weights that are used where they lie.
     Fence readers;
     std::vector<comm::Future> gathers;
     CollectiveTracer::Span span;
@@ -87,6 +88,7 @@ class GatherPool {
   Slot* FindSlot(int unit, int spare_from, int spare_to);
   absl::Status Require(int unit, std::optional<int> microbatch);
   absl::Status Gather(int unit, std::optional<int> microbatch, Slot& slot);
+  absl::Status StartGathers(int unit, std::optional<int> microbatch, Slot& slot);
   absl::Status AwaitGathers(Slot& slot, Stream& stream);
   absl::Status Prefetch(int unit, Direction direction, std::optional<int> microbatch);
   absl::Status DeriveFp8(int unit, Direction direction, Stream& stream);

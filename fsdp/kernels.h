@@ -47,8 +47,9 @@ class Kernels {
   // to = from, or to += from. Both are any wide float.
   virtual absl::Status Accumulate(Stream& stream, View from, bool add, View to) const = 0;
 
-  // Writes the sum of the squares of FP32 `values` to one float in device memory.
-  virtual absl::Status SumSquares(Stream& stream, View values, float* sum) const = 0;
+  // Divides FP32 `values` in place, and writes the sum of their squares to one float in device
+  // memory.
+  virtual absl::Status SumSquares(Stream& stream, View values, float divisor, float* sum) const = 0;
 
   // Starting from `to` if `add`, and else from zero, adds piece / divisor for each piece of `to`'s
   // size in turn. All are FP32.

@@ -47,7 +47,7 @@ absl::StatusOr<int64_t> CountElements(const ParamSpec& param) {
 }
 
 int FindOrAddFlat(UnitLayout& unit, const ParamSpec& param) {
-  const DType wire = param.quantized() && !param.recipe.gathers_fp8() ? DType::kBF16 : param.dtype;
+  const DType wire = param.gathered_dtype();
   const auto found = std::ranges::find_if(unit.flats, [&](const FlatLayout& flat) {
     return flat.dtype == wire && flat.trainable == param.trainable;
   });
@@ -105,7 +105,7 @@ absl::Status PlaceParams(UnitLayout& unit, int ranks, std::vector<fp8::Product>&
     flat.shard_count = RoundUp(CeilDiv(flat.count, ranks), AlignmentOf(flat));
     flat.count = flat.shard_count * ranks;
     flat.gathered_offset = unit.gathered_bytes;
-    unit.gathered_bytes += flat.count * SizeOf(flat.dtype);
+    if (ranks > 1) unit.gathered_bytes += flat.count * SizeOf(flat.dtype);
     flat.gradient_offset = unit.gradient_count;
     if (flat.trainable) unit.gradient_count += flat.count;
   }
@@ -126,7 +126,7 @@ absl::Status ClaimName(NameSet& taken, std::string_view kind, const std::string&
 
 absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int ranks) {
   if (specs.empty()) return absl::InvalidArgumentError("the model has no units");
-  Layout layout;
+  Layout layout = {.sharded = ranks > 1};
   layout.units.reserve(specs.size());
   std::pmr::monotonic_buffer_resource arena;  // Saves an allocation for each name.
   NameSet unit_names(&arena);

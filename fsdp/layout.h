@@ -21,7 +21,7 @@ struct FlatLayout {
   bool trainable = true;
   int64_t count = 0;  // With padding.
   int64_t shard_count = 0;
-  int64_t gathered_offset = 0;  // Bytes into the unit's gathered buffer.
+  int64_t gathered_offset = 0;  // Bytes into the unit's gathered buffer, if sharded.
   int64_t gradient_offset = 0;  // Elements into the unit's full gradient, if trainable.
 };
 
@@ -59,6 +59,8 @@ struct Layout {
 
   absl::Status CheckUnit(UnitId unit) const;
 
+  // With one rank in the shard group, a shard is the whole flat, and is used where it lies.
+  bool sharded = true;
   std::vector<UnitLayout> units;
   int param_count = 0;
   // This rank's shards of all units.

@@ -189,7 +189,7 @@ absl::Status OpenPasses::SettleGradients(PassState& pass) {
   for (int param = 0; param < std::ssize(pass.layout->params); ++param) {
     if (pass.trigger->arrivals(param) > 0) {
       ledger_.NoteUsed(pass.layout->first_param + param);
-    } else if (pass.layout->spec.params[param].trainable) {
+    } else if (pass.layout->spec.params[param].trainable && !pass.gradients->accumulates) {
       ABSL_RETURN_IF_ERROR(pass.stream->Zero(pass.GradientOf(param)));
     }
   }

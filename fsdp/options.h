@@ -67,6 +67,12 @@ struct Options {
   Stream* reduce_stream = nullptr;
   // Optional, borrowed: gets gathers, passes, trigger firings, reductions and the bytes gathered.
   Trace* trace = nullptr;
+  // Lets a backward pass add to the gradients of the step's earlier passes, where it would else get
+  // a buffer of its own. The model must then obey `Gradient::accumulate` even for a parameter that
+  // it uses once, and resume or open one backward pass of a unit at a time. It acts in a shard
+  // group of one rank that keeps plain FP32 sums, and wherever gradients are reduced once and kept
+  // in FP32.
+  bool accumulate_in_place = false;
 };
 
 // Says what `ShardManager::Create` would refuse on a mesh with this many replicas, if anything.

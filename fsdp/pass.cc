@@ -44,7 +44,8 @@ Gradient Pass::grad(int index) const {
       !state_->layout->spec.params[index].trainable) {
     return {};
   }
-  return {state_->GradientOf(index), state_->trigger->arrivals(index) > 0};
+  return {state_->GradientOf(index),
+          state_->gradients->accumulates || state_->trigger->arrivals(index) > 0};
 }
 
 absl::Status Pass::CheckBackward() const {

@@ -47,7 +47,8 @@ class Pass {
   // Closes the pass. An error goes to the step's `Finish`.
   ~Pass();
 
-  // The whole parameter in its declared type. Do not write to it.
+  // The whole parameter in its declared type, or in BF16 under `Recipe::keep_bf16`. Do not write
+  // to it.
   View param(int index) const;
   Fp8Weight fp8_weight(int index) const;
   Gradient grad(int index) const;

@@ -8,6 +8,17 @@
 #include "absl/strings/str_format.h"
 
 namespace shard8::fsdp {
+namespace {
+
+bool SumsPlainFloats(const Options& options) {
+  return options.reduce_dtype == DType::kF32 && !options.reproducible && !options.reduce_hook;
+}
+
+bool AccumulatesFloats(const Options& options) {
+  return options.reduce != Reduce::kEveryMicrobatch && options.accumulate_dtype == DType::kF32;
+}
+
+}  // namespace
 
 Reducer::Reducer(const Layout& layout, const Options& options, const Groups& groups,
                  ShardStore& store, BufferArena& arena)
@@ -15,7 +26,10 @@ Reducer::Reducer(const Layout& layout, const Options& options, const Groups& gro
       options_(options),
       groups_(groups),
       store_(store),
-      buffers_(options.max_open_passes + 1),
+      in_shards_(options.accumulate_in_place && !layout.sharded && SumsPlainFloats(options) &&
+                 (options.reduce == Reduce::kEveryMicrobatch || AccumulatesFloats(options))),
+      in_place_(in_shards_ || (options.accumulate_in_place && AccumulatesFloats(options))),
+      buffers_(in_place_ ? 0 : options.max_open_passes + 1),
       units_(layout.units.size()) {
   const auto take = [&](DType dtype, int64_t count) {
     return arena.New(dtype, count, Purpose::kFullGradients);
@@ -24,12 +38,12 @@ Reducer::Reducer(const Layout& layout, const Options& options, const Groups& gro
   int64_t largest_untied = 0;
   for (size_t i = 0; i < layout.units.size(); ++i) {
     const int64_t count = layout.units[i].gradient_count;
-    const bool tied = layout.units[i].spec.tied;
+    const bool tied = layout.units[i].spec.tied && !in_place_;
     largest = std::max(largest, count);
     if (!tied) largest_untied = std::max(largest_untied, count);
     units_[i].own_buffers.resize(tied ? options.max_open_passes : 0);
     for (GradientBuffer& buffer : units_[i].own_buffers) buffer.memory = take(DType::kF32, count);
-    if (options.reduce == Reduce::kEveryMicrobatch) continue;
+    if (options.reduce == Reduce::kEveryMicrobatch || in_shards_) continue;
     units_[i].accumulator = take(options.accumulate_dtype, count);
   }
   for (GradientBuffer& buffer : buffers_) buffer.memory = take(DType::kF32, largest_untied);
@@ -39,6 +53,17 @@ Reducer::Reducer(const Layout& layout, const Options& options, const Groups& gro
 }
 
 absl::Status Reducer::Start() {
+  // A CPU's transports divide as they add. On a GPU, and where nothing is reduced, the division
+  // would be a pass of its own, so it waits for the pass that takes the norm.
+  divides_late_ = in_shards_ || (SumsPlainFloats(options_) &&
+                                 groups_.gather->device().kind() == DeviceKind::kCuda);
+  View shards = store_.all_gradients().First(0);
+  for (size_t i = 0; in_place_ && i < units_.size(); ++i) {
+    if (in_shards_) {
+      units_[i].accumulator = shards = shards.Slice(shards.count, layout_.units[i].gradient_count);
+    }
+    units_[i].own_buffers.emplace_back().memory = units_[i].accumulator;
+  }
   ABSL_RETURN_IF_ERROR(groups_.gather->ReserveWorkspaces(MpiWorkspaces()));
   return tracer_.Attach(options_.trace, reduce_stream(), "reductions");
 }
@@ -66,22 +91,28 @@ void Reducer::Begin(int rounds, float divisor) {
 }
 
 GradientBuffer* Reducer::FreeBuffer(int unit) {
-  auto& buffers = layout_.units[unit].spec.tied ? units_[unit].own_buffers : buffers_;
+  auto& buffers = units_[unit].own_buffers.empty() ? buffers_ : units_[unit].own_buffers;
   const auto buffer = std::ranges::find(buffers, false, &GradientBuffer::taken);
   return buffer == buffers.end() ? nullptr : &*buffer;
 }
 
 absl::StatusOr<GradientBuffer*> Reducer::Take(int unit, Stream& stream) {
   if (layout_.units[unit].gradient_count == 0) return nullptr;
-  // A tied unit has no spare buffer for a reduction in flight.
-  const bool tied = layout_.units[unit].spec.tied;
-  ABSL_RETURN_IF_ERROR(tied && in_flight_.unit == unit ? Complete() : absl::OkStatus());
+  const Unit& state = units_[unit];
+  // A unit with buffers of its own has no spare one for a reduction in flight.
+  ABSL_RETURN_IF_ERROR(!state.own_buffers.empty() && in_flight_.unit == unit ? Complete()
+                                                                             : absl::OkStatus());
   GradientBuffer* buffer = FreeBuffer(unit);
   if (buffer == nullptr) {
-    return absl::FailedPreconditionError("no gradient buffer is left after an earlier error");
+    return absl::FailedPreconditionError(
+        in_place_ ? "with accumulate_in_place, a unit has one backward pass at a time"
+                  : "no gradient buffer is left after an earlier error");
   }
   ABSL_RETURN_IF_ERROR(buffer->users.Guard(stream));
+  ABSL_RETURN_IF_ERROR(in_shards_ ? store_.Guard(stream) : absl::OkStatus());
+  buffer->accumulates = in_place_ && (state.accumulated || (in_shards_ && state.reduced));
   for (const Interval& padding : layout_.units[unit].gradient_padding) {
+    if (buffer->accumulates) break;
     ABSL_RETURN_IF_ERROR(stream.Zero(buffer->memory.Slice(padding.offset, padding.count)));
   }
   buffer->taken = true;
@@ -103,12 +134,13 @@ absl::Status Reducer::Submit(int unit, std::optional<int> microbatch, GradientBu
   const View kept = state.accumulator;
   const View gradients = buffer.memory.First(kept.count);
   if (!kept.empty() && state.passes < rounds_) {
-    ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(reduce_stream(), gradients,
-                                                     std::exchange(state.accumulated, true), kept));
+    const bool add = std::exchange(state.accumulated, true);
     buffer.taken = false;
+    if (in_place_) return absl::OkStatus();
+    ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(reduce_stream(), gradients, add, kept));
     return buffer.users.Mark(reduce_stream());
   }
-  if (std::exchange(state.accumulated, false)) {
+  if (std::exchange(state.accumulated, false) && !in_place_) {
     ABSL_RETURN_IF_ERROR(
         store_.kernels().Accumulate(reduce_stream(), kept, /*add=*/true, gradients));
   }
@@ -121,18 +153,21 @@ absl::Status Reducer::Flush(int unit) {
   // On request, ranks may have run different passes, so the choice cannot depend on this rank's.
   if (on_request() ? state.reduced || kept.empty() : !state.accumulated) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(Complete());
-  // Open passes can hold all of a tied unit's buffers, on every rank alike. It is then reduced
+  // Open passes can hold all of a unit's own buffers, on every rank alike. It is then reduced
   // later.
   if (FreeBuffer(unit) == nullptr) {
-    return on_request() ? absl::FailedPreconditionError(
-                              "close a tied unit's backward passes before reducing it")
-                        : absl::OkStatus();
+    return on_request()
+               ? absl::FailedPreconditionError("close a unit's backward passes before reducing it")
+               : absl::OkStatus();
   }
-  ABSL_RETURN_IF_ERROR(std::exchange(state.accumulated, false) ? absl::OkStatus()
-                                                               : reduce_stream().Zero(kept));
   ABSL_ASSIGN_OR_RETURN(GradientBuffer * buffer, Take(unit, reduce_stream()));
-  ABSL_RETURN_IF_ERROR(store_.kernels().Accumulate(reduce_stream(), kept, /*add=*/false,
-                                                   buffer->memory.First(kept.count)));
+  const View gradients = buffer->memory.First(kept.count);
+  if (!std::exchange(state.accumulated, false)) {
+    ABSL_RETURN_IF_ERROR(reduce_stream().Zero(gradients));
+  } else if (!in_place_) {
+    ABSL_RETURN_IF_ERROR(
+        store_.kernels().Accumulate(reduce_stream(), kept, /*add=*/false, gradients));
+  }
   return StartReduction(unit, std::nullopt, *buffer);
 }
 
@@ -145,8 +180,13 @@ absl::StatusOr<comm::Future> Reducer::Issue(const FlatLayout& flat, comm::Label 
   if (options_.reproducible) return ranks.AllToAll(reduce_stream(), gradients, wire, label);
 
   const View own_piece = gradients.Slice(shard.count * ranks.rank().value(), shard.count);
-  const Reduction reduction = {reduce_stream(),         ranks,    gradients, wire,
-                               add ? own_piece : shard, divisor_, label};
+  const Reduction reduction = {reduce_stream(),
+                               ranks,
+                               gradients,
+                               wire,
+                               add ? own_piece : shard,
+                               divides_late_ ? 1 : divisor_,
+                               label};
   ABSL_ASSIGN_OR_RETURN(comm::Future future, options_.reduce_hook ? options_.reduce_hook(reduction)
                                                                   : DivideAndSum(reduction));
   const View result = future.result();
@@ -169,7 +209,7 @@ absl::Status Reducer::StartReduction(int unit, std::optional<int> microbatch,
   in_flight_.span = tracer_.Begin("reduce", layout_.units[unit].spec.name, microbatch);
   const std::vector<FlatLayout>& flats = layout_.units[unit].flats;
   for (int i = 0; i < std::ssize(flats); ++i) {
-    if (!flats[i].trainable) continue;
+    if (!flats[i].trainable || in_shards_) continue;
     const View gradients = buffer.memory.Slice(flats[i].gradient_offset, flats[i].count);
     const View shard = store_.flat(unit, i).gradients;
     ABSL_ASSIGN_OR_RETURN(comm::Future future, Issue(flats[i], {flats[i].label, microbatch},

@@ -20,6 +20,7 @@ namespace shard8::fsdp {
 struct GradientBuffer {
   View memory;
   bool taken = false;
+  bool accumulates = false;  // Whether it holds the gradients of earlier passes.
   Fence users;
 };
 
@@ -38,6 +39,8 @@ class Reducer {
 
   // `rounds` is how many backward passes a unit can have.
   void Begin(int rounds, float divisor);
+  // What the shards have yet to be divided by after `Finish`.
+  float late_divisor() const { return divides_late_ ? divisor_ : 1; }
 
   // A buffer that `stream` may write, with its padding zeroed, or null if the unit is frozen. There
   // is one for every pass that may be open.
@@ -56,7 +59,7 @@ class Reducer {
  private:
   struct Unit {
     View accumulator;                         // Unless every microbatch is reduced.
-    std::vector<GradientBuffer> own_buffers;  // For a tied unit.
+    std::vector<GradientBuffer> own_buffers;  // For a tied unit; in place, the accumulator.
     int passes = 0;
     bool accumulated = false;
     bool reduced = false;
@@ -87,6 +90,9 @@ class Reducer {
   const Options& options_;
   const Groups& groups_;
   ShardStore& store_;
+  const bool in_shards_;  // Passes add to the gradient shards themselves, and nothing is reduced.
+  const bool in_place_;   // Passes add to the accumulators, which may be those shards.
+  bool divides_late_ = false;
   std::vector<GradientBuffer> buffers_;
   View wire_;  // For compressed gradients, or for the pieces that reproducible mode receives.
   std::vector<Unit> units_;

@@ -48,7 +48,8 @@ absl::Status Runtime::Start() {
   ABSL_RETURN_IF_ERROR(arena_.status());
   for (Stream** stream : {&options_.gather_stream, &options_.reduce_stream}) {
     if (*stream != nullptr) continue;
-    ABSL_ASSIGN_OR_RETURN(own_streams_.emplace_back(), groups_.gather->device().CreateStream());
+    ABSL_ASSIGN_OR_RETURN(own_streams_.emplace_back(),
+                          groups_.gather->device().CreateHighPriorityStream());
     *stream = own_streams_.back().get();
   }
   ABSL_RETURN_IF_ERROR(store_.Start(*options_.gather_stream, *groups_.gather, options_.fp8));
@@ -137,7 +138,8 @@ absl::StatusOr<GlobalFindings> Runtime::EndStep(Stream& stream, View sums) {
   ABSL_RETURN_IF_ERROR(reducer_.Finish(stream));
   Trace* trace = options_.trace;
   const Trace::SpanId span = trace ? trace->Begin(stream, {"step", "the end of a step"}) : 0;
-  absl::StatusOr<GlobalFindings> global = summary_.Share(stream, ledger_.findings(), sums);
+  absl::StatusOr<GlobalFindings> global =
+      summary_.Share(stream, ledger_.findings(), sums, reducer_.late_divisor());
   if (trace != nullptr) trace->End(stream, span);
   return global;
 }

@@ -46,6 +46,9 @@ struct ParamSpec {
 
   // Whether it is the weight of a quantised linear layer, which its recipe casts.
   bool quantized() const { return dtype == recipe.format(fp8::Role::kWeight); }
+  DType gathered_dtype() const {
+    return quantized() && !recipe.gathers_fp8() ? DType::kBF16 : dtype;
+  }
 };
 
 // Parameters that are gathered together. Declare units in the order of the forward pass, which is

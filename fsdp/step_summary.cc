@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "fsdp/agreement.h"
@@ -50,33 +51,35 @@ StepSummary::StepSummary(const Layout& layout, const Options& options, const Gro
       bins_(arena.New(DType::kU64, options.reproducible ? kSquareBins : 0, Purpose::kWorkspace)) {}
 
 absl::Status StepSummary::Start() {
-  counted_ = {store_.all_gradients().First(0)};
+  View rest = store_.all_gradients();
   for (int unit = 0; unit < std::ssize(layout_.units); ++unit) {
     const int64_t count = layout_.units[unit].gradient_count / groups_.gather->size();
-    if (groups_.CountsInNorm(unit)) {
-      counted_.back().count += count;
-    } else {
-      counted_.push_back(counted_.back().Slice(counted_.back().count + count, 0));
-    }
+    if (count == 0) continue;
+    const bool counted = groups_.CountsInNorm(unit);
+    if (runs_.empty() || runs_.back().counted != counted) runs_.push_back({rest.First(0), counted});
+    runs_.back().gradients.count += count;
+    rest = rest.Slice(count, rest.count - count);
   }
-  std::erase_if(counted_, [](View run) { return run.empty(); });
   Device& device = groups_.gather->device();
   ABSL_ASSIGN_OR_RETURN(host_fields_, device.AllocateHost(fields_.dtype, fields_.count));
   ABSL_ASSIGN_OR_RETURN(host_bins_, device.AllocateHost(bins_.dtype, bins_.count));
   return absl::OkStatus();
 }
 
-// Writes this rank's part of the squared norm to its field, or else queues the exact whole for the
-// host.
-absl::Status StepSummary::SumSquares(Stream& stream) {
+// Divides the gradients, and writes this rank's part of the squared norm to its field, or else
+// queues the exact whole for the host.
+absl::Status StepSummary::SumSquares(Stream& stream, float divisor) {
   const Kernels& kernels = store_.kernels();
   if (bins_.empty()) {
     const View total = fields_.Slice(kSquaredNorm, 1), later = fields_.Slice(kRunSquares, 1);
-    for (size_t i = 0; i < counted_.size(); ++i) {
+    bool first = true;
+    for (const auto& [gradients, counted] : runs_) {
+      if (!counted && divisor == 1) continue;
+      const bool is_total = counted && std::exchange(first, false);
       ABSL_RETURN_IF_ERROR(
-          kernels.SumSquares(stream, counted_[i], (i == 0 ? total : later).as<float>()));
-      ABSL_RETURN_IF_ERROR(i == 0 ? absl::OkStatus()
-                                  : kernels.Accumulate(stream, later, /*add=*/true, total));
+          kernels.SumSquares(stream, gradients, divisor, (is_total ? total : later).as<float>()));
+      if (!counted || is_total) continue;
+      ABSL_RETURN_IF_ERROR(kernels.Accumulate(stream, later, /*add=*/true, total));
     }
     return absl::OkStatus();
   }
@@ -87,7 +90,7 @@ absl::Status StepSummary::SumSquares(Stream& stream) {
 }
 
 absl::StatusOr<GlobalFindings> StepSummary::Share(Stream& stream, const LocalFindings& local,
-                                                  View sums) {
+                                                  View sums, float divisor) {
   float* host = host_fields_.view().as<float>();
   std::fill_n(host, kUsed, 0);
   host[kFailed] = local.failed ? 1 : 0;
@@ -100,7 +103,7 @@ absl::StatusOr<GlobalFindings> StepSummary::Share(Stream& stream, const LocalFin
   ABSL_RETURN_IF_ERROR(upload(0, kHashes));
   ABSL_RETURN_IF_ERROR(upload(kSums, fields_.count));
   ABSL_RETURN_IF_ERROR(stream.Copy(sums, fields_.Slice(kSums, sums.count)));
-  ABSL_RETURN_IF_ERROR(SumSquares(stream));
+  ABSL_RETURN_IF_ERROR(SumSquares(stream, divisor));
   fp8::Scaler* scaler = store_.scaler();
   if (scaler != nullptr) {
     ABSL_RETURN_IF_ERROR(store_.fp8_weights()->Record(stream));
@@ -114,7 +117,7 @@ absl::StatusOr<GlobalFindings> StepSummary::Share(Stream& stream, const LocalFin
   }
   // Only now do the hashes cover all the step's collectives.
   const absl::Span<float> hashes(host + kHashes, kHashTerms);
-  WriteHashTerms(groups_, hashes);
+  WriteHashTerms(groups_, divisor, hashes);
   ABSL_RETURN_IF_ERROR(upload(kHashes, kSums));
   ABSL_RETURN_IF_ERROR(Sum(stream, *groups_.norm,
                            groups_.staged ? fields_.First(kContributions) : fields_,

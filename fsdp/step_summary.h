@@ -32,10 +32,17 @@ class StepSummary {
               BufferArena& arena);
   absl::Status Start();
 
-  absl::StatusOr<GlobalFindings> Share(Stream& stream, const LocalFindings& local, View sums);
+  // The pass that takes the norm first divides the gradients by `divisor`.
+  absl::StatusOr<GlobalFindings> Share(Stream& stream, const LocalFindings& local, View sums,
+                                       float divisor);
 
  private:
-  absl::Status SumSquares(Stream& stream);
+  struct Run {
+    View gradients;
+    bool counted = false;  // Whether this rank adds them to the norm.
+  };
+
+  absl::Status SumSquares(Stream& stream, float divisor);
 
   const Layout& layout_;
   const Groups& groups_;
@@ -43,7 +50,7 @@ class StepSummary {
   const View fields_;
   const View bins_;  // For an exact norm.
   Buffer host_fields_, host_bins_;
-  std::vector<View> counted_;  // The runs of gradients that this rank adds to the norm.
+  std::vector<Run> runs_;
 };
 
 }  // namespace shard8::fsdp

@@ -1,4 +1,4 @@
-load("//config:defs.bzl", "if_cpu", "if_cuda")
+load("//config:defs.bzl", "if_cpu", "if_cuda", "if_cudnn")
 load("//config:rules.bzl", "shard8_library", "sources_as_text")
 
 # The workload of the tools. It is no part of the public API, so that it can change.
@@ -17,9 +17,10 @@ shard8_library(
         "//device:arena",
         "//fp8",
         "//fsdp",
+        "//models/cudnn:plan",
         "//pipeline",
         "//third_party:absl",
-    ] + if_cpu(["//models/cpu"]) + if_cuda(["//models/cuda"]),
+    ] + if_cpu(["//models/cpu"]) + if_cuda(["//models/cuda"]) + if_cudnn(["//models/cudnn"]),
 )
 
 shard8_library(
@@ -31,6 +32,7 @@ shard8_library(
     deps = [
         "//device",
         "//device:back_ends",
+        "//fp8:kernels",
         "//third_party:absl",
     ],
 )

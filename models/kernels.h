@@ -5,13 +5,44 @@
 
 #include "absl/base/attributes.h"
 #include "absl/status/status.h"
+#include "absl/types/span.h"
 #include "device/back_ends.h"
+#include "fp8/cast_target.h"
 
 namespace shard8::models {
 
 // Activations, their gradients and gathered weights have one type, FP32 or BF16, and a row for each
 // token. Kernels compute in FP32 and round what they store. Weight gradients are FP32, and are
 // added to if `accumulate` is set. Tokens are U32.
+
+// A row-major matrix, which may be some columns of a wider one.
+struct Rows {
+  static Rows Of(View view, int64_t count, int64_t width) {
+    return {view.data, view.dtype, count, width, width};
+  }
+
+  constexpr bool empty() const { return data == nullptr; }
+  // Only if it has no gaps.
+  View view() const { return {data, dtype, empty() ? 0 : count * width}; }
+
+  template <typename T>
+  constexpr T* row(int64_t index) const {
+    return static_cast<T*>(data) + index * stride;
+  }
+
+  void* data = nullptr;
+  DType dtype = DType::kF32;
+  int64_t count = 0;
+  int64_t width = 0;
+  int64_t stride = 0;
+};
+
+// Where a kernel writes a result: in the activations' type, as FP8 of those same rounded values, or
+// both. Only a GPU's kernels take a `cast`, and only for BF16. A CPU casts from its cache instead.
+struct Output {
+  Rows wide;  // It has the result's shape even if it has no data.
+  fp8::CastTarget cast;
+};
 
 struct EmbeddingGradientArgs {
   View tokens;
@@ -30,6 +61,7 @@ struct RmsNormGradientArgs {
   bool add_to_dx = false;
   View weight_gradient;  // Optional.
   bool accumulate = false;
+  fp8::CastTarget dx_cast;  // Optional, as in `Output`.
 };
 
 struct AttentionShape {
@@ -38,19 +70,22 @@ struct AttentionShape {
   int64_t heads = 0;
   int64_t key_heads = 0;  // Query head h uses key head h / (heads / key_heads).
   int64_t head_dim = 0;
+
+  friend bool operator==(const AttentionShape&, const AttentionShape&) = default;
 };
 
 // Each row holds all heads of one token.
 struct Qkv {
-  View q;
-  View k;
-  View v;
+  Rows q;
+  Rows k;
+  Rows v;
 };
 
 struct CrossEntropyArgs {
   View logits;  // Replaced by the gradient of the mean loss.
   View targets;
-  float* loss = nullptr;  // The mean over the tokens is added to it.
+  float* loss = nullptr;  // These tokens' part of the mean is added to it.
+  int64_t tokens = 0;     // How many the mean is over.
 };
 
 class Kernels {
@@ -61,13 +96,15 @@ class Kernels {
   virtual absl::Status EmbedBackward(Stream& stream, const EmbeddingGradientArgs& args) const = 0;
 
   virtual absl::Status RmsNorm(Stream& stream, View x, View weight, float epsilon,
-                               View y) const = 0;
+                               const Output& y) const = 0;
   virtual absl::Status RmsNormBackward(Stream& stream, const RmsNormGradientArgs& args) const = 0;
 
-  // Rotates the two halves of each head of `q` and `k` in place. `table` has a row for each
-  // position: head_dim / 2 cosines, then as many sines. The inverse rotation is the backward.
+  // Rotates the two halves of each head of the queries and keys in place. `table` has a row for
+  // each position: head_dim / 2 cosines, then as many sines. The inverse rotation is the backward.
+  // With three `casts`, as in `Output`, it leaves `qkv` alone, and writes all three results as FP8.
   virtual absl::Status Rope(Stream& stream, const AttentionShape& shape, const float* table,
-                            bool inverse, View q, View k) const = 0;
+                            bool inverse, const Qkv& qkv,
+                            absl::Span<const fp8::CastTarget> casts) const = 0;
 
   // Causal. Under BF16, probabilities and the gradients of scores are rounded to it before their
   // products. The backward computes the probabilities again.
@@ -76,9 +113,13 @@ class Kernels {
   virtual absl::Status AttentionBackward(Stream& stream, const AttentionShape& shape, const Qkv& in,
                                          View dy, const Qkv& gradients) const = 0;
 
-  // y = silu(gate) * up. The backward replaces `gate` and `up` by their gradients.
-  virtual absl::Status SwiGlu(Stream& stream, View gate, View up, View y) const = 0;
-  virtual absl::Status SwiGluBackward(Stream& stream, View dy, View gate, View up) const = 0;
+  // y = silu(gate) * up. The gradients of `gate` and `up` may replace them.
+  virtual absl::Status SwiGlu(Stream& stream, Rows gate, Rows up, const Output& y) const = 0;
+  virtual absl::Status SwiGluBackward(Stream& stream, View dy, Rows gate, Rows up,
+                                      const Output& dgate, const Output& dup) const = 0;
+
+  // to += from, in FP32.
+  virtual absl::Status Add(Stream& stream, View from, View to) const = 0;
 
   virtual absl::Status CrossEntropy(Stream& stream, const CrossEntropyArgs& args) const = 0;
 };

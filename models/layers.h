@@ -15,21 +15,22 @@ class Layer {
  public:
   virtual ~Layer() = default;
 
-  // Returns the logits if it is the head; its backward expects their gradient in their place. A
-  // block that is only recomputing its activations gets an empty `y`.
+  // The head returns the last token's logits if the batch has no targets. A block that is only
+  // recomputing its activations gets an empty `y`.
   virtual absl::StatusOr<View> Forward(const Call& call, View x, View y) const = 0;
   // Replaces the gradient of `y` by that of `x`.
   virtual absl::Status Backward(const Call& call, View x, View gradient) const = 0;
   // What that left out if it was paused. The pass has been resumed.
-  virtual absl::Status WeightGradients(const Call& call) const = 0;
+  virtual absl::Status WeightGradients(const Call& /*call*/) const { return absl::OkStatus(); }
 };
 
-// A layer that `pauses` also keeps the gradients that its weight gradients need.
 std::unique_ptr<Layer> NewEmbedding(Workspace& space);
+// A block that `pauses` also keeps the gradients that its weight gradients need.
 std::unique_ptr<Layer> NewBlock(Workspace& space, const fsdp::UnitSpec& unit, bool pauses);
-// `table` is the embedding's unit if that holds the head's weight, and else null.
+// `table` is the embedding's unit if that holds the head's weight, and else null. The head keeps
+// nothing between its calls, and its backward cannot be paused.
 std::unique_ptr<Layer> NewHead(Workspace& space, const fsdp::UnitSpec& unit,
-                               const fsdp::UnitSpec* table, bool pauses);
+                               const fsdp::UnitSpec* table);
 
 }  // namespace shard8::models
 

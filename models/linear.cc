@@ -42,133 +42,262 @@ fp8::Tensor Shaped(fp8::Tensor memory, const fsdp::Fp8Weight& weight, Role role,
   return memory;
 }
 
-struct BackwardViews {
-  View dy;
-  View dx;  // Empty if it has been computed.
-  View dx_addend;
-  fsdp::Gradient dw;  // Empty for a frozen weight.
-};
-
-absl::Status WideBackward(Stream& stream, const Matrix& x, View weight,
-                          const BackwardViews& views) {
-  const int64_t out = weight.count / x.cols;
-  const Matrix dy = {views.dy, x.rows, out};
-  if (!views.dx.empty()) {
-    ABSL_RETURN_IF_ERROR(stream.Matmul(
-        {.a = dy, .b = {weight, out, x.cols}, .out = views.dx, .addend = views.dx_addend}));
+SharedRows RowsOf(const fsdp::UnitSpec& unit, absl::Span<const std::string_view> layers,
+                  int64_t max_tokens) {
+  SharedRows::Widths widths;
+  for (const std::string_view name : layers) {
+    widths.push_back(unit.params.at(FindParam(unit, name)).shape[0]);
   }
-  if (views.dw.view.empty()) return absl::OkStatus();
-  return stream.Matmul({.a = dy.T(), .b = x, .out = views.dw.view, .addend = views.dw.addend()});
+  return {widths, max_tokens, CanJoin(unit, layers)};
 }
 
-absl::Status Fp8Backward(Stream& stream, const fp8::Tensor& x, const fsdp::Fp8Weight& weight,
-                         const fp8::Tensor& memory, const BackwardViews& views) {
-  fp8::Scaler& scaler = *weight.scaler;
-  const fp8::Slot slot = {weight.product, Role::kGradOutput};
-  fp8::Tensor dy = Shaped(memory, weight, slot.role, x.rows);
-  if (views.dw.view.empty()) dy.transposed = {};
-  ABSL_RETURN_IF_ERROR(
-      scaler.Cast(stream, slot, views.dy.First(dy.rows * dy.cols), dy, weight.microbatch));
-  if (!views.dx.empty()) {
-    ABSL_RETURN_IF_ERROR(scaler.Record(stream, slot, dy));
-    ABSL_RETURN_IF_ERROR(scaler.Record(stream, {weight.product, Role::kInput}, x));
-    ABSL_RETURN_IF_ERROR(fp8::LinearInputGradient(stream, dy, weight.tensor, views.dx,
-                                                  views.dx_addend, weight.recipe()));
+// A layer's place among those that share its input.
+size_t PlaceInGroup(const fsdp::UnitSpec& unit, int param) {
+  for (const absl::Span<const std::string_view> group :
+       {absl::MakeConstSpan(kQkvLayers), absl::MakeConstSpan(kGateAndUpLayers)}) {
+    for (size_t i = 0; i < group.size(); ++i) {
+      if (FindParam(unit, group[i]) == param) return i;
+    }
   }
-  if (views.dw.view.empty()) return absl::OkStatus();
-  return fp8::LinearWeightGradient(stream, dy, x, views.dw.view, views.dw.addend(),
-                                   weight.recipe());
+  return 0;
 }
 
 }  // namespace
 
-fp8::Tensor NewTemporaryCast(Workspace& space, absl::Span<const fsdp::UnitSpec> units) {
-  int64_t bytes = 0;
-  int64_t scale_bytes = 0;
+decltype(Workspace::temporary_casts) NewTemporaryCasts(Workspace& space,
+                                                       absl::Span<const fsdp::UnitSpec> units) {
+  decltype(Workspace::temporary_casts) casts;
+  std::array<int64_t, casts.size()> bytes = {}, scale_bytes = {};
   for (const fsdp::UnitSpec& unit : units) {
-    for (const fsdp::ParamSpec& param : unit.params) {
-      if (!param.quantized()) continue;
+    const bool is_head = &unit == &units.front() || &unit == &units.back();
+    for (int param = 0; param < std::ssize(unit.params); ++param) {
+      if (!unit.params[param].quantized()) continue;
       for (const Role role : {Role::kInput, Role::kGradOutput}) {
-        const fp8::Tensor shape = ShapeOf(param, role, space.max_tokens);
-        bytes = std::max(bytes, shape.padded_rows() * shape.cols);
-        scale_bytes = std::max(
-            {scale_bytes, ScaleBytes(shape.layout()), ScaleBytes(shape.transposed_layout())});
+        const fp8::Tensor shape =
+            ShapeOf(unit.params[param], role, is_head ? space.head_tokens : space.max_tokens);
+        const bool apart = space.fuses_casts && role == Role::kGradOutput &&
+                           unit.params[param].recipe.scaling == fp8::Scaling::kDelayed;
+        const size_t i = apart ? PlaceInGroup(unit, param) : 0;
+        bytes[i] = std::max(bytes[i], shape.padded_rows() * shape.cols);
+        scale_bytes[i] = std::max(
+            {scale_bytes[i], ScaleBytes(shape.layout()), ScaleBytes(shape.transposed_layout())});
       }
     }
   }
-  if (bytes == 0) return {};
-  return WithOwnTranspose(
-      {.bytes = space.New(DType::kE4M3, bytes), .block_scales = space.New(DType::kU8, scale_bytes)},
-      bytes, scale_bytes, space);
+  for (size_t i = 0; i < casts.size(); ++i) {
+    if (bytes[i] == 0) continue;
+    casts[i] = WithOwnTranspose({.bytes = space.New(DType::kE4M3, bytes[i]),
+                                 .block_scales = space.New(DType::kU8, scale_bytes[i])},
+                                bytes[i], scale_bytes[i], space);
+  }
+  return casts;
 }
 
+bool CanJoin(const fsdp::UnitSpec& unit, absl::Span<const std::string_view> layers) {
+  const int first = FindParam(unit, layers.front());
+  for (int i = 1; i < std::ssize(layers); ++i) {
+    if (FindParam(unit, layers[i]) != first + i) return false;
+    const fsdp::ParamSpec &previous = unit.params[first + i - 1], &next = unit.params.at(first + i);
+    if (next.quantized() || next.dtype != previous.dtype || next.trainable != previous.trainable ||
+        previous.shape[0] * previous.shape[1] * SizeOf(previous.dtype) % kAlignment != 0) {
+      return false;
+    }
+  }
+  return layers.size() > 1;
+}
+
+// A cast that is due, and the slots that it counts in.
+struct LinearGroup::SlotCast {
+  bool has_known_scale() const {
+    return weight.scaler != nullptr && weight.scaler->KnowsScale(slot);
+  }
+
+  absl::StatusOr<fp8::CastTarget> Prepare(Stream& stream) const {
+    return weight.scaler->PrepareCast(stream, slot, tensor, {weight.microbatch, record_in});
+  }
+
+  absl::Status Run(Stream& stream, View source) const {
+    if (has_known_scale()) {
+      ABSL_ASSIGN_OR_RETURN(const fp8::CastTarget target, Prepare(stream));
+      return fp8::CastTo(stream, source, target);
+    }
+    ABSL_RETURN_IF_ERROR(weight.scaler->Cast(stream, slot, source, tensor, weight.microbatch));
+    for (const fp8::Slot other : record_in) {
+      ABSL_RETURN_IF_ERROR(weight.scaler->Record(stream, other, tensor));
+    }
+    return absl::OkStatus();
+  }
+
+  fsdp::Fp8Weight weight;  // Empty unless the layer is FP8.
+  fp8::Slot slot;
+  fp8::Tensor tensor;
+  absl::InlinedVector<fp8::Slot, 3> record_in;
+};
+
 LinearGroup::LinearGroup(Workspace& space, const fsdp::UnitSpec& unit,
-                         absl::Span<const std::string_view> layers)
-    : space_(space), input_(space.temporary) {
+                         absl::Span<const std::string_view> layers, int64_t max_tokens,
+                         bool keeps_input)
+    : space_(space), rows_(RowsOf(unit, layers, max_tokens)), keeps_input_(keeps_input) {
   const fp8::Recipe* recipe = nullptr;
   fp8::Tensor cast;
-  bool keeps_input = false;
   for (const std::string_view name : layers) {
     const int index = FindParam(unit, name);
     const fsdp::ParamSpec& weight = unit.params.at(index);
     width_ = weight.shape[1];
     if (!weight.quantized()) {
-      if (!std::exchange(keeps_input, true)) input_ = space.NewRows(width_);
+      keeps_input_ = true;
     } else if (recipe == nullptr || !recipe->CastsInputLike(weight.recipe)) {
       recipe = &weight.recipe;
-      const fp8::Tensor shape = ShapeOf(weight, Role::kInput, space.max_tokens);
-      cast = WithOwnTranspose(space.temporary_cast, shape.padded_rows() * shape.cols,
+      const fp8::Tensor shape = ShapeOf(weight, Role::kInput, max_tokens);
+      cast = WithOwnTranspose(space.temporary_casts[0], shape.padded_rows() * shape.cols,
                               ScaleBytes(shape.transposed_layout()), space);
     }
-    layers_.push_back({index, cast});
+    layers_.push_back({index, weight.quantized() ? cast : fp8::Tensor()});
   }
+  input_ = keeps_input_ ? space.New(space.dtype, max_tokens * width_) : space.temporary;
 }
 
-absl::Status LinearGroup::Forward(const Call& call, absl::Span<const View> outputs,
-                                  View addend) const {
-  Stream& stream = call.stream;
-  const fp8::TensorState* latest_cast = nullptr;
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    const fsdp::Fp8Weight weight = call.pass.fp8_weight(layers_[i].weight);
-    if (weight.scaler == nullptr) {
-      if (outputs[i].empty()) continue;
-      const View values = call.pass.param(layers_[i].weight);
-      ABSL_RETURN_IF_ERROR(stream.Matmul({.a = {input_, call.tokens(), width_},
-                                          .b = Matrix{values, values.count / width_, width_}.T(),
-                                          .out = outputs[i],
-                                          .addend = addend}));
+// The model drops no forward pass of a step, so that pass can record its inputs.
+LinearGroup::SlotCast LinearGroup::InputCast(const Call& call, const Linear& layer) const {
+  const fsdp::Fp8Weight weight = call.pass->fp8_weight(layer.weight);
+  if (weight.scaler == nullptr) return {};
+  SlotCast cast = {weight,
+                   {weight.product, Role::kInput},
+                   Shaped(layer.cast, weight, Role::kInput, call.tokens())};
+  for (const Linear& other : layers_) {
+    if (call.phase != Phase::kForward || other.cast.state != layer.cast.state) continue;
+    cast.record_in.push_back({call.pass->fp8_weight(other.weight).product, Role::kInput});
+  }
+  return cast;
+}
+
+LinearGroup::SlotCast LinearGroup::GradientCast(const Call& call, size_t index,
+                                                bool records) const {
+  const fsdp::Fp8Weight weight = call.pass->fp8_weight(layers_[index].weight);
+  if (weight.scaler == nullptr) return {};
+  const bool apart = space_.fuses_casts && weight.recipe().scaling == fp8::Scaling::kDelayed;
+  SlotCast cast = {
+      weight,
+      {weight.product, Role::kGradOutput},
+      Shaped(space_.temporary_casts[apart ? index : 0], weight, Role::kGradOutput, call.tokens())};
+  if (call.GradientOf(layers_[index].weight).view.empty()) cast.tensor.transposed = {};
+  // Each chunk rounds with random numbers of its own. A step has at most 2^20 microbatches.
+  cast.weight.microbatch += (call.chunk % 2048) << 20;
+  if (records) cast.record_in = {cast.slot};
+  return cast;
+}
+
+absl::StatusOr<Matrix> LinearGroup::WideWeights(const Call& call, size_t index) const {
+  const View first = call.pass->param(layers_[index].weight);
+  if (!rows_.joined()) return Matrix{first, first.count / width_, width_};
+  const View all = first.First(rows_.width() * width_),
+             last = call.pass->param(layers_.back().weight);
+  if (all.Slice(all.count - last.count, 0).data == last.data) {
+    return Matrix{all, rows_.width(), width_};
+  }
+  return absl::InternalError("the weights of joined layers do not follow each other");
+}
+
+absl::Status LinearGroup::Forward(const Call& call,
+                                  absl::FunctionRef<absl::Status(const Output&)> produce,
+                                  View outputs, View addend) const {
+  Output input = {Rows::Of(Input(call), call.tokens(), width_)};
+  // Casts of the input take turns with one buffer, so only the first can be made now.
+  const auto first = std::ranges::find_if(
+      layers_, [](const Linear& layer) { return layer.cast.state != nullptr; });
+  if (space_.fuses_casts && first != layers_.end()) {
+    if (const SlotCast cast = InputCast(call, *first); cast.has_known_scale()) {
+      ABSL_ASSIGN_OR_RETURN(input.cast, cast.Prepare(call.stream));
+      if (!keeps_input_ && first->cast.state == layers_.back().cast.state) {
+        input.wide.data = nullptr;
+      }
+    }
+  }
+  ABSL_RETURN_IF_ERROR(produce(input));
+  return Multiply(call, input.cast.to.state, outputs, addend);
+}
+
+absl::Status LinearGroup::Multiply(const Call& call, const fp8::TensorState* done, View outputs,
+                                   View addend) const {
+  for (size_t i = 0; i < products(); ++i) {
+    const SlotCast cast = InputCast(call, layers_[i]);
+    const bool in_fp8 = cast.weight.scaler != nullptr;
+    if (in_fp8 && std::exchange(done, cast.tensor.state) != cast.tensor.state) {
+      ABSL_RETURN_IF_ERROR(cast.Run(call.stream, Input(call)));
+    }
+    if (outputs.empty()) continue;
+    const View out = rows_.joined() ? outputs : rows_.Part(outputs, i, call.tokens()).view();
+    if (in_fp8) {
+      ABSL_RETURN_IF_ERROR(fp8::LinearForward(call.stream, cast.tensor, cast.weight.tensor, out,
+                                              addend, cast.weight.recipe()));
       continue;
     }
-    const fp8::Slot slot = {weight.product, Role::kInput};
-    const fp8::Tensor cast = Shaped(layers_[i].cast, weight, slot.role, call.tokens());
-    if (std::exchange(latest_cast, cast.state) != cast.state) {
-      ABSL_RETURN_IF_ERROR(weight.scaler->Cast(stream, slot, Input(call), cast));
-    }
-    // Otherwise the backward pass records the input's amax.
-    ABSL_RETURN_IF_ERROR(call.trains_without_backward ? weight.scaler->Record(stream, slot, cast)
-                                                      : absl::OkStatus());
-    if (outputs[i].empty()) continue;
-    ABSL_RETURN_IF_ERROR(
-        fp8::LinearForward(stream, cast, weight.tensor, outputs[i], addend, weight.recipe()));
+    ABSL_ASSIGN_OR_RETURN(const Matrix weights, WideWeights(call, i));
+    ABSL_RETURN_IF_ERROR(call.stream.Matmul(
+        {.a = {input_, call.tokens(), width_}, .b = weights.T(), .out = out, .addend = addend}));
   }
   return absl::OkStatus();
 }
 
-absl::Status LinearGroup::Propagate(const Call& call, absl::Span<const View> gradients,
-                                    View dx) const {
+LinearGroup::Outputs LinearGroup::GradientsIn(const Call& call, View buffer) const {
+  Outputs gradients;
   for (size_t i = 0; i < layers_.size(); ++i) {
-    const auto& [index, cast] = layers_[i];
-    const BackwardViews views = {gradients[i], dx, i == 0 ? View{} : dx, call.pass.grad(index)};
-    if (dx.empty() && views.dw.view.empty()) continue;
-    const fsdp::Fp8Weight weight = call.pass.fp8_weight(index);
-    ABSL_RETURN_IF_ERROR(weight.scaler == nullptr
-                             ? WideBackward(call.stream, {input_, call.tokens(), width_},
-                                            call.pass.param(index), views)
-                             : Fp8Backward(call.stream,
-                                           Shaped(cast, weight, Role::kInput, call.tokens()),
-                                           weight, space_.temporary_cast, views));
-    ABSL_RETURN_IF_ERROR(views.dw.view.empty() ? absl::OkStatus() : call.pass.GradReady(index));
+    gradients.push_back({rows_.Part(buffer, i, call.tokens())});
   }
+  return gradients;
+}
+
+absl::StatusOr<LinearGroup::Outputs> LinearGroup::PrepareGradients(const Call& call,
+                                                                   View buffer) const {
+  Outputs gradients = GradientsIn(call, buffer);
+  if (!space_.fuses_casts) return gradients;
+  // All or none: a cast that is made later could overwrite one that is made now.
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    if (!GradientCast(call, i, /*records=*/true).has_known_scale()) return gradients;
+  }
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(gradients[i].cast,
+                          GradientCast(call, i, /*records=*/true).Prepare(call.stream));
+    if (!call.paused) gradients[i].wide.data = nullptr;
+  }
+  return gradients;
+}
+
+absl::Status LinearGroup::Propagate(const Call& call, const Outputs& gradients, View dx) const {
+  Stream& stream = call.stream;
+  for (size_t i = 0; i < products(); ++i) {
+    fsdp::Gradient dw = call.GradientOf(layers_[i].weight);
+    const bool trains = !dw.view.empty();
+    if (dx.empty() && !trains) continue;
+    const View dx_addend = i == 0 ? View{} : dx;
+    if (const SlotCast dy = GradientCast(call, i, /*records=*/!dx.empty());
+        dy.weight.scaler != nullptr) {
+      const fp8::Recipe& recipe = dy.weight.recipe();
+      ABSL_RETURN_IF_ERROR(gradients[i].cast.empty() ? dy.Run(stream, gradients[i].wide.view())
+                                                     : absl::OkStatus());
+      ABSL_RETURN_IF_ERROR(dx.empty()
+                               ? absl::OkStatus()
+                               : fp8::LinearInputGradient(stream, dy.tensor, dy.weight.tensor, dx,
+                                                          dx_addend, recipe));
+      if (!trains) continue;
+      ABSL_RETURN_IF_ERROR(fp8::LinearWeightGradient(
+          stream, dy.tensor, InputCast(call, layers_[i]).tensor, dw.view, dw.addend(), recipe));
+      continue;
+    }
+    ABSL_ASSIGN_OR_RETURN(const Matrix weights, WideWeights(call, i));
+    const Matrix dy = {gradients[i].wide.view().First(call.tokens() * weights.rows), call.tokens(),
+                       weights.rows};
+    ABSL_RETURN_IF_ERROR(
+        dx.empty() ? absl::OkStatus()
+                   : stream.Matmul({.a = dy, .b = weights, .out = dx, .addend = dx_addend}));
+    if (!trains) continue;
+    dw.view.count = weights.view.count;
+    ABSL_RETURN_IF_ERROR(stream.Matmul({.a = dy.T(),
+                                        .b = {input_, call.tokens(), width_},
+                                        .out = dw.view,
+                                        .addend = dw.addend()}));
+  }
+  for (const Linear& layer : layers_) ABSL_RETURN_IF_ERROR(call.Report(layer.weight));
   return absl::OkStatus();
 }
 

@@ -1,11 +1,66 @@
 #include "models/llama.h"
 
+#include <algorithm>
+#include <set>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "models/linear.h"
 
 namespace shard8::models {
+namespace {
+
+// The comparison's input spans several of cuDNN's tiles, and ends inside one.
+constexpr int64_t kComparedSequences = 2;
+constexpr int64_t kComparedLength = 328;
+
+absl::Status PrepareCudnn(const LlamaSpec& spec, Stream& stream, FusedAttention& attention) {
+  const LlamaOptions& options = spec.options;
+  std::set<bool> layouts;
+  for (const fsdp::UnitSpec& block : absl::MakeSpan(spec.units).subspan(1, spec.units.size() - 2)) {
+    layouts.insert(CanJoin(block, kQkvLayers));
+  }
+  const AttentionShape shape =
+      AttentionShapeOf(spec.config, options.max_sequences, options.max_length);
+  int64_t workspace = 0;
+  for (const bool joined : layouts) {
+    ABSL_ASSIGN_OR_RETURN(const int64_t bytes, attention.Prepare(shape, joined));
+    workspace = std::max(workspace, bytes);
+    if (options.attention == AttentionChoice::kCudnn) continue;
+    const AttentionShape small =
+        AttentionShapeOf(spec.config, std::min(options.max_sequences, kComparedSequences),
+                         std::min(options.max_length, kComparedLength));
+    ABSL_RETURN_IF_ERROR(attention.CompareWithTiles(stream, small, joined));
+  }
+  // It may be more than the planner counts, and must not fail in the first backward pass.
+  return stream.Scratch(DType::kU8, workspace).status();
+}
+
+// Collective. Returns null for the tiles, with the reason in `note` if that was not the wish.
+absl::StatusOr<std::unique_ptr<FusedAttention>> ChooseAttention(const LlamaSpec& spec,
+                                                                comm::Communicator& world,
+                                                                Stream& stream, absl::Status usable,
+                                                                std::string& note) {
+  if (!WantsCudnn(spec.options, ActivationTypeOf(spec.units), stream.device().kind())) {
+    return nullptr;
+  }
+  auto attention = std::make_unique<FusedAttention>(stream.device(), spec.options.deterministic);
+  if (usable.ok()) usable = PrepareCudnn(spec, stream, *attention);
+  usable.Update(world.CheckAgreement({{"whether cuDNN works", usable.ok() ? "yes" : "no"}}));
+  if (usable.ok()) return attention;
+  ABSL_RETURN_IF_ERROR(world.status());
+  if (spec.options.attention == AttentionChoice::kCudnn) return usable;
+  note = usable.message();
+  return nullptr;
+}
+
+}  // namespace
+
+LlamaSpec WithTiles(LlamaSpec spec) {
+  spec.options.attention = AttentionChoice::kTiled;
+  return spec;
+}
 
 absl::Status CheckBatchSize(const LlamaOptions& options) {
   constexpr int64_t kMaxTokens = 1 << 24;
@@ -37,8 +92,12 @@ Llama::Llama(const LlamaSpec& spec, const pipeline::Placement* placement, Device
 }
 
 absl::StatusOr<std::unique_ptr<Llama>> Llama::Create(const LlamaSpec& spec, const comm::Mesh& mesh,
-                                                     Stream& stream,
-                                                     const fsdp::Options& sharding) {
+                                                     Stream& stream, const fsdp::Options& sharding,
+                                                     const absl::Status& cudnn_usable) {
+  // First, so that the comparison's buffers are gone before the model's come.
+  std::string note;
+  comm::Communicator* world = mesh.world ? mesh.world : mesh.data ? mesh.data : mesh.shard;
+  ABSL_ASSIGN_OR_RETURN(auto attention, ChooseAttention(spec, *world, stream, cudnn_usable, note));
   std::unique_ptr<fsdp::ShardManager> shards;
   std::unique_ptr<pipeline::Runner> runner;
   if (spec.pipeline.has_value()) {
@@ -48,9 +107,12 @@ absl::StatusOr<std::unique_ptr<Llama>> Llama::Create(const LlamaSpec& spec, cons
     ABSL_ASSIGN_OR_RETURN(shards, fsdp::ShardManager::Create(mesh, spec.units, sharding));
   }
   Device& device = stream.device();
-  std::unique_ptr<Llama> llama(
-      new Llama(spec, runner ? &runner->placement() : nullptr, &device, device.kind()));
+  std::unique_ptr<Llama> llama(new Llama(attention ? spec : WithTiles(spec),
+                                         runner ? &runner->placement() : nullptr, &device,
+                                         device.kind()));
   llama->stream_ = &stream;
+  llama->space_.fused_attention = std::move(attention);
+  llama->attention_note_ = std::move(note);
   llama->shards_ = std::move(shards);
   llama->runner_ = std::move(runner);
   ABSL_RETURN_IF_ERROR(llama->space_.Start(stream));
@@ -91,12 +153,12 @@ absl::Status Llama::Train(fsdp::Step& step, absl::Span<const Batch> batches, Vie
   return step.has_idle_round() ? step.Idle(*stream_) : absl::OkStatus();
 }
 
-absl::StatusOr<View> Llama::Logits(const Batch& batch) {
+absl::StatusOr<View> Llama::Forward(const Batch& batch, View loss) {
   ABSL_RETURN_IF_ERROR(Check(batch));
   View logits;
   const auto forward = [&](int stage, View input, View output) -> absl::Status {
     ABSL_ASSIGN_OR_RETURN(logits,
-                          stages_[stage]->Evaluate(shards(), *stream_, batch, input, output));
+                          stages_[stage]->Evaluate(shards(), *stream_, batch, loss, input, output));
     return absl::OkStatus();
   };
   ABSL_RETURN_IF_ERROR(runner_ ? runner_->Evaluate(*stream_, forward) : forward(0, {}, {}));
@@ -104,17 +166,14 @@ absl::StatusOr<View> Llama::Logits(const Batch& batch) {
 }
 
 absl::Status Llama::Evaluate(const Batch& batch, View loss) {
-  ABSL_ASSIGN_OR_RETURN(const View logits, Logits(batch));
-  if (logits.empty()) return absl::OkStatus();
-  return space_.kernels->CrossEntropy(*stream_, {logits, batch.targets, loss.as<float>()});
+  return Forward(batch, loss).status();
 }
 
 absl::StatusOr<View> Llama::LastLogits(const Batch& batch) {
-  ABSL_ASSIGN_OR_RETURN(const View logits, Logits(batch));
-  const int64_t width = logits.empty() ? 0 : space_.config.vocab_size;
-  const View row = logits.Slice(logits.count - width, width);
-  if (runner_ == nullptr) return row;
-  ABSL_RETURN_IF_ERROR(stream_->Copy(row, last_logits_.First(width)));
+  ABSL_ASSIGN_OR_RETURN(const View logits,
+                        Forward({.tokens = batch.tokens, .length = batch.length}, {}));
+  if (runner_ == nullptr) return logits;
+  ABSL_RETURN_IF_ERROR(stream_->Copy(logits, last_logits_.First(logits.count)));
   const comm::Rank head(runner_->placement().shape().rank_of_stage.back());
   ABSL_ASSIGN_OR_RETURN(comm::Future shared, shards().mesh().pipeline->Broadcast(
                                                  *stream_, last_logits_, head, "logits"));

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -24,6 +25,8 @@ struct LlamaSpec {
   std::optional<LlamaPipeline> pipeline;
 };
 
+LlamaSpec WithTiles(LlamaSpec spec);
+
 // Says whether the options' batch is too large.
 absl::Status CheckBatchSize(const LlamaOptions& options);
 
@@ -33,14 +36,19 @@ absl::Status CheckBatchSize(const LlamaOptions& options);
 // One rank's part of Hugging Face's LlamaForCausalLM: its shards, its stages and their activations.
 class Llama {
  public:
-  static absl::StatusOr<std::unique_ptr<Llama>> Create(const LlamaSpec& spec,
-                                                       const comm::Mesh& mesh, Stream& stream,
-                                                       const fsdp::Options& sharding);
+  // An error in `cudnn_usable`, on any rank, counts as a refusal of cuDNN's.
+  static absl::StatusOr<std::unique_ptr<Llama>> Create(
+      const LlamaSpec& spec, const comm::Mesh& mesh, Stream& stream, const fsdp::Options& sharding,
+      const absl::Status& cudnn_usable = absl::OkStatus());
   // Counts what it takes beside the shard manager and the runner. `placement` is a pipeline rank's.
   static BufferArena Plan(const LlamaSpec& spec, const pipeline::Placement* placement,
                           DeviceKind kind);
 
   fsdp::ShardManager& shards() const { return runner_ ? runner_->shards() : *shards_; }
+
+  bool uses_cudnn() const { return space_.fused_attention != nullptr; }
+  // Why `AttentionChoice::kAuto` fell back to the tiles, or empty.
+  const std::string& attention_note() const { return attention_note_; }
 
   // Runs a step's microbatches; `batches` has one for each of the step's local ones. The rank with
   // the head adds the mean loss of microbatch k to float k of `losses`.
@@ -56,13 +64,14 @@ class Llama {
         DeviceKind kind);
 
   absl::Status Check(const Batch& batch) const;
-  // Empty on a rank without the head.
-  absl::StatusOr<View> Logits(const Batch& batch);
+  // Returns what `Stage::Evaluate` does for this rank's last stage.
+  absl::StatusOr<View> Forward(const Batch& batch, View loss);
 
   Stream* stream_ = nullptr;
   std::unique_ptr<fsdp::ShardManager> shards_;  // Without a pipeline.
   std::unique_ptr<pipeline::Runner> runner_;    // With one.
   Workspace space_;
+  std::string attention_note_;
   View last_logits_;
   StepData data_;
   std::vector<std::unique_ptr<Stage>> stages_;

@@ -149,7 +149,9 @@ absl::StatusOr<std::vector<pipeline::StageSpec>> LlamaStages(const LlamaConfig& 
   table.params.front().uses = 1;
   table.inputs = 0;
   specs.front().units.front() = table;
-  if (stages > 1) specs.back().units.push_back(std::move(table));
+  if (stages == 1) return specs;
+  specs.front().units.front().params.front().dtype = ActivationTypeOf(units);  // Not an FP8 head's.
+  specs.back().units.push_back(std::move(table));
   return specs;
 }
 

@@ -1,6 +1,7 @@
 #ifndef SHARD8_MODELS_LLAMA_SPEC_H_
 #define SHARD8_MODELS_LLAMA_SPEC_H_
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -18,6 +19,9 @@ namespace shard8::models {
 // `kBf16`: BF16 weights and activations, with FP32 sums and weight gradients.
 enum class Precision : uint8_t { kFp32, kBf16, kFp8 };
 
+// `kAuto` takes cuDNN for BF16 activations on a GPU, unless it refuses or disagrees with the tiles.
+enum class AttentionChoice : uint8_t { kAuto, kCudnn, kTiled };
+
 struct LlamaOptions {
   // The largest batch.
   int64_t max_sequences = 1;
@@ -26,7 +30,18 @@ struct LlamaOptions {
   // same. A backward pass is then not split: its first half also computes the weight gradients.
   bool recompute = false;
   int threads = 1;  // Of a CPU device.
+  AttentionChoice attention = AttentionChoice::kAuto;
+  bool deterministic = false;  // Whether cuDNN's backward must give the same bits in every run.
+  // The head and the loss take this many tokens at a time. Each chunk reads the head's weight and
+  // adds to its gradient, and at this size its products take longer than that does on an H100.
+  int64_t head_chunk = 2048;
+  // Whether a GPU's kernels cast their own results to FP8 where they can. The bits are the same.
+  bool fuse_casts = true;
 };
+
+// The layers of a block that share their input.
+inline constexpr auto kQkvLayers = std::to_array<std::string_view>({"q_proj", "k_proj", "v_proj"});
+inline constexpr auto kGateAndUpLayers = std::to_array<std::string_view>({"gate_proj", "up_proj"});
 
 // Optimizer groups.
 inline constexpr int kMatrixGroup = 0;
@@ -34,7 +49,8 @@ inline constexpr int kVectorGroup = 1;
 
 // The embedding, each block, and the final norm with the head. Parameters have Hugging Face's names
 // and shapes, and start from random values. You may then give
-// each E4M3 weight its own recipe, or make it BF16.
+// each E4M3 weight its own recipe, or make it BF16. The head's may become E4M3; if it is tied to
+// the embedding, its recipe must `keep_bf16`.
 std::vector<fsdp::UnitSpec> LlamaUnits(const LlamaConfig& config, Precision precision,
                                        uint64_t seed);
 
@@ -44,7 +60,13 @@ int Freeze(absl::FunctionRef<bool(const std::string&)> is_frozen,
            std::vector<fsdp::UnitSpec>& units);
 
 inline DType ActivationTypeOf(absl::Span<const fsdp::UnitSpec> units) {
-  return units.front().params.front().dtype;
+  return units.back().params.front().dtype;
+}
+
+// It is the embedding's if the two are tied.
+template <typename Units>
+auto& HeadWeightOf(Units& units) {
+  return (units.front().tied ? units.front() : units.back()).params.back();
 }
 
 // The index of a layer's weight in its unit, by the last part of the layer's name, as in "q_proj".

@@ -68,10 +68,22 @@ struct GpuAttentionPlan {
   View part, dk, dv;
 };
 
-// On a GPU, the norm's backward keeps a row of sums for each band of tokens, and a float per token.
-inline constexpr int64_t kBandRows = 32;
+// On a GPU, the norm's backward keeps a row of sums for each band of tokens.
+inline constexpr int kBandRows = 32;
 constexpr int64_t GpuNormFloats(int64_t rows, int64_t width) {
-  return CeilDiv(rows, kBandRows) * width + rows;
+  return CeilDiv(rows, kBandRows) * RoundUp(width, 8);
+}
+
+// The most that cuDNN 9.19 takes on an H100, which is for the backward. It keeps a float for each
+// query, and either FP32 sums of the queries' gradient or, to be deterministic, the gradient of all
+// scores. Where heads share a key head, it also keeps the keys' and values' gradients for each
+// head.
+constexpr int64_t CudnnWorkspaceBytes(const AttentionShape& shape, bool deterministic) {
+  const int64_t heads = shape.sequences * shape.heads;
+  const int64_t floats = 4 * heads * shape.length * shape.head_dim;
+  const int64_t padded = RoundUp(shape.length, 128);
+  return 4 * heads * shape.length + (deterministic ? 2 * heads * padded * padded : floats) +
+         (shape.heads == shape.key_heads ? 0 : floats) + 16 * kAlignment;
 }
 
 }  // namespace shard8::models

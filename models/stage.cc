@@ -5,12 +5,17 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "models/linear.h"
 
 namespace shard8::models {
 namespace {
 
-// Whether two blocks keep the same activations.
+// Whether two blocks keep the same activations, in the same layout.
 bool AreAlike(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
+  if (CanJoin(a, kQkvLayers) != CanJoin(b, kQkvLayers) ||
+      CanJoin(a, kGateAndUpLayers) != CanJoin(b, kGateAndUpLayers)) {
+    return false;
+  }
   return std::ranges::equal(a.params, b.params, [](const auto& first, const auto& second) {
     return first.shape == second.shape && first.dtype == second.dtype &&
            first.recipe == second.recipe;
@@ -33,10 +38,12 @@ Stage::Stage(Workspace& space, const StepData& data, absl::Span<const fsdp::Unit
   const fsdp::UnitSpec* table = units.front().tied ? &units.front() : nullptr;
   const bool pauses = local.splits_backward && !space.options.recompute;
   std::vector<std::pair<const fsdp::UnitSpec*, Activations*>> shared;
+  Activations* head = nullptr;
   const auto activations_of = [&](const fsdp::UnitSpec& unit) {
     if (&unit == &units.front()) return &activations_.emplace_back(NewEmbedding(space));
     if (&unit == &units.back()) {
-      return &activations_.emplace_back(NewHead(space, unit, table, pauses));
+      if (head == nullptr) head = &activations_.emplace_back(NewHead(space, unit, table));
+      return head;
     }
     for (const auto& [other, activations] : shared) {
       if (AreAlike(unit, *other)) return activations;
@@ -50,6 +57,7 @@ Stage::Stage(Workspace& space, const StepData& data, absl::Span<const fsdp::Unit
       const fsdp::UnitSpec& unit = units[index];
       Turn& turn = slot.emplace_back();
       turn.embeds = index == 0;
+      turn.can_pause = !turn.embeds && &unit != &units.back();
       turn.uses_table = table != nullptr && (turn.embeds || &unit == &units.back());
       if (&unit != table) turn.unit = local.units[index - range.first];
       turn.needs_backward = turn.embeds ? unit.params[0].trainable : unit.needs_backward();
@@ -78,17 +86,22 @@ absl::Status Stage::Close(Turn& turn) {
   return CloseIfOpen(turn.table);
 }
 
-absl::StatusOr<View> Stage::Walk(OpenPass open, bool training, Stream& stream, const Batch& batch,
-                                 const pipeline::Work& work) {
+Call Stage::CallFor(Stream& stream, const pipeline::Work& work, Phase phase) const {
+  return {.stream = stream,
+          .batch = data_.batches[work.round],
+          .loss = data_.losses.as<float>() + work.microbatch.value(),
+          .phase = phase};
+}
+
+absl::StatusOr<View> Stage::Walk(OpenPass open, const Call& call, const pipeline::Work& work) {
   std::vector<Turn>& turns = slots_[work.slot];
   turns.front().input = work.input;
   View logits;
   for (Turn& turn : turns) {
     ABSL_RETURN_IF_ERROR(Open(turn, open));
-    Call call = turn.CallOf(stream, batch);
-    call.trains_without_backward = training && !turn.needs_backward;
     const View output = &turn == &turns.back() ? work.output : (&turn + 1)->input;
-    ABSL_ASSIGN_OR_RETURN(logits, turn.activations->layer->Forward(call, turn.input, output));
+    ABSL_ASSIGN_OR_RETURN(logits,
+                          turn.activations->layer->Forward(turn.On(call), turn.input, output));
     turn.activations->owner = &turn;
     ABSL_RETURN_IF_ERROR(Close(turn));
   }
@@ -97,18 +110,15 @@ absl::StatusOr<View> Stage::Walk(OpenPass open, bool training, Stream& stream, c
 }
 
 absl::StatusOr<View> Stage::Evaluate(fsdp::ShardManager& shards, Stream& stream, const Batch& batch,
-                                     View input, View output) {
+                                     View loss, View input, View output) {
   const auto open = [&](fsdp::UnitId unit) { return shards.Evaluate(unit, stream); };
-  return Walk(open, /*training=*/false, stream, batch, {.input = input, .output = output});
+  return Walk(open, {.stream = stream, .batch = batch, .loss = loss.as<float>()},
+              {.input = input, .output = output});
 }
 
 absl::Status Stage::Forward(fsdp::Step& step, Stream& stream, const pipeline::Work& work) {
-  const Batch& batch = data_.batches[work.round];
   const auto open = [&](fsdp::UnitId unit) { return step.Forward(unit, work.microbatch, stream); };
-  ABSL_ASSIGN_OR_RETURN(const View logits, Walk(open, /*training=*/true, stream, batch, work));
-  if (logits.empty()) return absl::OkStatus();
-  return space_.kernels->CrossEntropy(
-      stream, {logits, batch.targets, data_.losses.as<float>() + work.microbatch.value()});
+  return Walk(open, CallFor(stream, work, Phase::kForward), work).status();
 }
 
 absl::Status Stage::Propagate(fsdp::Step& step, Stream& stream, const pipeline::Work& work,
@@ -118,13 +128,13 @@ absl::Status Stage::Propagate(fsdp::Step& step, Stream& stream, const pipeline::
       stream.Copy(work.output_gradient, gradient.First(work.output_gradient.count)));
   for (Turn& turn : slots_[work.slot] | std::views::reverse) {
     if (!turn.needs_backward) break;
-    // The embedding has no input gradient to wait for, and no product to put off.
+    // The embedding has no input gradient to wait for.
     const fsdp::BackwardOptions options = {.inputs = turn.embeds ? 0 : 1,
-                                           .paused = pause && !turn.embeds};
+                                           .paused = pause && turn.can_pause};
     ABSL_RETURN_IF_ERROR(Open(turn, [&](fsdp::UnitId unit) {
       return step.Backward(unit, work.microbatch, stream, options);
     }));
-    Call call = turn.CallOf(stream, data_.batches[work.round]);
+    Call call = turn.On(CallFor(stream, work, Phase::kBackward));
     call.paused = options.paused;
     auto& [layer, owner] = *turn.activations;
     if (std::exchange(owner, nullptr) != &turn) {
@@ -142,9 +152,8 @@ absl::Status Stage::WeightGradients(fsdp::Step& /*step*/, Stream& stream,
   for (Turn& turn : slots_[work.slot] | std::views::reverse) {
     if (!turn.pass.has_value()) continue;
     ABSL_RETURN_IF_ERROR(turn.pass->Resume());
-    ABSL_RETURN_IF_ERROR(turn.table ? turn.table->Resume() : absl::OkStatus());
     ABSL_RETURN_IF_ERROR(
-        turn.activations->layer->WeightGradients(turn.CallOf(stream, data_.batches[work.round])));
+        turn.activations->layer->WeightGradients(turn.On(CallFor(stream, work, Phase::kBackward))));
     ABSL_RETURN_IF_ERROR(Close(turn));
   }
   return absl::OkStatus();

@@ -31,9 +31,9 @@ class Stage final : public pipeline::Stage {
   Stage(Workspace& space, const StepData& data, absl::Span<const fsdp::UnitSpec> units,
         UnitRange range, const pipeline::LocalStage& local, bool holds_table);
 
-  // A forward that no backward pass follows. Returns the logits if the stage has the head.
+  // A forward that no backward pass follows. It returns what the last layer does.
   absl::StatusOr<View> Evaluate(fsdp::ShardManager& shards, Stream& stream, const Batch& batch,
-                                View input, View output);
+                                View loss, View input, View output);
 
   absl::Status Forward(fsdp::Step& step, Stream& stream, const pipeline::Work& work) override;
   absl::Status Backward(fsdp::Step& step, Stream& stream, const pipeline::Work& work) override {
@@ -49,7 +49,7 @@ class Stage final : public pipeline::Stage {
  private:
   struct Turn;
 
-  // Under recomputation, blocks that are alike share one of these, over all microbatches.
+  // All microbatches share the head's. Under recomputation, so do all blocks that are alike.
   struct Activations {
     std::unique_ptr<Layer> layer;
     const Turn* owner = nullptr;  // Whose values they hold.
@@ -60,20 +60,23 @@ class Stage final : public pipeline::Stage {
     std::optional<fsdp::UnitId> unit;  // None for a tied embedding, which has only the table.
     bool uses_table = false;
     bool embeds = false;
+    bool can_pause = false;
     bool needs_backward = true;
     Activations* activations = nullptr;
     View input;
     std::optional<fsdp::Pass> pass, table;
 
-    Call CallOf(Stream& stream, const Batch& batch) {
-      return {stream, pass ? *pass : *table, table ? &*table : nullptr, batch};
+    Call On(Call call) {
+      call.pass = pass ? &*pass : &*table;
+      call.table = table ? &*table : nullptr;
+      return call;
     }
   };
 
   absl::Status Open(Turn& turn, OpenPass open);
   absl::Status Close(Turn& turn);
-  absl::StatusOr<View> Walk(OpenPass open, bool training, Stream& stream, const Batch& batch,
-                            const pipeline::Work& work);
+  absl::StatusOr<View> Walk(OpenPass open, const Call& call, const pipeline::Work& work);
+  Call CallFor(Stream& stream, const pipeline::Work& work, Phase phase) const;
   absl::Status Propagate(fsdp::Step& step, Stream& stream, const pipeline::Work& work, bool pause);
 
   Workspace& space_;

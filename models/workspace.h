@@ -1,12 +1,15 @@
 #ifndef SHARD8_MODELS_WORKSPACE_H_
 #define SHARD8_MODELS_WORKSPACE_H_
 
+#include <array>
 #include <cstdint>
+#include <memory>
 
 #include "absl/types/span.h"
 #include "device/arena.h"
 #include "fp8/tensor.h"
 #include "fsdp/pass.h"
+#include "models/fused_attention.h"
 #include "models/kernels.h"
 #include "models/llama_spec.h"
 
@@ -20,17 +23,37 @@ struct Batch {
   int64_t length = 0;
 };
 
-// One layer's turn with one batch.
+// A block that recomputes its activations runs its forward in `kBackward`.
+enum class Phase : uint8_t { kEvaluation, kForward, kBackward };
+
+// One layer's turn with one batch, or with a chunk of its tokens.
 struct Call {
   Stream& stream;
-  fsdp::Pass& pass;
+  fsdp::Pass* pass = nullptr;
   fsdp::Pass* table = nullptr;  // For a head that is tied to the embedding.
-  const Batch& batch;
-  bool trains_without_backward = false;
+  Batch batch;
+  float* loss = nullptr;  // The head adds the batch's mean loss to it.
+  Phase phase = Phase::kEvaluation;
   bool paused = false;  // A backward pass then leaves out the weight gradients.
+  int chunk = 0;
+  bool last_chunk = true;
 
   int64_t tokens() const { return batch.tokens.count; }
+
+  // `Pass::grad` and `Pass::GradReady`, with all chunks as one use. A frozen parameter is ignored.
+  fsdp::Gradient GradientOf(int param) const {
+    const fsdp::Gradient gradient = pass->grad(param);
+    return {gradient.view, gradient.accumulate || chunk > 0};
+  }
+  absl::Status Report(int param) const {
+    return last_chunk && !pass->grad(param).view.empty() ? pass->GradReady(param)
+                                                         : absl::OkStatus();
+  }
 };
+
+// Whether the options ask for cuDNN where it can serve.
+bool WantsCudnn(const LlamaOptions& options, DType activations, DeviceKind kind);
+AttentionShape AttentionShapeOf(const LlamaConfig& config, int64_t sequences, int64_t length);
 
 // The temporaries that all layers of a rank take turns with, and the arena for their activations.
 // Views may be longer than a batch needs.
@@ -43,15 +66,15 @@ struct Workspace {
   View New(DType type, int64_t count) { return arena.New(type, count, Purpose::kActivations); }
   // A row of activations for each token.
   View NewRows(int64_t width) { return New(dtype, max_tokens * width); }
-  AttentionShape ShapeOf(int64_t sequences, int64_t length) const {
-    return {sequences, length, config.num_attention_heads, config.num_key_value_heads,
-            config.head_dim};
-  }
 
   const LlamaConfig config;
   const LlamaOptions options;
   const DType dtype;
   const int64_t max_tokens;
+  const int64_t head_tokens;  // In a chunk.
+  const bool fuses_casts;     // Whether kernels take an `Output::cast`.
+  const bool wants_cudnn;
+  std::unique_ptr<FusedAttention> fused_attention;  // Null if the tiles serve.
   const Kernels* kernels = nullptr;
   BufferArena arena;
   int64_t scratch_bytes = 0;  // The most that any kernel takes from the stream.
@@ -59,8 +82,10 @@ struct Workspace {
   View residual_gradient;
   // An input of FP8 layers on its way to the cast, or the gradient of any linear layer's input.
   View temporary;
-  fp8::Tensor temporary_cast;  // Of any FP8 layer's input or output gradient.
-  Qkv qkv_gradients;
+  // Of any FP8 layer's input or output gradient. A kernel that casts the gradients of several
+  // layers at once also needs the later ones.
+  std::array<fp8::Tensor, kQkvLayers.size()> temporary_casts;
+  View qkv_gradients;
 };
 
 }  // namespace shard8::models

@@ -19,8 +19,12 @@ using Kind = Action::Kind;
 bool CanBeOne(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
   return a.tied && b.tied &&
          std::ranges::equal(a.params, b.params, [](const auto& p, const auto& q) {
-           return !p.quantized() && std::tie(p.name, p.shape, p.dtype, p.trainable, p.group) ==
-                                        std::tie(q.name, q.shape, q.dtype, q.trainable, q.group);
+           // One scaler keeps a weight's FP8 state, and the other holders read it as BF16.
+           const fsdp::ParamSpec& in_fp8 = p.quantized() ? p : q;
+           if (in_fp8.quantized() && (!in_fp8.recipe.keep_bf16 || p.dtype == q.dtype)) return false;
+           return p.gathered_dtype() == q.gathered_dtype() &&
+                  std::tie(p.name, p.shape, p.trainable, p.group) ==
+                      std::tie(q.name, q.shape, q.trainable, q.group);
          });
 }
 
@@ -85,16 +89,20 @@ absl::Status Placement::CollectUnits(absl::Span<const StageSpec> stages, int ran
       const auto [entry, is_new] = by_name.try_emplace(unit.name, &unit);
       Known& known = entry->second;
       if (!is_new && !CanBeOne(*known.spec, unit)) {
-        return absl::InvalidArgumentError(absl::StrCat(
-            "stage ", stage, " has unit \"", unit.name,
-            "\" again, so both need `tied` and the same parameters, none of them in FP8"));
+        return absl::InvalidArgumentError(
+            absl::StrCat("stage ", stage, " has unit \"", unit.name,
+                         "\" again, so both need `tied` and the same parameters, none of them in "
+                         "FP8 unless one stage has it so with keep_bf16"));
       }
+      const bool in_fp8 = std::ranges::any_of(unit.params, &fsdp::ParamSpec::quantized);
+      if (in_fp8) known.spec = &unit;
       known.ranks.insert(shape_.rank_of_stage[stage]);
       if (!is_local) continue;
       if (!known.id.has_value()) {
         known.id = fsdp::UnitId(static_cast<int>(units_.size()));
         units_.push_back(unit);
       }
+      if (in_fp8) units_[known.id->value()] = unit;
       stages_.back().units.push_back(*known.id);
     }
   }

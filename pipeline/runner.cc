@@ -86,7 +86,7 @@ absl::Status Runner::Allocate() {
   }
   ABSL_ASSIGN_OR_RETURN(shards_, fsdp::ShardManager::Create(mesh_, placement_.units(), options));
   Device& device = shards_->device();
-  ABSL_ASSIGN_OR_RETURN(transfers_, device.CreateStream());
+  ABSL_ASSIGN_OR_RETURN(transfers_, device.CreateHighPriorityStream());
   if (options.trace != nullptr) options.trace->NameTrack(*transfers_, "transfers");
   ABSL_ASSIGN_OR_RETURN(ready_, device.CreateEvent());
   for (const auto& [dtype, count, label] : placement_.buffers_) {

@@ -176,7 +176,7 @@ absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> CreateCommunicators(
           "rank %d needs a device that shares memory with rank 0's: all CPUs, or one GPU", rank));
     }
     auto lane = std::make_shared<Lane>();
-    ABSL_ASSIGN_OR_RETURN(lane->stream, device->CreateStream());
+    ABSL_ASSIGN_OR_RETURN(lane->stream, device->CreateHighPriorityStream());
     ABSL_ASSIGN_OR_RETURN(lane->kernels, KernelsFor(*device));
     communicators.push_back(std::make_unique<Communicator>(
         std::make_unique<ThreadTransport>(group, rank, std::move(lane)), options));

@@ -31,8 +31,8 @@ class CudaEvent final : public Event {
 
 class CudaStream final : public Stream {
  public:
-  CudaStream(Device& device, cudaStream_t stream, bool owned)
-      : Stream(device), ordinal_(device.ordinal()), stream_(stream), owned_(owned) {}
+  CudaStream(Device& device, cudaStream_t stream, bool owned, bool tunes)
+      : Stream(device), ordinal_(device.ordinal()), stream_(stream), owned_(owned), tunes_(tunes) {}
 
   ~CudaStream() override {
     CudaStream::Synchronize().IgnoreError();
@@ -71,7 +71,7 @@ class CudaStream final : public Stream {
     ABSL_RETURN_IF_ERROR(Activate(ordinal_));
     // Streams that only copy and communicate are spared the workspace.
     if (products_ == nullptr) {
-      ABSL_ASSIGN_OR_RETURN(products_, Products::Create(device()));
+      ABSL_ASSIGN_OR_RETURN(products_, Products::Create(device(), tunes_));
     }
     if (args.emulate) return RunDecoded(args);
     const bool by_128 =
@@ -117,6 +117,7 @@ class CudaStream final : public Stream {
   const int ordinal_;
   cudaStream_t stream_;
   const bool owned_;
+  const bool tunes_;
   std::unique_ptr<Products> products_;
 };
 
@@ -127,11 +128,12 @@ MemoryAccount Pooled(int ordinal, std::shared_ptr<Allocator> source) {
 class CudaDevice final : public Device {
  public:
   CudaDevice(int ordinal, std::shared_ptr<Allocator> allocator, std::string description,
-             bool is_hopper)
+             bool is_hopper, bool tunes_products)
       : Device(Pooled(ordinal, std::move(allocator)), Pooled(ordinal, PinnedAllocator(ordinal))),
         ordinal_(ordinal),
         description_(std::move(description)),
-        is_hopper_(is_hopper) {}
+        is_hopper_(is_hopper),
+        tunes_products_(tunes_products) {}
 
   DeviceKind kind() const override { return DeviceKind::kCuda; }
   int ordinal() const override { return ordinal_; }
@@ -142,12 +144,11 @@ class CudaDevice final : public Device {
     return mode == ScaleMode::kTensor || (is_hopper_ && mode != ScaleMode::kVector32);
   }
 
-  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override {
-    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
-    cudaStream_t stream = nullptr;
-    ABSL_RETURN_IF_ERROR(
-        Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreate"));
-    return std::make_unique<CudaStream>(*this, stream, /*owned=*/true);
+  absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override { return NewStream(0); }
+
+  // CUDA clamps a priority to the GPU's range, in which lower numbers go first.
+  absl::StatusOr<std::unique_ptr<Stream>> CreateHighPriorityStream() override {
+    return NewStream(-100);
   }
 
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {
@@ -181,7 +182,18 @@ class CudaDevice final : public Device {
     return fresh;
   }
 
+  bool tunes_products() const { return tunes_products_; }
+
  private:
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream(int priority) {
+    ABSL_RETURN_IF_ERROR(Activate(ordinal_));
+    cudaStream_t stream = nullptr;
+    ABSL_RETURN_IF_ERROR(
+        Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, priority),
+              "cudaStreamCreate"));
+    return std::make_unique<CudaStream>(*this, stream, /*owned=*/true, tunes_products_);
+  }
+
   absl::StatusOr<std::unique_ptr<Event>> NewEvent(unsigned flags) const {
     ABSL_RETURN_IF_ERROR(Activate(ordinal_));
     cudaEvent_t event = nullptr;
@@ -192,6 +204,7 @@ class CudaDevice final : public Device {
   const int ordinal_;
   const std::string description_;
   const bool is_hopper_;
+  const bool tunes_products_;
   std::mutex mutex_;
   std::weak_ptr<void> attached_;
 };
@@ -239,14 +252,15 @@ absl::StatusOr<std::unique_ptr<Device>> CreateDevice(const DeviceOptions& option
   }
   return std::make_unique<CudaDevice>(
       ordinal, options.allocator ? options.allocator : DeviceAllocator(ordinal),
-      std::move(description), /*is_hopper=*/gpu.major == 9);
+      std::move(description), /*is_hopper=*/gpu.major == 9, options.tune_products);
 }
 
 absl::StatusOr<std::unique_ptr<Stream>> BorrowStream(Device& device, cudaStream_t stream) {
   if (device.kind() != DeviceKind::kCuda) {
     return absl::InvalidArgumentError("a CUDA stream needs a CUDA device");
   }
-  return std::make_unique<CudaStream>(device, stream, /*owned=*/false);
+  return std::make_unique<CudaStream>(device, stream, /*owned=*/false,
+                                      static_cast<CudaDevice&>(device).tunes_products());
 }
 
 }  // namespace shard8::cuda

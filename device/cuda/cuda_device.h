@@ -17,6 +17,11 @@ struct DeviceOptions {
   int ordinal = 0;
   // Optional: where device memory comes from, in place of cudaMalloc.
   std::shared_ptr<Allocator> allocator;
+  // Times cuBLASLt's best few kernels for each shape of product, where the default is to take its
+  // first. The host waits for the stream while it does so, and two runs may choose differently, and
+  // so round differently. A shape is timed in its first product that does not add to its own
+  // result.
+  bool tune_products = false;
 };
 
 // The number of GPUs. Having none is an error that says why.

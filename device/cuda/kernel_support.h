@@ -9,7 +9,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
+#include <iterator>
 #include <type_traits>
 
 #include "absl/status/status.h"
@@ -20,7 +22,7 @@
 namespace shard8::cuda {
 
 inline constexpr int kWarp = 32;
-inline constexpr int kThreads = 256;  // In every block.
+inline constexpr int kThreads = 256;  // In a block, unless its kernel says otherwise.
 inline constexpr int kWarps = kThreads / kWarp;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
@@ -70,21 +72,74 @@ __device__ void StorePack(const Pack<T, N>& values, T* to) {
   *reinterpret_cast<Pack<T, N>*>(to) = values;
 }
 
+// If `packed`, a pack is whole and aligned. Otherwise only `room` of its elements are there, and
+// the others read as zero.
 template <int N, typename T>
-__device__ Floats<N> Load(const T* from) {
-  const Pack<T, N> stored = LoadPack<N>(from);
+__device__ Pack<T, N> LoadSome(const T* from, bool packed, int64_t room) {
+  // Both branches give words, or the compiler would keep each narrow element in its own register.
+  constexpr int kPerWord = 4 / sizeof(T);
+  Pack<uint32_t, N / kPerWord> words = {};
+  if (packed) {
+    words = LoadPack<N / kPerWord>(reinterpret_cast<const uint32_t*>(from));
+  } else {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      uint32_t bits = 0;
+      if (i < room) {
+        const T value = from[i];
+        memcpy(&bits, &value, sizeof(T));
+      }
+      words[i / kPerWord] |= bits << (i % kPerWord * 32 / kPerWord);
+    }
+  }
+  Pack<T, N> values;
+  memcpy(&values, &words, sizeof(values));
+  return values;
+}
+
+template <int N, typename T>
+__device__ void StoreSome(const Pack<T, N>& values, T* to, bool packed, int64_t room) {
+  static_assert(sizeof(values) % sizeof(uint4) == 0);
+  if (packed) {
+    // The compiler would merge an ordinary store with the narrow ones below.
+    uint4 vectors[sizeof(values) / sizeof(uint4)];
+    memcpy(vectors, &values, sizeof(values));
+#pragma unroll
+    for (size_t i = 0; i < std::size(vectors); ++i) {
+      __stwb(reinterpret_cast<uint4*>(to) + i, vectors[i]);
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (i < room) to[i] = values[i];
+  }
+}
+
+template <int N, typename T>
+__device__ Floats<N> WidenAll(const Pack<T, N>& stored) {
   Floats<N> values;
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = Widen(stored[i]);
   return values;
 }
 
-template <int N, typename T>
-__device__ void Store(const Floats<N>& values, T* to) {
+template <typename T, int N>
+__device__ Pack<T, N> NarrowAll(const Floats<N>& values) {
   Pack<T, N> stored;
 #pragma unroll
   for (int i = 0; i < N; ++i) Narrow(values[i], stored[i]);
-  StorePack(stored, to);
+  return stored;
+}
+
+template <int N, typename T>
+__device__ Floats<N> Load(const T* from) {
+  return WidenAll(LoadPack<N>(from));
+}
+
+template <int N, typename T>
+__device__ void Store(const Floats<N>& values, T* to) {
+  StorePack(NarrowAll<T>(values), to);
 }
 
 // Applies `function` to each position of the packs.
@@ -129,16 +184,16 @@ __device__ T WarpReduce(T value, Op op) {
 }
 
 // The same for all threads of a block.
-template <typename T, typename Op>
+template <int kBlock = kThreads, typename T, typename Op>
 __device__ T BlockReduce(T value, Op op) {
-  __shared__ T partial[kWarps];
+  __shared__ T partial[kBlock / kWarp];
   value = WarpReduce(value, op);
   __syncthreads();  // The previous call's readers are done.
   if (threadIdx.x % kWarp == 0) partial[threadIdx.x / kWarp] = value;
   __syncthreads();
   value = partial[0];
 #pragma unroll
-  for (int warp = 1; warp < kWarps; ++warp) value = op(value, partial[warp]);
+  for (int warp = 1; warp < kBlock / kWarp; ++warp) value = op(value, partial[warp]);
   return value;
 }
 
@@ -147,9 +202,20 @@ __device__ inline int64_t GlobalThreads() { return int64_t{gridDim.x} * kThreads
 __device__ inline int64_t GlobalWarp() { return GlobalThread() / kWarp; }
 __device__ inline int Lane() { return static_cast<int>(threadIdx.x % kWarp); }
 
-// A kernel is a struct of arguments with a `Run` method, whose name a profiler shows.
+// A kernel is a struct of arguments with a `Run` method, whose name a profiler shows. It may
+// declare its own `kBlock`.
 template <typename Kernel>
-__global__ void __launch_bounds__(kThreads, 2) Entry(const __grid_constant__ Kernel kernel) {
+inline constexpr int kBlockOf = kThreads;
+template <typename Kernel>
+  requires requires { Kernel::kBlock; }
+inline constexpr int kBlockOf<Kernel> = Kernel::kBlock;
+
+// Half of what a multiprocessor of an H100 holds, which leaves a thread 64 registers.
+inline constexpr int kResidentThreads = 1024;
+
+template <typename Kernel>
+__global__ void __launch_bounds__(kBlockOf<Kernel>, kResidentThreads / kBlockOf<Kernel>)
+    Entry(const __grid_constant__ Kernel kernel) {
   kernel.Run();
 }
 
@@ -160,7 +226,7 @@ absl::Status Launch(Stream& stream, int64_t blocks, const Kernel& kernel) {
   if (absl::Status status = Activate(stream.device().ordinal()); !status.ok()) return status;
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(blocks);
-  config.blockDim = dim3(kThreads);
+  config.blockDim = dim3(kBlockOf<Kernel>);
   config.stream = static_cast<cudaStream_t>(stream.native_handle());
   return Check(cudaLaunchKernelEx(&config, Entry<Kernel>, kernel), "cannot launch a kernel");
 }

@@ -7,9 +7,11 @@
 #include <string_view>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
+#include "device/cuda/check.h"
 #include "device/scratch.h"
 
 namespace shard8::cuda {
@@ -17,6 +19,8 @@ namespace {
 
 constexpr uint64_t kWorkspaceBytes = kCublasWorkspaceBytes;
 constexpr size_t kMaxPlans = 4096;  // Against shapes that never repeat.
+constexpr int kTunedCandidates = 8;
+constexpr int kTimedRuns = 3;
 
 template <typename Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(Handle)>;
@@ -138,17 +142,17 @@ struct Products::Plan {
   Owned<cublasLtMatrixLayout_t> a = {nullptr, cublasLtMatrixLayoutDestroy};
   Owned<cublasLtMatrixLayout_t> b = {nullptr, cublasLtMatrixLayoutDestroy};
   Owned<cublasLtMatrixLayout_t> out = {nullptr, cublasLtMatrixLayoutDestroy};
-  cublasLtMatmulAlgo_t algorithm = {};
+  std::vector<cublasLtMatmulHeuristicResult_t> candidates;  // The best first.
 };
 
-Products::Products() = default;
+Products::Products(Device& device, bool tunes) : device_(device), tunes_(tunes) {}
 
 Products::~Products() {
   if (handle_ != nullptr) cublasLtDestroy(handle_);
 }
 
-absl::StatusOr<std::unique_ptr<Products>> Products::Create(Device& device) {
-  std::unique_ptr<Products> products(new Products());
+absl::StatusOr<std::unique_ptr<Products>> Products::Create(Device& device, bool tunes) {
+  std::unique_ptr<Products> products(new Products(device, tunes));
   ABSL_RETURN_IF_ERROR(Check(cublasLtCreate(&products->handle_)));
   ABSL_ASSIGN_OR_RETURN(products->workspace_,
                         device.Allocate(DType::kU8, kWorkspaceBytes, Purpose::kWorkspace));
@@ -172,16 +176,18 @@ absl::StatusOr<std::unique_ptr<Products::Plan>> Products::MakePlan(const MatmulA
        {CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE, CUBLASLT_REDUCTION_SCHEME_MASK}) {
     ABSL_RETURN_IF_ERROR(Set(cublasLtMatmulPreferenceSetAttribute, preference,
                              CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, schemes));
-    cublasLtMatmulHeuristicResult_t best = {};
+    const int wanted = tunes_ ? kTunedCandidates : 1;
+    plan->candidates.resize(wanted);
     int found = 0;
     const cublasStatus_t result = cublasLtMatmulAlgoGetHeuristic(
         handle_, plan->operation.get(), plan->b.get(), plan->a.get(), plan->out.get(),
-        plan->out.get(), preference.get(), 1, &best, &found);
+        plan->out.get(), preference.get(), wanted, plan->candidates.data(), &found);
     if (result == CUBLAS_STATUS_NOT_SUPPORTED) continue;
     ABSL_RETURN_IF_ERROR(Check(result));
-    if (found == 0 || best.state != CUBLAS_STATUS_SUCCESS) continue;
-    plan->algorithm = best.algo;
-    return plan;
+    plan->candidates.resize(found);
+    std::erase_if(plan->candidates,
+                  [](const auto& candidate) { return candidate.state != CUBLAS_STATUS_SUCCESS; });
+    if (!plan->candidates.empty()) return plan;
   }
   return absl::UnimplementedError(
       absl::StrFormat("cuBLASLt has no kernel on this GPU for %s [%d, %d] x %s [%d, %d] into %s",
@@ -214,14 +220,45 @@ absl::Status Products::Run(cudaStream_t stream, const MatmulArgs& args) {
     if (plans_.size() == kMaxPlans) plans_.clear();
     entry = plans_.emplace(key, std::move(plan)).first;
   }
-  const Plan& plan = *entry->second;
+  Plan& plan = *entry->second;
   ABSL_RETURN_IF_ERROR(SetScales(plan.operation, args));
+  if (plan.candidates.size() > 1 && !Overlap(args.addend, args.out)) {
+    ABSL_RETURN_IF_ERROR(Tune(stream, plan, args));
+  }
+  return Launch(stream, plan, args);
+}
+
+absl::Status Products::Tune(cudaStream_t stream, Plan& plan, const MatmulArgs& args) const {
+  ABSL_ASSIGN_OR_RETURN(const auto start, device_.CreateTimedEvent());
+  ABSL_ASSIGN_OR_RETURN(const auto end, device_.CreateTimedEvent());
+  const auto record = [&](const Event& event) {
+    return Check(cudaEventRecord(NativeEvent(event), stream), "cudaEventRecord");
+  };
+  auto fastest = plan.candidates.front();
+  absl::Duration least = absl::InfiniteDuration();
+  for (const auto& candidate : std::exchange(plan.candidates, {})) {
+    plan.candidates = {candidate};
+    // The first run loads the kernel, and shows whether it takes these operands.
+    if (!Launch(stream, plan, args).ok()) continue;
+    ABSL_RETURN_IF_ERROR(record(*start));
+    for (int run = 0; run < kTimedRuns; ++run) ABSL_RETURN_IF_ERROR(Launch(stream, plan, args));
+    ABSL_RETURN_IF_ERROR(record(*end));
+    ABSL_ASSIGN_OR_RETURN(const absl::Duration time, device_.TimeBetween(*start, *end));
+    if (time >= least) continue;
+    least = time;
+    fastest = candidate;
+  }
+  plan.candidates = {fastest};
+  return absl::OkStatus();
+}
+
+absl::Status Products::Launch(cudaStream_t stream, const Plan& plan, const MatmulArgs& args) const {
   const float alpha = 1;
   const float beta = args.addend.empty() ? 0 : 1;
-  return Check(cublasLtMatmul(handle_, plan.operation.get(), &alpha, args.b.view.data, plan.b.get(),
-                              args.a.view.data, plan.a.get(), &beta, addend.data, plan.out.get(),
-                              args.out.data, plan.out.get(), &plan.algorithm,
-                              workspace_.view().data, kWorkspaceBytes, stream));
+  return Check(cublasLtMatmul(
+      handle_, plan.operation.get(), &alpha, args.b.view.data, plan.b.get(), args.a.view.data,
+      plan.a.get(), &beta, AddendOrOut(args).data, plan.out.get(), args.out.data, plan.out.get(),
+      &plan.candidates.front().algo, workspace_.view().data, kWorkspaceBytes, stream));
 }
 
 }  // namespace shard8::cuda

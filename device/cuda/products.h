@@ -19,7 +19,7 @@ namespace shard8::cuda {
 // product that it has run.
 class Products {
  public:
-  static absl::StatusOr<std::unique_ptr<Products>> Create(Device& device);
+  static absl::StatusOr<std::unique_ptr<Products>> Create(Device& device, bool tunes);
   Products(const Products&) = delete;
   Products& operator=(const Products&) = delete;
   ~Products();
@@ -29,9 +29,15 @@ class Products {
  private:
   struct Plan;
 
-  Products();
+  Products(Device& device, bool tunes);
   absl::StatusOr<std::unique_ptr<Plan>> MakePlan(const MatmulArgs& args) const;
+  // Runs the plan's first candidate.
+  absl::Status Launch(cudaStream_t stream, const Plan& plan, const MatmulArgs& args) const;
+  // Keeps only the fastest candidate. It writes the product several times.
+  absl::Status Tune(cudaStream_t stream, Plan& plan, const MatmulArgs& args) const;
 
+  Device& device_;
+  const bool tunes_;
   cublasLtHandle_t handle_ = nullptr;
   Buffer workspace_;
   std::map<std::array<int64_t, 16>, std::unique_ptr<Plan>> plans_;

@@ -74,6 +74,7 @@ class VectorKernels final : public Kernels {
   absl::Status Cast(Stream& stream, const CastArgs& args) const override {
     const Tensor& to = args.to;
     const float scale = args.scale.Resolve();
+    if (args.slots > 0) *to.state = {};
     SetScale(*to.state, scale);
     const bool flat = to.transposed.empty() || args.source.empty();
     // Without a transpose, each element is a row.
@@ -88,15 +89,18 @@ class VectorKernels final : public Kernels {
                        if (!flat) TransposeRows(to, row, end);
                      }
                    });
+    for (int i = 0; i < args.slots; ++i) Merge(*to.state, *args.records[i], args.counts[i]);
     return absl::OkStatus();
   }
 
-  absl::Status Transpose(Stream& stream, const Tensor& tensor) const override {
-    Workers::Of(stream).For(tensor.rows, RowGrain(tensor), [&](Range rows) {
-      for (int64_t row = rows.begin; row < rows.end; row += kPanel) {
-        TransposeRows(tensor, row, std::min(rows.end, row + kPanel));
-      }
-    });
+  absl::Status Transpose(Stream& stream, absl::Span<const Tensor> tensors) const override {
+    for (const Tensor& tensor : tensors) {
+      Workers::Of(stream).For(tensor.rows, RowGrain(tensor), [&](Range rows) {
+        for (int64_t row = rows.begin; row < rows.end; row += kPanel) {
+          TransposeRows(tensor, row, std::min(rows.end, row + kPanel));
+        }
+      });
+    }
     return absl::OkStatus();
   }
 

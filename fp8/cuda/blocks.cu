@@ -5,7 +5,7 @@
 namespace shard8::fp8::gpu {
 namespace {
 
-constexpr int kSide = Tile::kSide;
+constexpr int kSide = Square::kSide;
 
 // Spares most of the atomics on an address that many threads raise. A stale read only costs one.
 __device__ void Raise(uint32_t* largest, uint32_t value) {
@@ -25,7 +25,7 @@ __device__ float ScaleOfBlock(const CastArgs& args, uint32_t amax) {
 struct TileBlocks {
   static constexpr int kMostInLine = 4;
   // A gap after each run's columns puts a warp's accesses into different banks.
-  static constexpr int kStride = kSide + Tile::kRuns;
+  static constexpr int kStride = kSide + Square::kRuns;
   static constexpr int kWords = 2 * kMostInLine * kStride;
 
   __device__ uint32_t& At(bool column, int line, int block) {
@@ -35,34 +35,41 @@ struct TileBlocks {
   uint32_t words[kWords];
 };
 
-// Reads a tile once, and casts it by the amaxes of its rows and again by those of its columns.
-// Whole rows span tiles, so under `kRow` a first launch only measures them into `line_amaxes`.
+// Finds the amaxes of a tile's rows and columns, and casts it by each. It reads the tile again from
+// the cache, since keeping it in registers would halve the occupancy. Whole rows span tiles, so
+// under `kRow` a first launch only measures them into `line_amaxes`.
 template <typename T, bool kPacked>
 struct CastTileVectors {
-  using Source = Pack<Pack<T, kRun>, Tile::kRows>;
-
   __device__ int span() const { return args.to.scale_mode == ScaleMode::kVector32 ? 32 : kSide; }
   __device__ bool transposes() const { return args.to.transposed.count > 0; }
 
-  __device__ void FindAmaxes(const Tile& tile, const Source& source, TileBlocks& blocks) const {
+  __device__ Pack<T, kRun> Read(const Square& tile, int i) const {
+    return LoadRun<kPacked>(static_cast<const T*>(args.source.data) + tile.Offset(i),
+                            tile.Valid(i));
+  }
+
+  __device__ void FindAmaxes(const Square& tile, TileBlocks& blocks) const {
     for (uint32_t i = threadIdx.x; i < TileBlocks::kWords; i += kThreads) blocks.words[i] = 0;
     __syncthreads();
+    uint32_t of_columns[kRun] = {};
+#pragma unroll 1
+    for (int i = 0; i < Square::kRows; ++i) {
+      const Pack<T, kRun> run = Read(tile, i);
+      atomicMax(&blocks.At(false, Square::row() + i, Square::col() / span()), AmaxOf(run));
 #pragma unroll
-    for (int i = 0; i < Tile::kRows; ++i) {
-      atomicMax(&blocks.At(false, tile.row() + i, tile.col() / span()), AmaxOf(source[i]));
+      for (int j = 0; j < kRun; ++j) {
+        of_columns[j] = Larger(of_columns[j], MagnitudeBits(Widen(run[j])));
+      }
     }
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {
-      uint32_t amax = 0;
-#pragma unroll
-      for (int i = 0; i < Tile::kRows; ++i) amax = Larger(amax, MagnitudeBits(Widen(source[i][j])));
-      atomicMax(&blocks.At(true, tile.col() + j, tile.row() / span()), amax);
+      atomicMax(&blocks.At(true, Square::col() + j, Square::row() / span()), of_columns[j]);
     }
     __syncthreads();
   }
 
   // Turns the amaxes of this thread's line into scales. Lines past the edge keep zeros.
-  __device__ void FindScales(const Tile& tile, TileBlocks& blocks) const {
+  __device__ void FindScales(const Square& tile, TileBlocks& blocks) const {
     static_assert(kThreads == 2 * kSide);
     const bool column = threadIdx.x >= kSide;
     const int line = static_cast<int>(threadIdx.x % kSide);
@@ -87,27 +94,30 @@ struct CastTileVectors {
 
   __device__ void Run() const {
     __shared__ TileBlocks blocks;
-    const Tile tile(args.to);
-    const Source source = tile.Load<T, kPacked>(args.source);
-    FindAmaxes(tile, source, blocks);
+    const Square tile(args.to, blockIdx.x);
+    FindAmaxes(tile, blocks);
     FindScales(tile, blocks);
     if (measures) return;
     __syncthreads();
 
-    Caster caster(args);
-    Pack<Bytes, Tile::kRows> rows = {};
-#pragma unroll
-    for (int i = 0; i < Tile::kRows; ++i) {
-      if (tile.Valid(i) <= 0) continue;
-      const float scale = FromBits(blocks.At(false, tile.row() + i, tile.col() / span()));
-      tile.Store<kPacked>(i, caster.Cast(source[i], tile.Offset(i), scale));
-      if (!transposes()) continue;
-      const uint32_t* scales = &blocks.At(true, tile.col(), tile.row() / span());
-      rows[i] =
-          caster.Cast(source[i], tile.Offset(i), [scales](int j) { return FromBits(scales[j]); });
+    Encoder encoder(args);
+    __shared__ TileBytes<kSide> by_columns;
+#pragma unroll 1
+    for (int i = 0; i < Square::kRows && tile.Valid(i) > 0; ++i) {
+      const float scale = FromBits(blocks.At(false, Square::row() + i, Square::col() / span()));
+      StoreRun<kPacked>(Encode(encoder, Read(tile, i), tile.Offset(i), scale),
+                        static_cast<uint8_t*>(args.to.bytes.data) + tile.Offset(i), tile.Valid(i));
     }
-    if (transposes()) tile.StoreTransposed<kPacked>(rows);
-    caster.Publish(transposes() ? 2 : 1);
+#pragma unroll 1
+    for (int i = 0; i < Square::kRows && tile.Valid(i) > 0 && transposes(); ++i) {
+      const uint32_t* scales = &blocks.At(true, Square::col(), Square::row() / span());
+      by_columns.Put(Square::row() + i, Square::col(),
+                     Encode(encoder, Read(tile, i), tile.Offset(i),
+                            [scales](int j) { return FromBits(scales[j]); }));
+    }
+    __syncthreads();
+    if (transposes()) by_columns.StoreTransposed(args.to, tile.top(), tile.left());
+    encoder.Publish((transposes() ? 2 : 1) * args.source.count, /*scale=*/0);
   }
 
   CastArgs args;
@@ -165,12 +175,12 @@ struct WriteAllSquareScales {
 template <typename Runs, bool kPacked>
 struct CastSquareRuns {
   __device__ void Run() const {
-    Caster caster(args);
+    Encoder encoder(args);
     runs.ForEach([&](int64_t i, int count, const auto& values, int64_t place) {
-      const Bytes bytes = caster.Cast(values, i, args.scale.rule.For(args.scale.amax[place]));
+      const Bytes bytes = Encode(encoder, values, i, args.scale.rule.For(args.scale.amax[place]));
       StoreRun<kPacked>(bytes, static_cast<uint8_t*>(args.to.bytes.data) + i, count);
     });
-    caster.Publish();
+    encoder.Publish(args.source.count, /*scale=*/0);
   }
 
   Runs runs;
@@ -203,7 +213,7 @@ absl::Status CastVectors(Stream& stream, const CastArgs& args) {
       to.cols % kRun == 0 && Aligned({args.source.data, to.bytes.data, to.transposed.data});
   return WithRuns(args.source.dtype, packed, [&](auto type, auto runs) {
     const auto launch = [&](bool measures) {
-      return Launch(stream, Tile::Count(to),
+      return Launch(stream, Square::Count(to),
                     CastTileVectors<decltype(type), decltype(runs)::value>{
                         args, lines.as<uint32_t>(), measures});
     };
@@ -222,7 +232,7 @@ absl::Status SquareAmaxes(Stream& stream, View source, int64_t first, const Scal
 absl::Status CastSquares(Stream& stream, const CastArgs& args, int64_t first) {
   const Tensor& to = args.to;
   ABSL_RETURN_IF_ERROR(
-      LaunchElementwise<1>(stream, Tile::Count(to), false, WriteAllSquareScales{args}));
+      LaunchElementwise<1>(stream, Square::Count(to), false, WriteAllSquareScales{args}));
   return WithSquareRuns(args.source, first, to.cols, to.bytes.data, [&](auto runs, auto packed) {
     return Launch(stream, runs.blocks(),
                   CastSquareRuns<decltype(runs), decltype(packed)::value>{runs, args});

@@ -10,65 +10,78 @@ using namespace gpu;
 template <typename T, bool kPacked>
 struct CastFlat {
   __device__ void Run() const {
-    Caster caster(args);
+    Encoder encoder(args);
     const float scale = args.scale.Resolve();
     const auto* from = static_cast<const T*>(args.source.data);
     auto* to = static_cast<uint8_t*>(args.to.bytes.data);
     const int64_t count = args.source.count;
     for (int64_t i = GlobalThread() * kRun; i < count; i += GlobalThreads() * kRun) {
-      const Bytes bytes = caster.Cast(LoadRun<kPacked>(from + i, count - i), i, scale);
+      const Bytes bytes = Encode(encoder, LoadRun<kPacked>(from + i, count - i), i, scale);
       StoreRun<kPacked>(bytes, to + i, count - i);
     }
-    if (GlobalThread() == 0) SetScale(*args.to.state, scale);
-    caster.Publish();
+    encoder.Publish(count, scale);
   }
 
   CastArgs args;
 };
 
-template <typename T, bool kPacked>
+template <typename T>
 struct CastAndTranspose {
-  __device__ void Run() const {
-    const Tile tile(args.to);
-    const auto source = tile.Load<T, kPacked>(args.source);
-    Caster caster(args);
-    const float scale = args.scale.Resolve();
-    Pack<Bytes, Tile::kRows> rows;
-#pragma unroll
-    for (int i = 0; i < Tile::kRows; ++i) {
-      rows[i] = caster.Cast(source[i], tile.Offset(i), scale);
-      tile.Store<kPacked>(i, rows[i]);
-    }
-    tile.StoreTransposed<kPacked>(rows);
-    if (GlobalThread() == 0) SetScale(*args.to.state, scale);
-    caster.Publish();
-  }
+  // Loads that are issued before the first is used. One alone would leave the memory idle.
+  static constexpr int kAhead = 2;
 
-  CastArgs args;
-};
-
-template <bool kPacked>
-struct TransposeBytes {
   __device__ void Run() const {
-    const Tile tile(tensor);
-    Pack<Bytes, Tile::kRows> rows = {};
+    __shared__ TileWriter<>::Memory memory;
+    TileWriter<> writer(args, memory);
+    const Tensor& to = args.to;
+    const auto tile = Tile<>::At(blockIdx.x, to.cols);
+    const T* const from = static_cast<const T*>(args.source.data) + tile.col();
+#pragma unroll 1
+    for (int first = 0; first < Tile<>::kRunsPerThread && tile.col() < to.cols; first += kAhead) {
+      Pack<Pack<T, kRunLength>, kAhead> runs = {};
 #pragma unroll
-    for (int i = 0; i < Tile::kRows; ++i) {
-      const uint8_t* from = static_cast<const uint8_t*>(tensor.bytes.data) + tile.Offset(i);
-      if constexpr (kPacked) {
-        if (tile.Valid(i) > 0) {
-          rows[i] = LoadPack<kRun / 4>(reinterpret_cast<const uint32_t*>(from));
+      for (int i = 0; i < kAhead; ++i) {
+        const int64_t row = tile.row(first + i);
+        if (row < to.rows) {
+          runs[i] = LoadSome<kRunLength>(from + row * to.cols, packed, to.cols - tile.col());
         }
-      } else {
-        const Pack<uint8_t, kRun> run = LoadRun<false>(from, tile.Valid(i));
+      }
 #pragma unroll
-        for (int j = 0; j < kRun; ++j) rows[i][j / 4] |= uint32_t{run[j]} << (j % 4 * 8);
+      for (int i = 0; i < kAhead; ++i) {
+        const int64_t row = tile.row(first + i);
+        if (row < to.rows) writer.Put(row, tile.col(), WidenAll(runs[i]).items);
       }
     }
-    tile.StoreTransposed<kPacked>(rows);
+    writer.Flush(tile);
+    writer.Finish();
   }
 
-  Tensor tensor;
+  CastArgs args;
+  bool packed;
+};
+
+// The blocks take the squares of each tensor in turn.
+struct TransposeBytes {
+  __device__ void Run() const {
+    int which = 0;
+    while (blockIdx.x >= ends[which]) ++which;
+    const Tensor& tensor = tensors[which];
+    const Square square(tensor, blockIdx.x - (which == 0 ? 0 : ends[which - 1]));
+    const auto* const bytes = static_cast<const uint8_t*>(tensor.bytes.data);
+    const bool packed = (reinterpret_cast<uintptr_t>(bytes) | tensor.cols) % kRun == 0;
+    __shared__ TileBytes<Square::kSide> codes;
+#pragma unroll
+    for (int i = 0; i < Square::kRows; ++i) {
+      if (square.Valid(i) <= 0) continue;
+      codes.Put(Square::row() + i, Square::col(),
+                LoadSome<kRun>(bytes + square.Offset(i), packed, square.Valid(i)));
+    }
+    __syncthreads();
+    codes.StoreTransposed(tensor, square.top(), square.left());
+  }
+
+  Tensor tensors[kMaxTransposes];
+  int64_t ends[kMaxTransposes];
 };
 
 template <typename T, bool kPacked>
@@ -130,23 +143,28 @@ class GpuKernels final : public Kernels {
 
   absl::Status Cast(Stream& stream, const CastArgs& args) const override {
     const Tensor& to = args.to;
-    const bool flat = to.transposed.empty() || args.source.empty();
-    const bool packed = (flat ? args.source.count : to.cols) % kRun == 0 &&
-                        Aligned({args.source.data, to.bytes.data, to.transposed.data});
+    if (!to.transposed.empty() && !args.source.empty()) {
+      const bool packed = to.cols % kRunLength == 0 && Aligned({args.source.data});
+      return WithActivationType(args.source.dtype, [&]<typename T>(T) {
+        return Launch(stream, Square::Count(to), CastAndTranspose<T>{args, packed});
+      });
+    }
+    const bool packed = args.source.count % kRun == 0 && Aligned({args.source.data, to.bytes.data});
     return WithRuns(args.source.dtype, packed, [&](auto type, auto runs) {
-      using T = decltype(type);
-      constexpr bool kPacked = decltype(runs)::value;
-      if (!flat) return Launch(stream, Tile::Count(to), CastAndTranspose<T, kPacked>{args});
       // Even an empty tensor gets its scale.
       const int64_t blocks = std::max<int64_t>(1, BlocksFor(CeilDiv(args.source.count, kRun)));
-      return Launch(stream, blocks, CastFlat<T, kPacked>{args});
+      return Launch(stream, blocks, CastFlat<decltype(type), decltype(runs)::value>{args});
     });
   }
 
-  absl::Status Transpose(Stream& stream, const Tensor& tensor) const override {
-    return tensor.cols % kRun == 0 && Aligned({tensor.bytes.data, tensor.transposed.data})
-               ? Launch(stream, Tile::Count(tensor), TransposeBytes<true>{tensor})
-               : Launch(stream, Tile::Count(tensor), TransposeBytes<false>{tensor});
+  absl::Status Transpose(Stream& stream, absl::Span<const Tensor> tensors) const override {
+    TransposeBytes kernel = {};
+    int64_t blocks = 0;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      kernel.tensors[i] = tensors[i];
+      kernel.ends[i] = blocks += Square::Count(tensors[i]);
+    }
+    return Launch(stream, blocks, kernel);
   }
 
   absl::Status CastVectors(Stream& stream, const CastArgs& args) const override {

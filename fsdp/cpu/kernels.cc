@@ -25,13 +25,14 @@ using cpu::Range;
 using cpu::Workers;
 
 // Short sums in FP32 and the long one in FP64 are as fast as FP32 alone, and lose no small terms.
-double SumSquaresOf(const float* values, int64_t count) {
+double SumSquaresOf(float* values, int64_t count, float divisor) {
   constexpr int64_t kRun = 512;
   double total = 0;
   for (int64_t begin = 0; begin < count; begin += kRun) {
     Floats sum = hn::Zero(kF);
     ForVectors(std::min(kRun, count - begin), [&](int64_t i, int64_t n) SHARD8_LAMBDA {
-      const Floats value = Load(values + begin + i, n);
+      Floats value = Load(values + begin + i, n);
+      if (divisor != 1) Store(value = hn::Div(value, Splat(divisor)), values + begin + i, n);
       sum = hn::MulAdd(value, value, sum);
     });
     total += hn::ReduceSum(kF, sum);
@@ -92,11 +93,11 @@ class VectorKernels final : public Kernels {
     return absl::OkStatus();
   }
 
-  absl::Status SumSquares(Stream& stream, View values, float* sum) const override {
+  absl::Status SumSquares(Stream& stream, View values, float divisor, float* sum) const override {
     Workers& workers = Workers::Of(stream);
     std::vector<double> sums(workers.size());
     workers.For(values.count, cpu::kGrain, [&](Range range) {
-      sums[range.part] = SumSquaresOf(values.as<float>() + range.begin, range.size());
+      sums[range.part] = SumSquaresOf(values.as<float>() + range.begin, range.size(), divisor);
     });
     *sum = static_cast<float>(std::accumulate(sums.begin(), sums.end(), 0.0));
     return absl::OkStatus();

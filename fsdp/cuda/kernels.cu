@@ -99,19 +99,26 @@ struct AdamWOp {
 };
 
 struct SumSquaresByBlock {
+  template <int N>
+  __device__ float SquaresAt(int64_t i) const {
+    Floats<N> run = Load<N>(values + i);
+    if (divisor != 1) Store(run = Map([&](float x) { return x / divisor; }, run), values + i);
+    return Fold(0, run, [](float total, float x) { return fmaf(x, x, total); });
+  }
+
   __device__ void Run() const {
     double sum = 0;
     for (int64_t i = GlobalThread(); i < count / 4; i += GlobalThreads()) {
-      sum +=
-          Fold(0, Load<4>(values + 4 * i), [](float total, float x) { return fmaf(x, x, total); });
+      sum += SquaresAt<4>(4 * i);
     }
-    if (const int64_t i = count / 4 * 4 + GlobalThread(); i < count) sum += values[i] * values[i];
+    if (const int64_t i = count / 4 * 4 + GlobalThread(); i < count) sum += SquaresAt<1>(i);
     sum = BlockReduce(sum, Plus());
     if (threadIdx.x == 0) sums[blockIdx.x] = sum;
   }
 
-  const float* values;
+  float* values;
   int64_t count;
+  float divisor;
   double* sums;
 };
 
@@ -160,11 +167,12 @@ class GpuKernels final : public Kernels {
                   BinSquaresByBlock{values.as<float>(), values.count, bins});
   }
 
-  absl::Status SumSquares(Stream& stream, View values, float* sum) const override {
+  absl::Status SumSquares(Stream& stream, View values, float divisor, float* sum) const override {
     const int64_t blocks = BlocksFor(CeilDiv(values.count, 16));
     ABSL_ASSIGN_OR_RETURN(const View sums, stream.Scratch(DType::kU64, blocks));
-    ABSL_RETURN_IF_ERROR(Launch(
-        stream, blocks, SumSquaresByBlock{values.as<float>(), values.count, sums.as<double>()}));
+    ABSL_RETURN_IF_ERROR(
+        Launch(stream, blocks,
+               SumSquaresByBlock{values.as<float>(), values.count, divisor, sums.as<double>()}));
     return Launch(stream, 1, SumBlocks{sums.as<double>(), blocks, sum});
   }
 

@@ -55,7 +55,7 @@ class HeadAttention {
     for (Floats2d* scores : {&p_, &dp_}) *scores = take(plan_.keys, plan_.tile);
   }
 
-  void Run(const Qkv& in, View y, const Qkv* gradients) {
+  void Run(const Qkv& in, Rows y, const Qkv* gradients) {
     LoadKeys(in.k, k_);
     LoadKeys(in.v, v_);
     if (gradients != nullptr) {
@@ -76,11 +76,15 @@ class HeadAttention {
   }
 
  private:
-  T* Key(View all, int64_t key) const {
-    return all.as<T>() + ((first_token_ + key) * shape_.key_heads + key_head_) * shape_.head_dim;
+  T* Key(Rows all, int64_t key) const {
+    return all.row<T>(first_token_ + key) + key_head_ * shape_.head_dim;
   }
 
-  void LoadKeys(View from, const Floats2d& to) const {
+  T* Query(Rows all, int64_t query) const {
+    return all.row<T>(first_token_ + positions_[query]) + offsets_[query];
+  }
+
+  void LoadKeys(Rows from, const Floats2d& to) const {
     if (to.rows != shape_.length || to.cols != shape_.head_dim) to.Zero();
     for (int64_t key = 0; key < shape_.length; ++key) {
       CopyRow(Key(from, key), to.row(key), shape_.head_dim);
@@ -94,8 +98,7 @@ class HeadAttention {
     int64_t head = first % group_;
     for (int64_t query = 0; query < plan_.tile; ++query) {
       positions_[query] = static_cast<uint32_t>(position);
-      offsets_[query] =
-          ((first_token_ + position) * shape_.heads + key_head_ * group_ + head) * shape_.head_dim;
+      offsets_[query] = (key_head_ * group_ + head) * shape_.head_dim;
       if (query + 1 < queries_ && ++head == group_) {
         head = 0;
         ++position;
@@ -105,22 +108,22 @@ class HeadAttention {
   }
 
   // Loads the tile of `from` into `rows`, and writes keys x rows^T to `scores`.
-  void TimesKeys(View from, const Floats2d& rows, const Floats2d& keys,
+  void TimesKeys(Rows from, const Floats2d& rows, const Floats2d& keys,
                  const Floats2d& scores) const {
     if (rows.rows != queries_ || rows.cols != shape_.head_dim) rows.Zero();
     for (int64_t query = 0; query < queries_; ++query) {
-      CopyRow(from.as<T>() + offsets_[query], rows.row(query), shape_.head_dim);
+      CopyRow(Query(from, query), rows.row(query), shape_.head_dim);
     }
     Transpose(rows, in_lanes_);
     Multiply</*kTransposed=*/false>(keys, in_lanes_, /*add=*/false, scores.data);
   }
 
   // Writes scores^T x keys to the tile of `to`.
-  void MixKeys(const Floats2d& scores, const Floats2d& keys, View to) const {
+  void MixKeys(const Floats2d& scores, const Floats2d& keys, Rows to) const {
     Multiply</*kTransposed=*/true>(keys, scores, /*add=*/false, out_lanes_.data);
     Transpose(out_lanes_, y_);
     for (int64_t query = 0; query < queries_; ++query) {
-      CopyRow(y_.row(query), to.as<T>() + offsets_[query], shape_.head_dim);
+      CopyRow(y_.row(query), Query(to, query), shape_.head_dim);
     }
   }
 
@@ -165,7 +168,7 @@ class HeadAttention {
     Store(std::is_same_v<T, Bf16> ? RoundToBf16(values) : values, to, kLanes);
   }
 
-  void Forward(View y) const {
+  void Forward(Rows y) const {
     float* const p = p_.data;
     for (int64_t lane = 0; lane < plan_.tile; lane += kLanes) {
       const Floats inverse = ExponentiateLanes(lane);
@@ -176,7 +179,7 @@ class HeadAttention {
     MixKeys(p_, v_, y);
   }
 
-  void Backward(View dy, View dq) const {
+  void Backward(Rows dy, Rows dq) const {
     TimesKeys(dy, y_, v_, dp_);
     float* const p = p_.data;
     float* const dp = dp_.data;
@@ -209,7 +212,7 @@ class HeadAttention {
   const int64_t key_head_;
   const float scale_;
   Floats2d k_, v_, dk_, dv_, q_, y_, in_lanes_, out_lanes_, p_, dp_;
-  // The current tile's queries: how many, their positions, and where they lie in `q` and `y`.
+  // The current tile's queries: how many, their positions, and where they lie in their rows.
   int64_t queries_ = 0;
   std::array<uint32_t, kMaxTile> positions_ = {};
   std::array<int64_t, kMaxTile> offsets_ = {};
@@ -225,7 +228,8 @@ absl::Status RunAttention(Stream& stream, const AttentionShape& shape, const Qkv
     float* memory = scratch.as<float>() + plan.floats() * range.part;
     WithActivationType(y.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
       for (int64_t task = range.begin; task < range.end; ++task) {
-        HeadAttention<T>(shape, memory, task).Run(in, y, gradients);
+        HeadAttention<T>(shape, memory, task)
+            .Run(in, Rows::Of(y, in.q.count, in.q.width), gradients);
       }
     });
   });

@@ -96,6 +96,29 @@ HWY_INLINE Floats Sigmoid(Floats x) {
   return hn::Div(hn::IfNegativeThenElse(x, small, Splat(1)), hn::Add(Splat(1), small));
 }
 
+template <typename T>
+HWY_INLINE void SwiGluRow(const T* gate, const T* up, T* y, int64_t width) {
+  ForVectors(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+    PrefetchNextPages(i, gate, up, y);
+    const Floats g = Load(gate + i, n);
+    Store(hn::Mul(hn::Mul(g, Sigmoid(g)), Load(up + i, n)), y + i, n);
+  });
+}
+
+template <typename T>
+HWY_INLINE void SwiGluRowBackward(const T* dy, const T* gate, const T* up, T* dgate, T* dup,
+                                  int64_t width) {
+  ForVectors(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+    PrefetchNextPages(i, gate, up, dy);
+    const Floats g = Load(gate + i, n);
+    const Floats sigmoid = Sigmoid(g);
+    const Floats scaled = hn::Mul(Load(dy + i, n), sigmoid);
+    const Floats slope = hn::MulAdd(g, hn::Sub(Splat(1), sigmoid), Splat(1));
+    Store(hn::Mul(hn::Mul(scaled, Load(up + i, n)), slope), dgate + i, n);
+    Store(hn::Mul(scaled, g), dup + i, n);
+  });
+}
+
 class VectorKernels final : public Kernels {
  public:
   absl::Status Embed(Stream& /*stream*/, View tokens, View table, View y) const override {
@@ -123,12 +146,13 @@ class VectorKernels final : public Kernels {
     return absl::OkStatus();
   }
 
-  absl::Status RmsNorm(Stream& stream, View x, View weight, float epsilon, View y) const override {
+  absl::Status RmsNorm(Stream& stream, View x, View weight, float epsilon,
+                       const Output& y) const override {
     const int64_t width = weight.count;
     ForEachRow(stream, x.dtype, x.count / width, width,
                [&]<typename T>(T, int64_t row, int /*part*/) SHARD8_LAMBDA {
                  const T* in = x.as<T>() + row * width;
-                 T* out = y.as<T>() + row * width;
+                 T* out = y.wide.row<T>(row);
                  const Floats inverse = Splat(InverseRms(in, width, epsilon));
                  ForVectors(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
                    PrefetchNextPages(i, in, out);
@@ -149,27 +173,23 @@ class VectorKernels final : public Kernels {
                [&]<typename T>(T, int64_t row, int part) SHARD8_LAMBDA {
                  RmsNormRowBackward<T>(args, row, sums.as<float>() + part * stride);
                });
-    if (!args.accumulate) {
-      ABSL_RETURN_IF_ERROR(stream.Zero(args.weight_gradient));
+    for (int part = 1; part < parts; ++part) {
+      AddTo(sums.as<float>(), sums.as<float>() + part * stride, width);
     }
-    for (int part = 0; part < parts; ++part) {
-      AddTo(args.weight_gradient.as<float>(), sums.as<float>() + part * stride,
-            args.weight_gradient.count);
-    }
-    return absl::OkStatus();
+    const View sum = sums.First(args.weight_gradient.count);
+    return args.accumulate ? Add(stream, sum, args.weight_gradient)
+                           : stream.Copy(sum, args.weight_gradient);
   }
 
   absl::Status Rope(Stream& stream, const AttentionShape& shape, const float* table, bool inverse,
-                    View q, View k) const override {
+                    const Qkv& qkv, absl::Span<const fp8::CastTarget> /*casts*/) const override {
     const int64_t dim = shape.head_dim;
     const float sign = inverse ? -1 : 1;
-    ForEachRow(stream, q.dtype, shape.sequences * shape.length, shape.heads * dim,
+    ForEachRow(stream, qkv.q.dtype, shape.sequences * shape.length, shape.heads * dim,
                [&]<typename T>(T, int64_t row, int /*part*/) SHARD8_LAMBDA {
                  const float* angles = table + row % shape.length * dim;
-                 RotateHeads(q.as<T>() + row * shape.heads * dim, shape.heads, dim / 2, angles,
-                             sign);
-                 RotateHeads(k.as<T>() + row * shape.key_heads * dim, shape.key_heads, dim / 2,
-                             angles, sign);
+                 RotateHeads(qkv.q.row<T>(row), shape.heads, dim / 2, angles, sign);
+                 RotateHeads(qkv.k.row<T>(row), shape.key_heads, dim / 2, angles, sign);
                });
     return absl::OkStatus();
   }
@@ -184,29 +204,26 @@ class VectorKernels final : public Kernels {
     return CpuAttention(stream, shape, in, dy, &gradients);
   }
 
-  absl::Status SwiGlu(Stream& stream, View gate, View up, View y) const override {
-    WithActivationType(y.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
-      ForElements(stream, y.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
-        PrefetchNextPages(i, gate.as<T>(), up.as<T>(), y.as<T>());
-        const Floats g = Load(gate.as<T>() + i, n);
-        Store(hn::Mul(hn::Mul(g, Sigmoid(g)), Load(up.as<T>() + i, n)), y.as<T>() + i, n);
-      });
-    });
+  absl::Status SwiGlu(Stream& stream, Rows gate, Rows up, const Output& y) const override {
+    ForEachRow(stream, gate.dtype, gate.count, gate.width,
+               [&]<typename T>(T, int64_t row, int /*part*/) SHARD8_LAMBDA {
+                 SwiGluRow(gate.row<T>(row), up.row<T>(row), y.wide.row<T>(row), gate.width);
+               });
     return absl::OkStatus();
   }
 
-  absl::Status SwiGluBackward(Stream& stream, View dy, View gate, View up) const override {
-    WithActivationType(dy.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
-      ForElements(stream, dy.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
-        PrefetchNextPages(i, gate.as<T>(), up.as<T>(), dy.as<T>());
-        const Floats g = Load(gate.as<T>() + i, n);
-        const Floats sigmoid = Sigmoid(g);
-        const Floats scaled = hn::Mul(Load(dy.as<T>() + i, n), sigmoid);
-        const Floats slope = hn::MulAdd(g, hn::Sub(Splat(1), sigmoid), Splat(1));
-        Store(hn::Mul(hn::Mul(scaled, Load(up.as<T>() + i, n)), slope), gate.as<T>() + i, n);
-        Store(hn::Mul(scaled, g), up.as<T>() + i, n);
-      });
-    });
+  absl::Status SwiGluBackward(Stream& stream, View dy, Rows gate, Rows up, const Output& dgate,
+                              const Output& dup) const override {
+    ForEachRow(stream, gate.dtype, gate.count, gate.width,
+               [&]<typename T>(T, int64_t row, int /*part*/) SHARD8_LAMBDA {
+                 SwiGluRowBackward(dy.as<T>() + row * gate.width, gate.row<T>(row), up.row<T>(row),
+                                   dgate.wide.row<T>(row), dup.wide.row<T>(row), gate.width);
+               });
+    return absl::OkStatus();
+  }
+
+  absl::Status Add(Stream& /*stream*/, View from, View to) const override {
+    AddTo(to.as<float>(), from.as<float>(), to.count);
     return absl::OkStatus();
   }
 
@@ -225,13 +242,13 @@ class VectorKernels final : public Kernels {
                  const auto [max, sum] = Exponentiate(logits, width, exps);
                  losses[part] += std::log(sum) + (max - hn::GetLane(Load(logits + target, 1)));
                  exps[target] -= sum;
-                 const Floats scale = Splat(1 / (sum * static_cast<float>(rows)));
+                 const Floats scale = Splat(1 / (sum * static_cast<float>(args.tokens)));
                  ForVectors(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
                    Store(hn::Mul(Load(exps + i, n), scale), logits + i, n);
                  });
                });
     *args.loss += static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) /
-                                     static_cast<double>(rows));
+                                     static_cast<double>(args.tokens));
     return absl::OkStatus();
   }
 };

@@ -7,5 +7,8 @@ cuda_kernels(
         "*.h",
     ]),
     visibility = ["//models:__pkg__"],
-    deps = ["//models:kernels"],
+    deps = [
+        "//fp8/cuda:tile_writer",
+        "//models:kernels",
+    ],
 )

@@ -7,7 +7,7 @@
 
 #include "absl/status/status_macros.h"
 #include "device/cuda/kernel_support.h"
-#include "models/cuda/attention.h"
+#include "models/cuda/gpu_kernels.h"
 #include "models/scratch.h"
 
 namespace shard8::models {
@@ -24,10 +24,10 @@ struct Window {
   __device__ int64_t ByToken(int64_t index) const {
     const int64_t item = first_item + Item(index);
     const int64_t token = item / key_heads * length + Position(index);
-    return (token * key_heads + item % key_heads) * width + index % width;
+    return token * stride + item % key_heads * width + index % width;
   }
 
-  int64_t first_item, begin, positions, width, length, key_heads;
+  int64_t first_item, begin, positions, width, length, key_heads, stride;
 };
 
 template <typename T>
@@ -138,7 +138,7 @@ class Tiles {
         dtype_(dtype),
         backward_(backward) {}
 
-  absl::Status Run(const Qkv& in, View y, const Qkv* gradients) {
+  absl::Status Run(const Qkv& in, Rows y, const Qkv* gradients) {
     // A product on the GPU leaves the stream's scratch alone.
     ABSL_ASSIGN_OR_RETURN(const View scratch, stream_.Scratch(DType::kU8, plan_.bytes));
     plan_ = GpuAttentionPlan(shape_, dtype_, backward_, scratch);
@@ -167,19 +167,22 @@ class Tiles {
 
   // Runs `make(T{}, window)` over the positions from `begin` to the tile's end.
   template <typename Make>
-  absl::Status ForWindow(View by_token, int64_t begin, int64_t width, const Make& make) const {
-    const Window window = {first_, begin, end_ - begin, width, shape_.length, shape_.key_heads};
+  absl::Status ForWindow(Rows by_token, int64_t begin, int64_t width, const Make& make) const {
+    const Window window = {first_,           begin,          end_ - begin, width, shape_.length,
+                           shape_.key_heads, by_token.stride};
     return WithActivationType(dtype_, [&]<typename T>(T type) {
-      return LaunchElementwise<kPackOf<T>>(stream_, count_ * window.positions * width,
-                                           width % kPackOf<T> == 0 && Aligned({by_token.data}),
-                                           make(type, window));
+      return LaunchElementwise<kPackOf<T>>(
+          stream_, count_ * window.positions * width,
+          (width | by_token.stride) % kPackOf<T> == 0 && Aligned({by_token.data}),
+          make(type, window));
     });
   }
 
-  absl::Status Move(View by_token, const Matrix& by_item, int64_t begin, bool to_items) const {
+  absl::Status Move(Rows by_token, const Matrix& by_item, int64_t begin, bool to_items) const {
     return ForWindow(by_token, begin, by_item.rows * by_item.cols / (end_ - begin),
                      [&]<typename T>(T, const Window& window) {
-                       return Regroup<T>{by_token.as<T>(), by_item.view.as<T>(), to_items, window};
+                       return Regroup<T>{by_token.row<T>(0), by_item.view.as<T>(), to_items,
+                                         window};
                      });
   }
 
@@ -188,10 +191,10 @@ class Tiles {
   }
 
   absl::Status AddToKeys(const Matrix& scores, const Matrix& queries, View sums,
-                         View by_token) const {
+                         Rows by_token) const {
     ABSL_RETURN_IF_ERROR(Multiply(scores.T(), queries, plan_.part));
     return ForWindow(by_token, 0, shape_.head_dim, [&]<typename T>(T, const Window& window) {
-      return AddKeyGradient<T>{plan_.part.as<float>(), sums.as<float>(), by_token.as<T>(), begin_,
+      return AddKeyGradient<T>{plan_.part.as<float>(), sums.as<float>(), by_token.row<T>(0), begin_,
                                window};
     });
   }
@@ -208,13 +211,13 @@ class Tiles {
     });
   }
 
-  absl::Status Forward(View y) const {
+  absl::Status Forward(Rows y) const {
     ABSL_RETURN_IF_ERROR(Softmax());
     ABSL_RETURN_IF_ERROR(Multiply(plan_.p, plan_.v, plan_.y.view));
     return Move(y, plan_.y, begin_, false);
   }
 
-  absl::Status Backward(View dy, const Qkv& gradients) const {
+  absl::Status Backward(Rows dy, const Qkv& gradients) const {
     ABSL_RETURN_IF_ERROR(Move(dy, plan_.y, begin_, true));
     ABSL_RETURN_IF_ERROR(Multiply(plan_.y, plan_.v.T(), plan_.dp.view));
     ABSL_RETURN_IF_ERROR(Softmax());
@@ -237,9 +240,16 @@ class Tiles {
 
 }  // namespace
 
-absl::Status GpuAttention(Stream& stream, const AttentionShape& shape, const Qkv& in, View y,
-                          const Qkv* gradients) {
-  return Tiles(stream, shape, y.dtype, gradients != nullptr).Run(in, y, gradients);
+absl::Status GpuKernels::Attention(Stream& stream, const AttentionShape& shape, const Qkv& in,
+                                   View y) const {
+  return Tiles(stream, shape, y.dtype, /*backward=*/false)
+      .Run(in, Rows::Of(y, in.q.count, in.q.width), nullptr);
+}
+
+absl::Status GpuKernels::AttentionBackward(Stream& stream, const AttentionShape& shape,
+                                           const Qkv& in, View dy, const Qkv& gradients) const {
+  return Tiles(stream, shape, dy.dtype, /*backward=*/true)
+      .Run(in, Rows::Of(dy, in.q.count, in.q.width), &gradients);
 }
 
 }  // namespace shard8::models

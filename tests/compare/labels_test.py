@@ -65,6 +65,13 @@ class Labels(Case):
         self.write_run("uncapped", [1], **capped(None))
         self.assertEqual(column(self.report("r0", "uncapped"), "group"), [0, 0])
 
+    def test_a_record_without_the_kernel_flags_ran_as_their_defaults_and_the_tiles_do(self):
+        flags = {"reduce": "", "reduce_dtype": "fp32", "tune_products": False, "attention": "auto"}
+        self.write_run("old", [1], fp8=recipe("current"))
+        for ran in ("tiled", "cudnn"):
+            self.write_run(ran, [1], recipe("current"), {"attention": ran}, **flags)
+        self.assertEqual(column(self.report("old", "tiled", "cudnn"), "group"), [0, 0, 1])
+
 
 if __name__ == "__main__":
     unittest.main()

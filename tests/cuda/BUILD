@@ -1,4 +1,4 @@
-load("//config:defs.bzl", "if_cuda")
+load("//config:defs.bzl", "NEEDS_CUDA", "if_cuda")
 load("//config:rules.bzl", "shard8_library")
 load("//tests:suite.bzl", "suite", "suites")
 load("//third_party:cuda.bzl", "cuda_kernels")
@@ -62,6 +62,7 @@ suites(
             srcs = [
                 "against_cpu_test.cc",
                 "contracts_test.cc",
+                "fusion_test.cc",
                 "own_kernels.h",
                 "own_model_test.cc",
             ],
@@ -80,8 +81,37 @@ suites(
         "//comm/nccl:unlinked",
         "//device/cpu",
         "//device/cuda:unlinked",
+        "//examples:fused_cast_header",
         "//fsdp",
+        "//models:llama",
         "//tests/fp8:probes",
         "//tests/train:run",
-    ] + if_cuda([":own_kernels"]),
+    ] + if_cuda([
+        ":own_kernels",
+        "//examples:fused_cast",
+    ]),
+)
+
+sh_test(
+    name = "machine_code_test",
+    size = "small",
+    srcs = ["//tests/support:run_python.sh"],
+    args = [
+        "$(rootpath @shard8_compare//:prefix)",
+        "$(rootpath machine_code_test.py)",
+    ],
+    data = [
+        "machine_code_test.py",
+        "//tools/train",
+        "@shard8_build//:prefix",
+        "@shard8_compare//:prefix",
+        "@shard8_machine_code//:prefix",
+    ],
+    env = {
+        "BINARY": "$(rootpath //tools/train)",
+        "BUILD_TOOLS": "$(rootpath @shard8_build//:prefix)",
+        "TOOLS": "$(rootpath @shard8_machine_code//:prefix)",
+    },
+    tags = ["cuda"],
+    target_compatible_with = NEEDS_CUDA,
 )

@@ -33,6 +33,7 @@ shard8_library(
     name = "stand_ins",
     srcs = [
         "cublas_lt.cc",
+        "cudnn.cc",
         "grid.cc",
         "machine.h",
         "memory.cc",
@@ -52,6 +53,7 @@ shard8_library(
     ],
     kind = "kernels",
     deps = [
+        "//models/cudnn:plan",
         "//tests/support:reference",
         "//third_party:cuda_headers",
         "//third_party:nccl_headers",
@@ -74,6 +76,7 @@ shard8_library(
     textual_hdrs = [
         "//comm/cuda:cuda_sources",
         "//device/cuda:decode_sources",
+        "//examples:fused_cast_sources",
         "//fp8/cuda:cuda_sources",
         "//fsdp/cuda:cuda_sources",
         "//models/cuda:cuda_sources",
@@ -83,7 +86,10 @@ shard8_library(
         ":stand_ins",
         "//comm:kernels",
         "//device/cuda:kernel_support",
+        "//device/cuda:unlinked",
+        "//examples:fused_cast_header",
         "//fp8:kernels",
+        "//fp8/cuda:tile_writer",
         "//fsdp:kernels",
         "//models:kernels",
     ],
@@ -101,6 +107,12 @@ suites(
             sim_tags = ["no_asan"],
         ),
         suite(
+            name = "step",
+            srcs = ["step_test.cc"],
+            back_ends = ["sim"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
             name = "nccl",
             srcs = [
                 "borrowed_test.cc",
@@ -114,6 +126,7 @@ suites(
             name = "simulator",
             srcs = [
                 "benchmarks_test.cc",
+                "cudnn_test.cc",
                 "overlap_test.cc",
                 "planted_faults_test.cc",
                 "scale_modes_test.cc",

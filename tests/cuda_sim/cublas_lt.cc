@@ -312,7 +312,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
                                               cublasLtMatmulDesc_t operation,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
-                                              cublasLtMatmulPreference_t preference, int /*wanted*/,
+                                              cublasLtMatmulPreference_t preference, int wanted,
                                               cublasLtMatmulHeuristicResult_t* results,
                                               int* found) {
   const Lock lock;
@@ -326,6 +326,12 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
   // The real one has three ways to say that there is no kernel.
   const uint32_t way = status == CUBLAS_STATUS_NOT_SUPPORTED ? Random() % 3 : 0;
   *found = status == CUBLAS_STATUS_SUCCESS || way == 2 ? 1 : 0;
+  if (status == CUBLAS_STATUS_SUCCESS && wanted >= 3) {
+    // The second of three candidates is refused when it runs.
+    *found = 3;
+    results[1] = results[2] = results[0];
+    results[1].algo.data[kWorkspace] += 1;
+  }
   return way == 0 ? status : CUBLAS_STATUS_SUCCESS;
 }
 
@@ -352,8 +358,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   if (!fits) return CUBLAS_STATUS_NOT_SUPPORTED;
   LoadKernel(lock, "a product of shape " + std::to_string(product.d.rows) + " x " +
                        std::to_string(product.d.cols) + " x " + std::to_string(product.a.cols));
-  const cudaError_t queued = Enqueue(stream, [=, alpha = *static_cast<const float*>(alpha),
-                                              beta = *static_cast<const float*>(beta)] {
+  const cudaError_t queued = EnqueueLaunch(stream, [=, alpha = *static_cast<const float*>(alpha),
+                                                    beta = *static_cast<const float*>(beta)] {
     product.Run(alpha, a, b, beta, c, d);
     return true;
   });

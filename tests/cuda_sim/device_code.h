@@ -58,6 +58,8 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return result;
 }
 
+inline float __fdividef(float a, float b) { return a / b; }
+inline void __stwb(uint4* to, uint4 value) { *to = value; }
 inline int __ffs(int value) { return __builtin_ffs(value); }
 inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }

@@ -151,7 +151,7 @@ cudaError_t LaunchGrid(const cudaLaunchConfig_t& config, std::function<void()> k
       grid.y * grid.z * block.y * block.z != 1) {
     return cudaErrorInvalidConfiguration;
   }
-  return Enqueue(config.stream, [grid, block, kernel = std::move(kernel)] {
+  return EnqueueLaunch(config.stream, [grid, block, kernel = std::move(kernel)] {
     running_kernel = &kernel;
     gridDim = grid;
     const bool reversed = Random() % 2 == 0;

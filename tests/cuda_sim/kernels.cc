@@ -5,10 +5,16 @@
 // NOLINTBEGIN(bugprone-suspicious-include)
 #include "comm/cuda/kernels.cu"
 #include "device/cuda/decode.cu"
+#include "examples/fused_cast.cu"
 #include "fp8/cuda/blocks.cu"
 #include "fp8/cuda/kernels.cu"
 #include "fsdp/cuda/kernels.cu"
 #include "models/cuda/attention.cu"
+#include "models/cuda/embedding.cu"
 #include "models/cuda/kernels.cu"
+#include "models/cuda/loss.cu"
+#include "models/cuda/norm.cu"
+#include "models/cuda/rope.cu"
+#include "models/cuda/swiglu.cu"
 #include "tests/cuda/own_kernels.cu"
 // NOLINTEND(bugprone-suspicious-include)

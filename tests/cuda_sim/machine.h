@@ -14,6 +14,8 @@
 #include <string_view>
 #include <utility>
 
+#include "tests/cuda_sim/sim.h"
+
 namespace shard8::sim {
 
 // What `Reset` forgets.
@@ -22,6 +24,9 @@ struct Machine {
   std::pair<int, int> capability = {9, 0};
   bool process_per_gpu = false;
   bool peers_hidden = false;
+  CudnnFault cudnn_fault = CudnnFault::kNone;
+  int cudnn_faulty_gpu = 0;
+  size_t most_free_bytes = SIZE_MAX;
   std::set<std::pair<int, std::string>> loaded_kernels;  // With their GPUs.
 };
 inline Machine machine;
@@ -48,6 +53,10 @@ int CurrentGpu();
 
 // Refuses a stream that does not exist, or is not on the current GPU.
 cudaError_t Enqueue(cudaStream_t stream, Work work);
+// The same for a kernel, a copy or a library's call, which `Counts::launches` counts.
+cudaError_t EnqueueLaunch(cudaStream_t stream, Work work);
+
+inline thread_local Counts counts;
 
 // Whether the range lies within one live allocation of this GPU.
 bool OnGpu(const void* data, size_t bytes, int gpu);

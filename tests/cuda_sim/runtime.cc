@@ -41,7 +41,6 @@ std::vector<cudaStream_t> streams;  // The first that can move always does.
 std::map<const char*, size_t> pinned;
 std::vector<std::string> faults;
 thread_local int current_gpu = -1;  // So that a thread which never sets it is caught.
-thread_local Counts counts;
 
 bool Advance() {
   // Keeping one order for a while lets a stream fall far behind, or run far ahead.
@@ -114,6 +113,11 @@ cudaError_t Enqueue(cudaStream_t stream, Work work) {
   return cudaSuccess;
 }
 
+cudaError_t EnqueueLaunch(cudaStream_t stream, Work work) {
+  ++counts.launches;
+  return Enqueue(stream, std::move(work));
+}
+
 void Reset(uint32_t seed, int gpus) {
   const Lock lock;
   generator.seed(seed);
@@ -133,6 +137,17 @@ void SetProcessPerGpu() {
 void HidePeerGpus() {
   const Lock lock;
   machine.peers_hidden = true;
+}
+
+void LimitFreeMemory(size_t bytes) {
+  const Lock lock;
+  machine.most_free_bytes = bytes;
+}
+
+void SetCudnnFault(CudnnFault fault, int gpu) {
+  const Lock lock;
+  machine.cudnn_fault = fault;
+  machine.cudnn_faulty_gpu = gpu;
 }
 
 std::vector<std::string> TakeFaults() {
@@ -197,6 +212,7 @@ cudaError_t cudaMalloc(void** data, size_t bytes) {
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   const Lock lock;
   std::tie(*free, *total) = GpuMemory();
+  *free = std::min(*free, machine.most_free_bytes);
   return cudaSuccess;
 }
 
@@ -231,6 +247,12 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   *stream = new CUstream_st{current_gpu};
   streams.insert(streams.begin() + Random() % (streams.size() + 1), *stream);
   return cudaSuccess;
+}
+
+// A priority changes only when work runs, and the simulator tries any order.
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
+  counts.high_priority_streams += priority < 0 ? 1 : 0;
+  return cudaStreamCreateWithFlags(stream, flags);
 }
 
 cudaError_t cudaStreamDestroy(cudaStream_t stream) {
@@ -307,13 +329,13 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
                             cudaStream_t stream) {
   const Lock lock;
   if (!IsReachable(to, bytes) || !IsReachable(from, bytes)) return cudaErrorInvalidValue;
-  return Enqueue(stream, [=] { return std::memcpy(to, from, bytes) != nullptr; });
+  return EnqueueLaunch(stream, [=] { return std::memcpy(to, from, bytes) != nullptr; });
 }
 
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream) {
   const Lock lock;
   if (!IsReachable(data, bytes)) return cudaErrorInvalidValue;
-  return Enqueue(stream, [=] { return std::memset(data, value, bytes) != nullptr; });
+  return EnqueueLaunch(stream, [=] { return std::memset(data, value, bytes) != nullptr; });
 }
 
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

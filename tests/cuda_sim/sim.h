@@ -1,5 +1,5 @@
-// A simulated GPU, for tests only: stand-ins for the CUDA runtime, cuBLASLt and NCCL calls that
-// shard8 makes, linked in place of the real libraries.
+// A simulated GPU, for tests only: stand-ins for the CUDA runtime, cuBLASLt, cuDNN and NCCL calls
+// that shard8 makes, linked in place of the real libraries.
 //
 // Streams are queues that run only when the host waits, in a seeded random order that only events
 // constrain. Device memory is poisoned when allocated and freed, and is inaccessible to the host.
@@ -26,6 +26,13 @@ void SetProcessPerGpu();
 // As Slurm's cgroups do under --gpus-per-task.
 void HidePeerGpus();
 
+// Likewise. No GPU then reports more free memory than this.
+void LimitFreeMemory(size_t bytes);
+
+enum class CudnnFault : uint8_t { kNone, kRefusal, kWrongOutput, kWrongGradient };
+// Likewise. On this GPU, cuDNN then builds no plan, or gets the last position's results wrong.
+void SetCudnnFault(CudnnFault fault, int gpu = 0);
+
 // What went wrong since the last call, other than calls that returned an error.
 std::vector<std::string> TakeFaults();
 
@@ -34,6 +41,9 @@ struct Counts {
   int64_t allocations = 0;
   int64_t host_waits = 0;
   int64_t streams_and_events = 0;  // Created.
+  int64_t high_priority_streams = 0;
+  int64_t launches = 0;     // Kernels, copies, fills and calls of cuBLASLt or cuDNN.
+  int64_t atomic_sums = 0;  // Launches whose bits a real GPU would not repeat.
 };
 Counts ThreadCounts();
 

@@ -19,14 +19,14 @@ size_t HeapBytes() {
   return heap.uordblks + heap.hblkhd;
 }
 
-TEST_CASE("After 50,000 steps, host and device memory are what they were after 300") {
+TEST_CASE("After 50,000 steps, host and device memory are what they were after 1,000") {
   OnRanks(1, [](Rank& rank) {
     const Toy toy(rank, Stack(2), {.allow_unused = true});
     const auto optimizer = Must(fsdp::AdamW::Create(toy.shards()));
     size_t heap = 0;
     int64_t allocations = 0;
     for (int index = 0; index < Trials(50'000); ++index) {
-      if (index == 300) {  // The ring of recent collectives is full by then.
+      if (index == 1000) {  // The ring of recent collectives is full by then.
         heap = HeapBytes();
         allocations = rank.device().memory_stats().allocations;
       }

@@ -48,6 +48,7 @@ struct Scenario {
         unit.params.back().uses = 1 + below(2);
       }
     }
+    options.accumulate_in_place = seed % 3 == 0;
     if (!on_request) return;
     options.reduce = fsdp::Reduce::kOnRequest;
     options.max_held_units = static_cast<int>(units.size());
@@ -110,18 +111,21 @@ struct SerialRun {
 
 class ShardedRun {
  public:
-  // A disturbed run sleeps at random, and poisons buffers once they are released.
-  ShardedRun(Rank& rank, const Scenario& scenario, bool disturbed)
+  // A disturbed run has a hook too. It sleeps at random, and poisons buffers once they are
+  // released.
+  enum Mode : uint8_t { kPlain, kHooked, kDisturbed };
+
+  ShardedRun(Rank& rank, const Scenario& scenario, Mode mode)
       : rank_(rank),
         scenario_(scenario),
-        disturbed_(disturbed),
+        disturbed_(mode == kDisturbed),
         shared_(scenario.seed),
         own_(scenario.seed * 8 + rank.index()),
         order_(own_),
         poison_(rank.New(DType::kF32, 4096)),
         spare_(rank.New(DType::kF32, 4096)),
         factors_(rank.Put({0, 1, 2, 3, kDescent})),
-        toy_(rank, scenario.units, Options(), scenario.replicas) {
+        toy_(rank, scenario.units, Options(mode), scenario.replicas) {
     for (int step = 0; step < kSteps; ++step) RunStep(step);
     for (int param = 0; param < std::ssize(toy_.shards().params()); ++param) {
       weights.push_back(toy_.Weights(param));
@@ -137,8 +141,9 @@ class ShardedRun {
     bool backward;
   };
 
-  fsdp::Options Options() {
+  fsdp::Options Options(Mode mode) {
     fsdp::Options options = scenario_.options;
+    if (mode == kHooked) options.reduce_hook = fsdp::DivideAndSum;
     if (!disturbed_) return options;
     options.reduce_hook = [this](const fsdp::Reduction& reduction) -> absl::StatusOr<comm::Future> {
       Delay();
@@ -207,7 +212,8 @@ class ShardedRun {
     }
     Must(closing->second.Close());
     open_.erase(closing);
-    if (disturbed_ && !toy_.shards().IsUnsharded(UnitId(job.unit))) {
+    const bool is_copy = toy_.mesh().shard->size() > 1;
+    if (disturbed_ && is_copy && !toy_.shards().IsUnsharded(UnitId(job.unit))) {
       Must(rank_.stream().Copy(poison_.First(gathered.count), gathered));
       Must(rank_.ranks().Await(rank_.stream()));
     }
@@ -217,6 +223,12 @@ class ShardedRun {
   }
 
   bool HasRoom(const Job& job) const {
+    const auto writes_the_same = [&](const auto& open) {
+      return open.first.unit == job.unit && open.first.backward && job.backward;
+    };
+    if (scenario_.options.accumulate_in_place && std::ranges::any_of(open_, writes_the_same)) {
+      return false;
+    }
     const bool tied = scenario_.units[job.unit].tied;
     const auto competes = [&](const auto& open) {
       return tied ? open.first.unit == job.unit : !scenario_.units[open.first.unit].tied;
@@ -270,13 +282,16 @@ TEST_CASE("Random sharded runs equal a serial one, and delays and poison change 
   const Scenario scenario(seed, /*on_request=*/seed >= Trials(100));
   const SerialRun serial(scenario);
   OnRanks(scenario.ranks, [&](Rank& rank) {
-    const ShardedRun calm(rank, scenario, false);
+    const ShardedRun calm(rank, scenario, ShardedRun::kPlain);
     ExpectClose(calm.norms, serial.norms, 1e-5);
     for (size_t i = 0; i < serial.weights.size(); ++i) {
       ExpectClose(calm.weights[i], serial.weights[i], 1e-5);
     }
-    const ShardedRun disturbed(rank, scenario, true);
-    Expect(disturbed.norms == calm.norms && disturbed.weights == calm.weights);
+    // A hook divides before the sum, where the runtime may divide after it.
+    const ShardedRun hooked(rank, scenario, ShardedRun::kHooked);
+    ExpectClose(hooked.norms, serial.norms, 1e-5);
+    const ShardedRun disturbed(rank, scenario, ShardedRun::kDisturbed);
+    Expect(disturbed.norms == hooked.norms && disturbed.weights == hooked.weights);
   });
 }
 

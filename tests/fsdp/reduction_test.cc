@@ -28,6 +28,45 @@ TEST_CASE("Gradients are averaged over all microbatches, however those fall on t
   });
 }
 
+TEST_CASE("With accumulate_in_place, a rank that is alone works in its shards and has no buffers") {
+  const fsdp::Reduce reduce = GENERATE(fsdp::Reduce::kEveryMicrobatch, fsdp::Reduce::kOncePerStep);
+  OnRanks(2, [&](Rank& rank) {
+    const Toy toy(rank, Stack(2, 70), {.reduce = reduce, .accumulate_in_place = true},
+                  /*replicas=*/2);
+    const MemoryStats memory = rank.device().memory_stats();
+    for (const Purpose purpose : {Purpose::kFullGradients, Purpose::kGatheredWeights}) {
+      Expect(memory.bytes_by_purpose[static_cast<int>(purpose)] == 0);
+    }
+    for (const float value : {3, 6}) {
+      fsdp::Step step = toy.Begin(6);
+      for (int round = 0; round < 3; ++round) {
+        for (const int unit : {1, 0}) {
+          fsdp::Pass pass = toy.Backward(step, unit, round);
+          const fsdp::ParamShard& shard = toy.shards().params()[unit];
+          Expect(pass.param(0).data == shard.weights.data);
+          Expect(pass.grad(0).view.data == shard.gradients.data);
+          Expect(pass.grad(0).accumulate == (round > 0));
+          toy.Produce(pass, 0, value * static_cast<float>(round + rank.index() * 2));
+          Must(pass.InputGradReady(0));
+          Must(pass.Close());
+        }
+      }
+      ExpectClose({toy.Finish(step).grad_norm}, {2 * value * std::sqrt(140.0F)}, 1e-6);
+      ExpectEqual(toy.Gradient(0), Floats(70, 2 * value));
+    }
+  });
+}
+
+TEST_CASE("In place, a second backward pass of a unit is refused while the first is open") {
+  OnRanks(1, [](Rank& rank) {
+    const Toy toy(rank, Stack(1), {.max_open_passes = 2, .accumulate_in_place = true});
+    fsdp::Step step = toy.Begin(2);
+    const fsdp::Pass first = toy.Backward(step, 0, 0);
+    ExpectError(step.Backward(UnitId(0), step.microbatch(1), rank.stream()).status(),
+                {"accumulate_in_place", "one backward pass at a time"});
+  });
+}
+
 TEST_CASE("An FP16 wire divides first, so a sum that would overflow does not") {
   OnRanks(GENERATE(2, 4), [](Rank& rank) {
     const Toy toy(rank, Stack(1), {.reduce_dtype = DType::kF16});

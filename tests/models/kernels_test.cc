@@ -7,10 +7,14 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <optional>
 #include <utility>
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
+#include "models/fused_attention.h"
+#include "models/shared_rows.h"
+#include "tests/support/back_end.h"
 #include "tests/support/bench.h"
 #include "tests/support/reference.h"
 
@@ -23,8 +27,9 @@ using Function = std::function<Doubles(const std::vector<Doubles>&)>;
 // A function with random inputs, and a random gradient of its output.
 class Problem : public Bench {
  public:
-  Problem(const std::vector<int64_t>& sizes, Function function, int samples = 48)
-      : dtype_(GENERATE(DType::kF32, DType::kBF16)),
+  Problem(const std::vector<int64_t>& sizes, Function function, int samples = 48,
+          std::optional<DType> only = {})
+      : dtype_(only ? *only : GENERATE(DType::kF32, DType::kBF16)),
         function_(std::move(function)),
         samples_(samples) {
     for (const int64_t size : sizes) {
@@ -133,8 +138,8 @@ TEST_CASE("RMSNorm") {
     return y;
   });
   const View y = problem.NewOutput();
-  Must(
-      problem.kernels().RmsNorm(problem.stream(), problem.input(0), problem.input(1), kEpsilon, y));
+  Must(problem.kernels().RmsNorm(problem.stream(), problem.input(0), problem.input(1), kEpsilon,
+                                 {models::Rows::Of(y, rows, width)}));
   problem.ExpectOutput(y);
   models::RmsNormGradientArgs args = {.x = problem.input(0),
                                       .weight = problem.input(1),
@@ -170,7 +175,9 @@ TEST_CASE("RoPE") {
   const auto rotate = [&](View x, bool inverse) {
     const View other = problem.New(x.dtype, 30 * dim - x.count);
     Must(problem.kernels().Rope(problem.stream(), shape, problem.Put(table).as<float>(), inverse,
-                                of_keys ? other : x, of_keys ? x : other));
+                                {models::Rows::Of(of_keys ? other : x, 10, 2 * dim),
+                                 models::Rows::Of(of_keys ? x : other, 10, dim)},
+                                {}));
     return x;
   };
   problem.ExpectOutput(rotate(problem.input(0), false));
@@ -208,16 +215,61 @@ TEST_CASE("Causal grouped-query attention") {
   Problem problem(
       {per_head * shape.heads, per_head * shape.key_heads, per_head * shape.key_heads},
       [&](const auto& in) { return SerialAttention(shape, in); }, shape.length > 100 ? 5 : 48);
-  const models::Qkv in = {problem.input(0), problem.input(1), problem.input(2)};
+  const auto rows = [&](View view) {
+    const int64_t tokens = shape.sequences * shape.length;
+    return models::Rows::Of(view, tokens, view.count / tokens);
+  };
+  const models::Qkv in = {rows(problem.input(0)), rows(problem.input(1)), rows(problem.input(2))};
   const View y = problem.NewOutput();
   Must(problem.kernels().Attention(problem.stream(), shape, in, y));
   problem.ExpectOutput(y);
-  const models::Qkv gradients = {problem.NewLike(0), problem.NewLike(1), problem.NewLike(2)};
+  const models::Qkv gradients = {rows(problem.NewLike(0)), rows(problem.NewLike(1)),
+                                 rows(problem.NewLike(2))};
   Must(problem.kernels().AttentionBackward(problem.stream(), shape, in, problem.NewOutputGradient(),
                                            gradients));
-  problem.ExpectGradient(0, gradients.q);
-  problem.ExpectGradient(1, gradients.k);
-  problem.ExpectGradient(2, gradients.v);
+  problem.ExpectGradient(0, gradients.q.view());
+  problem.ExpectGradient(1, gradients.k.view());
+  problem.ExpectGradient(2, gradients.v.view());
+}
+
+TEST_CASE("cuDNN's attention, with queries, keys and values in one buffer or apart") {
+  if (models::cudnn::Build == nullptr) {
+    const Bench bench;
+    return ExpectError(
+        models::FusedAttention(bench.device(), false).Prepare({1, 8, 1, 1, 8}, true).status(),
+        {"this build has no cuDNN", "--config=cudnn"});
+  }
+  if (back_end::DeviceFlag() != "cuda") SKIP("cuDNN needs a GPU.");
+  using Shape = models::AttentionShape;
+  const Shape shape =
+      GENERATE(Shape{2, 7, 2, 2, 16}, Shape{2, 45, 6, 2, 8}, Shape{1, 19, 2, 1, 64});
+  const int64_t tokens = shape.sequences * shape.length, keys = shape.key_heads * shape.head_dim;
+  Problem problem(
+      {tokens * shape.heads * shape.head_dim, tokens * keys, tokens * keys},
+      [&](const auto& in) { return SerialAttention(shape, in); }, 48, DType::kBF16);
+  const models::SharedRows layout = models::QkvRows(shape, /*joined=*/GENERATE(false, true));
+  const View qkv = problem.New(DType::kBF16, layout.count());
+  const View gradients = problem.New(DType::kBF16, layout.count());
+  const auto copy = [&](const models::Rows& from, const models::Rows& to) {
+    for (int64_t row = 0; row < tokens; ++row) {
+      Must(problem.stream().Copy({from.row<uint16_t>(row), from.dtype, from.width},
+                                 {to.row<uint16_t>(row), to.dtype, to.width}));
+    }
+  };
+  const auto dense = [&](View view) { return models::Rows::Of(view, tokens, view.count / tokens); };
+  for (int i = 0; i < 3; ++i) copy(dense(problem.input(i)), layout.Part(qkv, i, tokens));
+  const models::AttentionTensors tensors = {shape, layout.AsQkv(qkv, tokens), problem.NewOutput(),
+                                            problem.New(DType::kF32, tokens * shape.heads)};
+  models::FusedAttention attention(problem.device(), /*deterministic=*/layout.joined());
+  Must(attention.Forward(problem.stream(), tensors));
+  problem.ExpectOutput(tensors.y);
+  Must(attention.Backward(problem.stream(), tensors, problem.NewOutputGradient(),
+                          layout.AsQkv(gradients, tokens)));
+  for (int i = 0; i < 3; ++i) {
+    const View gradient = problem.NewLike(i);
+    copy(layout.Part(gradients, i, tokens), dense(gradient));
+    problem.ExpectGradient(i, gradient);
+  }
 }
 
 TEST_CASE("SwiGLU") {
@@ -227,29 +279,35 @@ TEST_CASE("SwiGLU") {
     return y;
   });
   const View y = problem.NewOutput();
-  Must(problem.kernels().SwiGlu(problem.stream(), problem.input(0), problem.input(1), y));
+  const auto rows = [](View view) { return models::Rows::Of(view, 31, 67); };
+  const models::Rows gate = rows(problem.input(0)), up = rows(problem.input(1));
+  Must(problem.kernels().SwiGlu(problem.stream(), gate, up, {rows(y)}));
   problem.ExpectOutput(y);
-  Must(problem.kernels().SwiGluBackward(problem.stream(), problem.NewOutputGradient(),
-                                        problem.input(0), problem.input(1)));
+  Must(problem.kernels().SwiGluBackward(problem.stream(), problem.NewOutputGradient(), gate, up,
+                                        {gate}, {up}));
   problem.ExpectGradient(0, problem.input(0));
   problem.ExpectGradient(1, problem.input(1));
 }
 
 TEST_CASE("Cross-entropy") {
-  const int64_t width = GENERATE(7, 2056);
+  // On a GPU, the last two are longer than a block keeps in registers.
+  const int64_t width = GENERATE(7, 2056, 4103, 40968);
   const std::vector<uint32_t> targets = {0, 6, 2};
-  Problem problem({3 * width}, [&](const auto& in) {
-    double loss = 0;
-    for (int64_t row = 0; row < 3; ++row) {
-      const auto logits = in[0].begin() + row * width;
-      loss -= std::log(Softmax({logits, logits + width})[targets[row]]) / 3;
-    }
-    return Doubles{loss};
-  });
+  Problem problem(
+      {3 * width},
+      [&](const auto& in) {
+        double loss = 0;
+        for (int64_t row = 0; row < 3; ++row) {
+          const auto logits = in[0].begin() + row * width;
+          loss -= std::log(Softmax({logits, logits + width})[targets[row]]) / 3;
+        }
+        return Doubles{loss};
+      },
+      width > 3000 ? 12 : 48);
   const View loss = problem.Put({0});
   Must(problem.kernels().CrossEntropy(
       problem.stream(),
-      {problem.input(0), problem.PutRaw(targets, DType::kU32), loss.as<float>()}));
+      {problem.input(0), problem.PutRaw(targets, DType::kU32), loss.as<float>(), 3}));
   problem.ExpectOutput(loss);
   problem.ExpectGradient(0, problem.input(0));
 }
@@ -258,14 +316,17 @@ TEST_CASE("Large inputs do not overflow an exponential, and NaN is not swallowed
   Bench bench;
   const models::Kernels& kernels = *Must(models::KernelsFor(bench.device()));
   const View y = bench.New(DType::kF32, 3);
-  Must(kernels.SwiGlu(bench.stream(), bench.Put({-1000, 1000, NAN}), bench.Put({1, 1, 1}), y));
+  const auto row = [](View view) { return models::Rows::Of(view, 1, 3); };
+  Must(kernels.SwiGlu(bench.stream(), row(bench.Put({-1000, 1000, NAN})), row(bench.Put({1, 1, 1})),
+                      {row(y)}));
   ExpectEqual(bench.Get(y), {0, 1000, NAN});
 
   const View target = bench.Put({0}, DType::kU32);
   const View loss = bench.Put({1});
-  Must(kernels.CrossEntropy(bench.stream(), {bench.Put({-1000, 1000}), target, loss.as<float>()}));
+  Must(kernels.CrossEntropy(bench.stream(),
+                            {bench.Put({-1000, 1000}), target, loss.as<float>(), 1}));
   ExpectEqual(bench.Get(loss), {2001});
-  Must(kernels.CrossEntropy(bench.stream(), {bench.Put({1, NAN, 2}), target, loss.as<float>()}));
+  Must(kernels.CrossEntropy(bench.stream(), {bench.Put({1, NAN, 2}), target, loss.as<float>(), 1}));
   ExpectEqual(bench.Get(loss), {NAN});
 }
 

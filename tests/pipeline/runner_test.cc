@@ -263,7 +263,8 @@ TEST_CASE("1F1B holds a microbatch for each later stage, and moves each unit onc
     Expect(local.slots == ranks - local.stage);
     Expect(std::cmp_equal(job.stages.front()->most_live(), local.slots));
     const comm::Traffic& traffic = job.groups.mesh().shard->traffic();
-    Expect(traffic.all_gathers == std::ssize(local.units));
+    // A rank that is alone in its shard group has nothing to gather.
+    Expect(traffic.all_gathers == (ranks == 4 ? 0 : std::ssize(local.units)));
     Expect(traffic.reduce_scatters == std::ssize(local.units));
   });
 }

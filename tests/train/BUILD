@@ -85,6 +85,11 @@ suites(
             sim_tags = ["no_asan"],
         ),
         suite(
+            name = "head",
+            srcs = ["head_test.cc"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
             name = "resume",
             srcs = ["resume_test.cc"],
             sim_tags = ["no_asan"],

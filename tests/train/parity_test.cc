@@ -34,6 +34,17 @@ TEST_CASE("Tied and frozen weights, and hybrid sharding, match PyTorch") {
   ExpectSameCurve(Run(options).Lines(), FixtureSteps(name), 1e-4, 1e-4);
 }
 
+TEST_CASE("Reducing once per step matches PyTorch, and a BF16 wire stays near it") {
+  train::Options options = FixtureOptions("tied");
+  options.reduce = "once_per_step";
+  ExpectSameCurve(Run(options).Lines(), FixtureSteps("tied"), 1e-4, 1e-4);
+  options.reduce = GENERATE("every_microbatch", "once_per_step");
+  options.reduce_dtype = "bf16";
+  const std::vector<nlohmann::json> lines = Run(options).Lines();
+  ExpectSameCurve(lines, FixtureSteps("tied"), 2e-3, 2e-2);
+  CHECK_THROWS(ExpectSameCurve(lines, FixtureSteps("tied"), 1, 1e-5));
+}
+
 TEST_CASE("Llama 3's RoPE scaling matches PyTorch, and the fixture notices each of its settings") {
   train::Options options = FixtureOptions("llama3");
   ExpectSameCurve(Run(options).Lines(), FixtureSteps("llama3"), 1e-4, 1e-4);

@@ -170,6 +170,9 @@ TEST_CASE("A pipeline that cannot run is refused, with the flag to change", "[cp
   options.ranks = 2;
   options.reproducible = true;
   ExpectError(Run(options).status(), {"--reproducible", "pipeline"});
+  options.reproducible = false;
+  options.reduce = "every_microbatch";
+  ExpectError(Run(options).status(), {"--reduce=every_microbatch", "pipeline"});
 }
 
 TEST_CASE("Each stage of a pipeline names its own tensors whose scales do not suit them") {

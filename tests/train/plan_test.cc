@@ -54,7 +54,9 @@ TEST_CASE("A plan equals every rank's peak and each purpose's share, and matches
   options.precision = std::vector<std::string>{"fp32", "bf16", "fp8"}[variant % 3];
   if (variant >= 5) {
     options.precision = "fp8";
-    options.fp8_config = Fp8Options("even", folder, Fp8Configs()[variant - 2]).fp8_config;
+    nlohmann::json config = Fp8Configs()[variant - 2];
+    config["head"] = "fp8";
+    options.fp8_config = Fp8Options("even", folder, config).fp8_config;
   }
   options.seq_len = back_end::IsSlow() ? 12 : 40;
   options.ranks = 2;
@@ -65,6 +67,8 @@ TEST_CASE("A plan equals every rank's peak and each purpose's share, and matches
   options.freeze = variant == 4 ? R"(embed|layers\.0|mlp)" : "";
   options.fp8_stats = variant == 2;
   options.export_model = variant == 1;
+  if (variant == 0 || variant == 6) options.reduce = "once_per_step";
+  if (variant == 5 || variant == 6) options.reduce_dtype = "bf16";
   CAPTURE(variant);
   const train::RunPlan plan = Must(train::PlanRun(options, back_end::IsMpi()));
   const train::Job job = Must(train::Job::Load(options));
@@ -161,6 +165,27 @@ TEST_CASE("A job is refused with its plan's figures just when it would not fit")
       "num_key_value_heads": 8})");
   ExpectError(train::CheckMemory(Must(train::Job::Load(options)), int64_t{80} << 30),
               {"70553706496 parameters", "has 81920.0 MiB", "master weights       134570.5 MiB"});
+}
+
+TEST_CASE("A 1.5B model in FP8, with 16 sequences of 1,024, needs at most 54 GiB of one GPU") {
+  const TempFolder folder;
+  train::Options options;
+  options.model = folder.Write("config.json", R"({"vocab_size": 151936, "hidden_size": 1536,
+      "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12,
+      "num_key_value_heads": 2, "tie_word_embeddings": true})");
+  options.device = "cuda";
+  options.ranks = 1;
+  options.seq_len = 1024;
+  options.global_batch = options.microbatch_size = 16;
+  const int64_t bytes = Must(train::PlanRun(options)).memory_bytes();
+  CHECK(bytes <= int64_t{54} << 30);
+  // For a long sequence, cuDNN's deterministic workspace is larger than that of the tiles.
+  options.seq_len = 16384;
+  options.global_batch = options.microbatch_size = 1;
+  options.reproducible = true;
+  const int64_t with_cudnn = Must(train::PlanRun(options)).memory_bytes();
+  options.attention = "tiled";
+  CHECK(with_cudnn > Must(train::PlanRun(options)).memory_bytes() + (int64_t{4} << 30));
 }
 
 TEST_CASE("A plan answers for a 405B-parameter Llama on 16,384 ranks") {

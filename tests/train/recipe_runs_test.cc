@@ -106,6 +106,8 @@ TEST_CASE(
   train::Options options = Fp8Options("even", folder, config);
   options.steps = 3;
   options.fp8_stats = true;
+  // The emulation rounds where the tiles do, and cuDNN's other roundings act like inexact sums.
+  if (back_end::HasExactFp8Sums()) options.attention = "tiled";
   const Run run(options);
   // Sums differ in their order, so now and then a value rounds to another FP8 code.
   const auto follow = [&](std::vector<json> steps) {

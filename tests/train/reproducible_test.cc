@@ -23,8 +23,10 @@ struct Outcome {
   friend bool operator==(const Outcome&, const Outcome&) = default;
 };
 
-Outcome Train(const train::Options& options, int ranks) {
-  const train::Job job = Must(train::Job::Load(options));
+Outcome Train(const train::Options& options, int ranks, bool fuse_casts = true) {
+  train::Job job = Must(train::Job::Load(options));
+  job.model.options.fuse_casts = fuse_casts;
+  job.model.options.head_chunk = 11;  // So that a microbatch has more than one.
   Outcome outcome;
   std::mutex mutex;
   OnRanks(ranks, [&](Rank& rank) {
@@ -85,6 +87,19 @@ TEST_CASE(
   ExpectSameCurve(Run(options).Lines(), FixtureSteps("odd"), 1e-4, 1e-4);
   options.replicas = 2;
   ExpectError(Run(options).status(), {"reproducible mode refuses replicas"});
+  options.replicas = 1;
+  options.tune_products = true;
+  ExpectError(Run(options).status(), {"--reproducible refuses --tune_products"});
+}
+
+TEST_CASE("Kernels that cast their own results change no bit of a run") {
+  if (back_end::DeviceFlag() == "cpu") SKIP("A CPU's kernels cast nothing.");
+  const TempFolder folder;
+  const nlohmann::json config = GENERATE(values<nlohmann::json>(
+      {{{"head", "fp8"}, {"stochastic_rounding", true}}, Fp8Configs().back()}));
+  train::Options options = Fp8Options("tied", folder, config);
+  options.reproducible = true;
+  CHECK((Train(options, 1) == Train(options, 1, /*fuse_casts=*/false)));
 }
 
 TEST_CASE("Recomputation gives the same bits as keeping the activations") {

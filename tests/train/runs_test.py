@@ -111,6 +111,16 @@ class Replay(Runs):
         self.train("--precision=bf16", "--config=a", "--out=b")
         self.assertIsNone(self.record("b")["fp8"])
 
+    def test_a_run_with_cudnn_replays_on_a_cpu(self):
+        self.train(*QUICK, "--steps=1", "--out=a")
+        record = self.record("a")
+        for start in (record, *record["phases"]):
+            start["attention"] = "cudnn"
+            start["options"] |= {"device": "cuda", "attention": "cudnn"}
+        self.write("gpu.json", record)
+        self.train("--config=gpu.json", "--device=cpu", "--out=b")
+        self.assertEqual(self.losses("b"), self.losses("a"))
+
     def test_it_follows_every_phase(self):
         self.train(*SAVING, "--steps=2")
         self.train(*SAVING, "--steps=4")

@@ -23,6 +23,8 @@ _IGNORED = (
     "allow_high_loss",
     *_RESOLVED_BY_FP8,
 )
+# How a shard8 without these flags ran.
+_BEFORE_THE_FLAG: Settings = {"reduce": "", "reduce_dtype": "fp32", "tune_products": False}
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Record:
     data: Data | None = None
     val_data: Data | None = None
     fp8: dict[str, object] | None | msgspec.UnsetType = msgspec.UNSET
+    attention: str = "tiled"
 
 
 def _flatten(path: str, key: str, value: object, into: Settings, depth: int = 0) -> None:
@@ -81,7 +84,9 @@ def from_record(path: str, record: Record, model: dict[str, object]) -> Settings
         if type(record.options.get(key, 0)) is not int:
             raise CompareError(f"{path}: options.{key} is not an integer")
     settings: Settings = {}
-    _flatten(path, "", {k: v for k, v in record.options.items() if k not in _IGNORED}, settings)
+    # What ran matters, and not whether `auto` chose it.
+    options = _BEFORE_THE_FLAG | record.options | {"attention": record.attention}
+    _flatten(path, "", {k: v for k, v in options.items() if k not in _IGNORED}, settings)
     settings["data"] = record.data.hash if record.data else None
     settings["val_data"] = record.val_data.hash if record.val_data else None
     _flatten(path, "fp8", _recipe(record), settings)
@@ -89,6 +94,8 @@ def from_record(path: str, record: Record, model: dict[str, object]) -> Settings
         # A shard8 that did not write the key had no cap.
         if f"fp8.{role}.history" in settings:
             settings.setdefault(f"fp8.{role}.max_headroom", None)
+    if "fp8.recipe" in settings:
+        settings.setdefault("fp8.head", "bf16")
     _flatten(path, "model", model, settings)
     return settings
 

@@ -6,11 +6,11 @@ PATH=$(<"$2")/bin:$PATH
 (($(stat -Lc %s "$1") < 60000000))
 tar -C "$TEST_TMPDIR" -xzf "$1"
 cd "$TEST_TMPDIR/gpu_check"
-[[ -z $(find lib -name 'libcu*' -o -name 'libnccl*') ]]
+[[ -z $(find lib -name 'libcu*' -o -name 'libnccl*' -o -name 'libnvrtc*') ]]
 
 # Every library that is not NVIDIA's or glibc's is in the archive.
 for library in $(ldd bin/* | awk '$2 == "=>" { print $1 }' | sort -u); do
-  [[ -e lib/$library || $library =~ ^lib(cu|nccl|(c|m|dl|rt|pthread)\.so) ]] ||
+  [[ -e lib/$library || $library =~ ^lib(cu|nccl|nvrtc|(c|m|dl|rt|pthread)\.so) ]] ||
     { echo "$library is missing" && exit 1; }
 done
 

@@ -17,6 +17,6 @@ install "${@:2}" "$root/bin"
 needed=$(tools/dist/libraries.sh "${@:2}")
 environment=$(dirname "$(grep -m1 /libabsl_status <<<"$needed")")
 grep -F "$environment/" <<<"$needed" | xargs install -t "$root/lib"
-grep -oE 'lib(cu|nccl)[^/]*$' <<<"$needed" >"$root/nvidia_libraries.txt"
+grep -oE 'lib(cu|nccl|nvrtc)[^/]*$' <<<"$needed" >"$root/nvidia_libraries.txt"
 
 tar -C "$stage" --sort=name --mtime=@0 --owner=0 --group=0 -c gpu_check | gzip -n >"$1"

@@ -34,6 +34,16 @@ FlagValues FlagsOf(const nlohmann::json& phase, const Options& overrides) {
   if (overrides.given.contains("ranks") && !Member(phase, "given").contains("threads")) {
     flags.erase("threads");  // They were the cores divided by the old ranks.
   }
+  // The tiles may have run where cuDNN could have: under `auto`, or before there was a choice.
+  const nlohmann::json& recorded = Member(phase, "options");
+  if (Member(recorded, "device") == "cuda" && Member(recorded, "precision") != "fp32" &&
+      Member(phase, "attention") != "cudnn") {
+    flags["attention"] = "tiled";
+  }
+  if (overrides.precision == "fp32" ||
+      (overrides.given.contains("device") && overrides.device != "cuda")) {
+    flags.erase("attention");
+  }
   if (overrides.precision != "fp8") {
     for (const char* name : {"fp8_config", "fp8_stats"}) flags.erase(name);
   }

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "device/within.h"
+#include "fp8/linear.h"
 #include "io/input_file.h"
 #include "tools/train/job/pattern.h"
 #include "tools/train/job/recipe_json.h"
@@ -59,7 +60,7 @@ absl::StatusOr<Json> Parse(const std::string& text) {
 absl::StatusOr<Json> ReplayedSettings(const RecipeOptions& options) {
   ABSL_ASSIGN_OR_RETURN(Json settings, Parse(options.replayed));
   fp8::Recipe recipe;
-  ABSL_RETURN_IF_ERROR(ReadRecipe(settings, {"layers", "custom"}, recipe));
+  ABSL_RETURN_IF_ERROR(ReadRecipe(settings, {"layers", "head", "custom"}, recipe));
   if (settings.contains("custom") &&
       (options.custom_recipe == nullptr || settings["custom"] != options.custom_recipe->name())) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -103,7 +104,24 @@ absl::StatusOr<Json> ReadSettings(const RecipeOptions& options) {
   return settings;
 }
 
-std::vector<Layer> LayersOf(std::vector<fsdp::UnitSpec>& units, const fp8::Recipe& recipe) {
+// Makes the head's weight FP8 and returns it, or returns null if the settings leave it in BF16.
+absl::StatusOr<fsdp::ParamSpec*> ReadHead(const Json& settings,
+                                          std::vector<fsdp::UnitSpec>& units) {
+  ABSL_ASSIGN_OR_RETURN(const int choice,
+                        ReadChoice("head", settings.value("head", Json("bf16")), {"fp8", "bf16"}));
+  if (choice != 0) return nullptr;
+  fsdp::ParamSpec& weight = models::HeadWeightOf(units);
+  if (!fp8::SupportsWeight(weight.shape[0], weight.shape[1])) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "an fp8 head needs a vocab_size and a hidden_size that are multiples of 16, not ",
+        weight.shape[0], " and ", weight.shape[1]));
+  }
+  weight.dtype = DType::kE4M3;
+  return &weight;
+}
+
+std::vector<Layer> LayersOf(std::vector<fsdp::UnitSpec>& units, fsdp::ParamSpec* head,
+                            const fp8::Recipe& recipe) {
   std::vector<Layer> layers;
   for (fsdp::UnitSpec& block : absl::MakeSpan(units).subspan(1, units.size() - 2)) {
     for (fsdp::ParamSpec& param : block.params) {
@@ -112,7 +130,8 @@ std::vector<Layer> LayersOf(std::vector<fsdp::UnitSpec>& units, const fp8::Recip
           {std::string(LayerOf(param.name)), param.quantized() ? &param : nullptr, recipe});
     }
   }
-  layers.push_back({"lm_head", nullptr, recipe});
+  layers.push_back({"lm_head", head, recipe});
+  layers.back().recipe.keep_bf16 = units.front().tied;
   return layers;
 }
 
@@ -139,8 +158,8 @@ absl::Status ApplyRule(const Json& rule, std::vector<Layer>& layers) {
   if (eligible || (matched && rule.value("precision", "") == "bf16")) return absl::OkStatus();
   if (matched) {
     return absl::InvalidArgumentError(
-        "it matches only layers that always run in bf16: the head, or sizes that are not multiples "
-        "of 16");
+        "it matches only layers that always run in bf16: the head without \"head\": \"fp8\", or "
+        "sizes that are not multiples of 16");
   }
   return absl::InvalidArgumentError(
       absl::StrCat("it matches no layer; they have names like ", layers.front().name));
@@ -181,13 +200,14 @@ absl::StatusOr<Fp8Config> Configure(const RecipeOptions& options,
                                     std::vector<fsdp::UnitSpec>& units) {
   ABSL_ASSIGN_OR_RETURN(const Json settings, ReadSettings(options));
   fp8::Recipe recipe;
-  ABSL_RETURN_IF_ERROR(ReadRecipe(settings, {"layers"}, recipe));
+  ABSL_RETURN_IF_ERROR(ReadRecipe(settings, {"layers", "head"}, recipe));
   const Json rules = settings.value("layers", Json::array());
   if (!rules.is_array() || rules.size() > kMaxRules) {
     return absl::InvalidArgumentError(
         absl::StrCat("layers must be a list of up to ", kMaxRules, " rules"));
   }
-  std::vector<Layer> layers = LayersOf(units, recipe);
+  ABSL_ASSIGN_OR_RETURN(fsdp::ParamSpec* const head, ReadHead(settings, units));
+  std::vector<Layer> layers = LayersOf(units, head, recipe);
   for (size_t i = 0; i < rules.size(); ++i) {
     ABSL_RETURN_IF_ERROR(
         Within(absl::StrCat("rule ", i + 1, " of layers"), ApplyRule(rules[i], layers)));
@@ -206,6 +226,7 @@ absl::StatusOr<Fp8Config> Configure(const RecipeOptions& options,
   });
   const bool sets_history = any_layer([](const Layer& layer) { return SetsHistory(layer.recipe); });
   if (options.custom_recipe != nullptr) record["custom"] = options.custom_recipe->name();
+  if (head != nullptr) record["head"] = "fp8";
   record["layers"] = rules;
   return Fp8Config{
       .recipe = std::string(Name(recipe.scaling)),

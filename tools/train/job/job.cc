@@ -83,6 +83,12 @@ absl::StatusOr<models::LlamaPipeline> LoadPipeline(const Options& options, const
   return models::LlamaPipeline{std::move(schedule), std::move(stages)};
 }
 
+models::AttentionChoice AttentionOf(const KernelOptions& options) {
+  using enum models::AttentionChoice;
+  if (options.attention == "auto") return kAuto;
+  return options.attention == "cudnn" ? kCudnn : kTiled;
+}
+
 bool HasTokenizer(const std::string& model) {
   if (models::NamedConfig(model)) return false;
   const auto has = [&](const char* name) {
@@ -144,7 +150,9 @@ absl::StatusOr<Model> Model::Load(const Options& options, bool read_weights) {
   model.options = {.max_sequences = options.microbatch_size,
                    .max_length = options.seq_len,
                    .recompute = options.recompute,
-                   .threads = ThreadsOf(options)};
+                   .threads = ThreadsOf(options),
+                   .attention = AttentionOf(options),
+                   .deterministic = options.reproducible};
   ABSL_RETURN_IF_ERROR(models::CheckBatchSize(model.options));
   for (fsdp::UnitSpec& unit : model.units) {
     if (!options.reshard_after_forward) unit.reshard_after_forward = false;

@@ -11,7 +11,8 @@
 
 namespace shard8::train {
 
-absl::StatusOr<LocalRanks> CreateCudaRanks(int count, const comm::Options& options) {
+absl::StatusOr<LocalRanks> CreateCudaRanks(const LaunchOptions& options) {
+  const int count = options.ranks;
   ABSL_ASSIGN_OR_RETURN(const int gpus, cuda::CountDevices());
   if (gpus > 1 && count > gpus) {
     return absl::InvalidArgumentError(absl::StrFormat(
@@ -22,7 +23,8 @@ absl::StatusOr<LocalRanks> CreateCudaRanks(int count, const comm::Options& optio
   LocalRanks ranks = {.bytes_per_rank = INT64_MAX};
   for (int rank = 0; rank < count; ++rank) {
     ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(),
-                          cuda::CreateDevice({.ordinal = one_gpu ? 0 : rank}));
+                          cuda::CreateDevice({.ordinal = one_gpu ? 0 : rank,
+                                              .tune_products = options.tune_products}));
     ABSL_ASSIGN_OR_RETURN(const int64_t free,
                           cuda::FreeMemoryBytes(ranks.devices.back()->ordinal()));
     ranks.bytes_per_rank = std::min(ranks.bytes_per_rank, one_gpu ? free / count : free);
@@ -30,7 +32,7 @@ absl::StatusOr<LocalRanks> CreateCudaRanks(int count, const comm::Options& optio
   ranks.placement = one_gpu ? "on one" : "each on its own";
   const auto connect =
       one_gpu ? comm::threads::CreateCommunicators : comm::nccl::CreateCommunicators;
-  ABSL_ASSIGN_OR_RETURN(ranks.communicators, connect(ranks.DevicePointers(), options));
+  ABSL_ASSIGN_OR_RETURN(ranks.communicators, connect(ranks.DevicePointers(), options.comm));
   return ranks;
 }
 
@@ -45,7 +47,8 @@ absl::StatusOr<LocalRanks> JoinCudaRanks(const LaunchOptions& options, const Lau
   LocalRanks ranks = {.placement =
                           absl::StrFormat("started by %s, each on its own", launcher.name)};
   ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(),
-                        cuda::CreateDevice({.ordinal = gpus > 1 ? launcher.local_rank : 0}));
+                        cuda::CreateDevice({.ordinal = gpus > 1 ? launcher.local_rank : 0,
+                                            .tune_products = options.tune_products}));
   ABSL_ASSIGN_OR_RETURN(ranks.bytes_per_rank,
                         cuda::FreeMemoryBytes(ranks.devices.front()->ordinal()));
   ncclUniqueId id = {};

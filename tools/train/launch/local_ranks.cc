@@ -79,8 +79,7 @@ absl::StatusOr<LocalRanks> LocalRanks::Create(const LaunchOptions& options,
     return absl::FailedPreconditionError(
         "--device=cuda: this build has no CUDA back end; build with --config=cuda");
   }
-  return launcher ? JoinCudaRanks(options, *launcher)
-                  : CreateCudaRanks(options.ranks, options.comm);
+  return launcher ? JoinCudaRanks(options, *launcher) : CreateCudaRanks(options);
 }
 
 absl::StatusOr<std::string> ShareAtLaunch(const LaunchOptions& options, const Launcher& launcher,

@@ -19,6 +19,7 @@ namespace shard8::train {
 struct LaunchOptions : RankOptions {
   comm::Options comm;
   std::string shared_folder;  // Where processes without MPI find each other.
+  bool tune_products = false;
 };
 
 // The ranks of this process, on the back end that the options name: all of the run's, or the one
@@ -46,8 +47,7 @@ absl::StatusOr<std::string> ShareAtLaunch(const LaunchOptions& options, const La
 void SwitchToMpiProgram(char** argv);
 
 // Null in a build without CUDA. Ranks get a GPU each and NCCL, or share the only GPU there is.
-ABSL_ATTRIBUTE_WEAK absl::StatusOr<LocalRanks> CreateCudaRanks(int count,
-                                                               const comm::Options& options);
+ABSL_ATTRIBUTE_WEAK absl::StatusOr<LocalRanks> CreateCudaRanks(const LaunchOptions& options);
 ABSL_ATTRIBUTE_WEAK absl::StatusOr<LocalRanks> JoinCudaRanks(const LaunchOptions& options,
                                                              const Launcher& launcher);
 

@@ -59,7 +59,11 @@ absl::Status RankRun::Run(absl::Span<const comm::Fact> facts, const LocalRanks& 
 absl::Status RankRun::SetUp(absl::Span<const comm::Fact> facts, const LocalRanks& local) {
   ABSL_RETURN_IF_ERROR(ranks_.CheckAgreement(facts));
   ABSL_RETURN_IF_ERROR(CheckRecipes(job_, ranks_.device()));
-  ABSL_RETURN_IF_ERROR(CheckMemory(job_, local.bytes_per_rank, local.on_mpi));
+  absl::Status cudnn_usable;
+  if (absl::Status fits = CheckMemory(job_, local.bytes_per_rank, local.on_mpi); !fits.ok()) {
+    if (!FitsWithTiles(job_, local.bytes_per_rank)) return fits;
+    cudnn_usable = absl::ResourceExhaustedError("with cuDNN, the run would be out of memory");
+  }
   if (options_.export_model && ranks_.rank() == comm::Rank(0)) {
     const std::string source = models::NamedConfig(options_.model) ? "" : options_.model;
     ABSL_ASSIGN_OR_RETURN(model_files_, models::ReadModelFiles(job_.model.config, source));
@@ -67,8 +71,9 @@ absl::Status RankRun::SetUp(absl::Span<const comm::Fact> facts, const LocalRanks
   if (options_.trace) {
     ABSL_ASSIGN_OR_RETURN(trace_, TraceFile::Create(ranks_));
   }
-  ABSL_ASSIGN_OR_RETURN(trainer_,
-                        RankTrainer::Create(job_, ranks_, trace_ ? &trace_->trace() : nullptr));
+  ABSL_ASSIGN_OR_RETURN(
+      trainer_,
+      RankTrainer::Create(job_, ranks_, trace_ ? &trace_->trace() : nullptr, cudnn_usable));
   if (options_.should_stop) options_.should_stop();
   return OpenFolder(local.placement);
 }
@@ -117,10 +122,14 @@ absl::Status RankRun::SetAsideEarlierRun() {
 absl::Status RankRun::BeginOutput(const Resumption& resumption, std::string_view placement) {
   const Device& device = ranks_.device();
   std::string record =
-      RunRecord(job_, path_.string(), device.description(), steps_done_, resumption.record);
+      RunRecord(job_, path_.string(), device.description(),
+                trainer_->model().uses_cudnn() ? "cudnn" : "tiled", steps_done_, resumption.record);
   ABSL_RETURN_IF_ERROR(folder_->Append(kRunFile, record));
   checkpoints_->SetRecord(std::move(record));
   console_.DescribeRun(job_, device, placement);
+  if (const std::string& reason = trainer_->model().attention_note(); !reason.empty()) {
+    Say("Warning: attention runs in tiles, which is slower: " + reason);
+  }
   for (const std::string& note : resumption.notes) Say(note);
   if (!folder_->earlier().empty()) {
     Say("Note: moved the files of an earlier run to " + folder_->earlier().string());

@@ -32,7 +32,8 @@ absl::Status Train(const Options& options, std::ostream& out, bool is_terminal) 
   const LaunchOptions launch = {
       job.options,
       {.timeout = options.timeout, .check_collectives = options.check_collectives},
-      options.out.empty() ? std::string(kRunsFolder) : options.out};
+      options.out.empty() ? std::string(kRunsFolder) : options.out,
+      options.tune_products};
   ABSL_ASSIGN_OR_RETURN(LocalRanks local, LocalRanks::Create(launch, launcher));
   // mpirun gives its processes a terminal, wherever their output goes.
   Console console(out, is_terminal && !launcher);

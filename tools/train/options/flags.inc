@@ -78,7 +78,20 @@ SHARD8_FLAG(bool, reshard_after_forward, true, Any(), kPlanned,
             "When false, all weights stay gathered from the forward to the backward pass")
 SHARD8_FLAG(bool, recompute, false, Any(), kPlanned,
             "Run each block's forward again in its backward, to keep fewer activations")
+SHARD8_FLAG(std::string, reduce_dtype, "fp32", OneOf({"fp32", "bf16"}), kPlanned,
+            "What gradients travel as within a shard group: fp32, or bf16 for half the bytes")
+SHARD8_FLAG(std::optional<std::string>, reduce, std::nullopt,
+            OneOf({"every_microbatch", "once_per_step"}), kPlanned,
+            "every_microbatch (the default without a pipeline), or once_per_step, for which each rank "
+            "keeps a whole gradient")
 SHARD8_FLAG(bool, reproducible, false, Any(), kPlanned, "The same bits at any rank count")
+SHARD8_END_GROUP
+
+SHARD8_GROUP(KernelOptions, "GPU kernels")
+SHARD8_FLAG(std::string, attention, "auto", OneOf({"auto", "cudnn", "tiled"}), kPlanned,
+            "cudnn, tiled, or auto: cuDNN in bf16 and fp8 on a GPU, if it agrees with the tiles")
+SHARD8_FLAG(bool, tune_products, false, Any(), 0,
+            "In the first step, time cuBLASLt's best few kernels for each product, and keep the fastest")
 SHARD8_END_GROUP
 
 SHARD8_GROUP(OutputOptions, "Output and checkpoints")

@@ -79,6 +79,19 @@ absl::Status CheckOptions(const Options& options) {
     return absl::InvalidArgumentError(
         "--reproducible refuses a pipeline, which regroups the sum of the gradients");
   }
+  if (options.reduce == "every_microbatch" && IsPipelined(options)) {
+    return absl::InvalidArgumentError(
+        "a pipeline reduces once per step, so it refuses --reduce=every_microbatch");
+  }
+  if (options.attention == "cudnn" && (options.device != "cuda" || options.precision == "fp32")) {
+    return absl::InvalidArgumentError(
+        "--attention=cudnn needs --device=cuda, and --precision=bf16 or fp8");
+  }
+  if (options.reproducible && options.tune_products) {
+    return absl::InvalidArgumentError(
+        "--reproducible refuses --tune_products, with which ranks may choose kernels that round "
+        "differently");
+  }
   for (const auto& [given, what] : {std::pair(options.fp8_stats, "--fp8_stats"),
                                     {!options.fp8_config.empty(), "--fp8_config"},
                                     {options.custom_recipe != nullptr, "a custom recipe"}}) {
@@ -114,8 +127,12 @@ int ThreadsOf(const RankOptions& options) {
 }
 
 fsdp::Options ShardOptionsOf(const Options& options) {
-  return {.reproducible = options.reproducible,
-          .fp8 = {.statistics = options.fp8_stats, .seed = options.seed}};
+  return {.reduce = options.reduce == "once_per_step" ? fsdp::Reduce::kOncePerStep
+                                                      : fsdp::Reduce::kEveryMicrobatch,
+          .reduce_dtype = options.reduce_dtype == "bf16" ? DType::kBF16 : DType::kF32,
+          .reproducible = options.reproducible,
+          .fp8 = {.statistics = options.fp8_stats, .seed = options.seed},
+          .accumulate_in_place = true};
 }
 
 double LearningRate(const OptimizerOptions& options, int64_t step, int64_t steps) {

@@ -50,6 +50,7 @@ struct Options : InputOptions,
                  OptimizerOptions,
                  PrecisionOptions,
                  RankOptions,
+                 KernelOptions,
                  OutputOptions,
                  FaultOptions {
   FlagValues given;  // The flags on the command line.

@@ -34,19 +34,21 @@ std::set<std::string> LayersNotInFp8(const Job& job) {
   return layers;
 }
 
+std::string RecipeOf(const fsdp::ParamSpec& weight) {
+  if (!weight.quantized()) return "bf16";
+  const fp8::Recipe& recipe = weight.recipe;
+  return absl::StrCat(recipe.custom ? absl::StrCat("\"", recipe.custom->name(), "\"")
+                                    : std::string(Name(recipe.scaling)),
+                      recipe.emulate ? " (emulated)" : "");
+}
+
 // As in "2 bf16, 26 blockwise".
 std::string CountRecipes(const Job& job) {
   std::map<std::string, int> counts;
   for (const fsdp::UnitSpec& block :
        absl::MakeSpan(job.model.units).subspan(1, job.model.config.num_hidden_layers)) {
     for (const fsdp::ParamSpec& param : block.params) {
-      if (param.shape.size() != 2) continue;
-      const fp8::Recipe& recipe = param.recipe;
-      const std::string name =
-          absl::StrCat(recipe.custom ? absl::StrCat("\"", recipe.custom->name(), "\"")
-                                     : std::string(Name(recipe.scaling)),
-                       recipe.emulate ? " (emulated)" : "");
-      ++counts[param.quantized() ? name : "bf16"];
+      if (param.shape.size() == 2) ++counts[RecipeOf(param)];
     }
   }
   return absl::StrJoin(counts, ", ", [](std::string* out, const auto& entry) {
@@ -90,6 +92,8 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
                       static_cast<double>(job.model.config.parameter_count()) / 1e6,
                       options.precision));
   if (options.precision == "fp8") Say("Linear layers in the blocks: " + CountRecipes(job));
+  const fsdp::ParamSpec& head = models::HeadWeightOf(job.model.units);
+  if (head.quantized()) Say("The head: " + RecipeOf(head));
   Say(absl::StrFormat("Data: %s, %d tokens",
                       options.data.empty() ? "shard8's own docs and sources" : options.data,
                       job.data.tokens()));

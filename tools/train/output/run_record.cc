@@ -48,22 +48,23 @@ Json ToJson(const Dataset& data) { return {{"tokens", data.tokens()}, {"hash", d
 
 Json LayerPrecisions(const Job& job) {
   nlohmann::json layers;  // Sorted, so that adding one does not search the others.
+  const auto add = [&](std::string_view layer, const fsdp::ParamSpec& weight) {
+    const std::string_view fp8 = weight.recipe.emulate ? "fp8_emulated" : "fp8";
+    layers[layer] = weight.quantized() ? fp8 : Name(weight.dtype);
+  };
   for (const fsdp::UnitSpec& unit : absl::MakeSpan(job.model.units).subspan(1)) {
     for (const fsdp::ParamSpec& param : unit.params) {
-      if (param.shape.size() != 2) continue;
-      const std::string_view fp8 = param.recipe.emulate ? "fp8_emulated" : "fp8";
-      layers[LayerOf(param.name)] = param.quantized() ? fp8 : Name(param.dtype);
+      if (param.shape.size() == 2) add(LayerOf(param.name), param);
     }
   }
-  if (job.model.config.tie_word_embeddings) {
-    layers["lm_head"] = Name(job.model.units[0].params[0].dtype);
-  }
+  add("lm_head", models::HeadWeightOf(job.model.units));
   return layers;
 }
 
 Json PhaseOf(const Json& record, int64_t first_step) {
   Json phase = {{"first_step", first_step}};
-  for (const char* key : {"version", "given", "options", "fp8", "device", "data", "val_data"}) {
+  for (const char* key :
+       {"version", "given", "options", "fp8", "device", "attention", "data", "val_data"}) {
     if (record.contains(key)) phase[key] = record[key];
   }
   return phase;
@@ -72,13 +73,15 @@ Json PhaseOf(const Json& record, int64_t first_step) {
 }  // namespace
 
 std::string RunRecord(const Job& job, std::string_view folder, std::string_view device,
-                      int64_t steps_done, const nlohmann::json& earlier) {
+                      std::string_view attention, int64_t steps_done,
+                      const nlohmann::json& earlier) {
   Json record = {{"format_version", kRunFormatVersion},
                  {"version", program::kVersion},
                  {"given", job.options.given},
                  {"options", OptionsOf(job, folder)},
                  {"fp8", Json::parse(job.model.fp8.json)},
                  {"device", device},
+                 {"attention", attention},
                  {"model", Json::parse(models::ConfigText(job.model.config))},
                  {"parameters", job.model.config.parameter_count()},
                  {"data", ToJson(job.data)},

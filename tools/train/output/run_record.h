@@ -18,7 +18,8 @@ namespace shard8::train {
 
 // For a job that goes on after `steps_done`. `earlier` is the record of those steps, or null.
 std::string RunRecord(const Job& job, std::string_view folder, std::string_view device,
-                      int64_t steps_done, const nlohmann::json& earlier);
+                      std::string_view attention, int64_t steps_done,
+                      const nlohmann::json& earlier);
 
 // The result has at least one of `phases`, each with its `first_step` and `options`.
 absl::StatusOr<nlohmann::json> ParseRunRecord(std::string_view text, std::string_view source);

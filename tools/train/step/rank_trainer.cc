@@ -30,13 +30,14 @@ RankTrainer::Buffers::Buffers(const BatchOptions& batch, int data_ranks, BufferA
 
 absl::StatusOr<std::unique_ptr<RankTrainer>> RankTrainer::Create(const Job& job,
                                                                  comm::Communicator& ranks,
-                                                                 Trace* trace) {
+                                                                 Trace* trace,
+                                                                 const absl::Status& cudnn_usable) {
   std::unique_ptr<RankTrainer> trainer(new RankTrainer(job, ranks, trace));
-  ABSL_RETURN_IF_ERROR(trainer->Allocate(job));
+  ABSL_RETURN_IF_ERROR(trainer->Allocate(job, cudnn_usable));
   return trainer;
 }
 
-absl::Status RankTrainer::Allocate(const Job& job) {
+absl::Status RankTrainer::Allocate(const Job& job, const absl::Status& cudnn_usable) {
   const Options& options = job.options;
   Device& device = ranks_.device();
   ABSL_ASSIGN_OR_RETURN(stream_, device.CreateStream());
@@ -54,8 +55,8 @@ absl::Status RankTrainer::Allocate(const Job& job) {
 
   fsdp::Options sharding = ShardOptionsOf(options);
   sharding.trace = trace_;
-  ABSL_ASSIGN_OR_RETURN(model_,
-                        models::Llama::Create(job.model, groups_->mesh(), *stream_, sharding));
+  ABSL_ASSIGN_OR_RETURN(
+      model_, models::Llama::Create(job.model, groups_->mesh(), *stream_, sharding, cudnn_usable));
   fsdp::AdamWOptions adamw = {.clip_norm = options.clip_norm, .groups = {{}, {}}};
   adamw.groups[models::kMatrixGroup].weight_decay = options.weight_decay;
   ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::AdamW::Create(model_->shards(), adamw));

@@ -24,9 +24,9 @@ namespace shard8::train {
 // One rank's model, shards and optimizer.
 class RankTrainer {
  public:
-  static absl::StatusOr<std::unique_ptr<RankTrainer>> Create(const Job& job,
-                                                             comm::Communicator& ranks,
-                                                             Trace* trace = nullptr);
+  static absl::StatusOr<std::unique_ptr<RankTrainer>> Create(
+      const Job& job, comm::Communicator& ranks, Trace* trace = nullptr,
+      const absl::Status& cudnn_usable = absl::OkStatus());
 
   // Its own device memory, beside the model's and the optimizer's.
   struct Buffers {
@@ -35,6 +35,7 @@ class RankTrainer {
     View tokens, losses, flags;
   };
 
+  const models::Llama& model() const { return *model_; }
   const fsdp::ShardManager& shards() const { return model_->shards(); }
 
   // For checkpoints and exports. These four are not collective.
@@ -74,7 +75,7 @@ class RankTrainer {
         arena_(&ranks.device()),
         buffers_(batch_, ranks.size() / job.options.pipeline_ranks, arena_) {}
 
-  absl::Status Allocate(const Job& job);
+  absl::Status Allocate(const Job& job, const absl::Status& cudnn_usable);
   absl::StatusOr<double> MeanLoss(const Dataset& data, int64_t start, int64_t sequences,
                                   bool shuffle);
   // Queues the upload of some sequences to a round's place. The host must wait for the stream

@@ -50,7 +50,7 @@ std::string AsLines(const Rows& rows) {
 }
 
 // `placement` is null without a pipeline.
-absl::StatusOr<RunPlan> PlanRank(const Options& options, const Model& model,
+absl::StatusOr<RunPlan> PlanRank(const Options& options, const models::LlamaSpec& model,
                                  const pipeline::Placement* placement, bool on_mpi) {
   const bool on_cpu = options.device == "cpu";
   const fsdp::PlanShape shape = {.shards = DataRanksOf(options) / options.replicas,
@@ -76,7 +76,8 @@ absl::StatusOr<RunPlan> PlanRank(const Options& options, const Model& model,
   return plan;
 }
 
-absl::StatusOr<RunPlan> PlanModel(const Options& options, const Model& model, bool on_mpi) {
+absl::StatusOr<RunPlan> PlanModel(const Options& options, const models::LlamaSpec& model,
+                                  bool on_mpi) {
   if (static_cast<double>(model.config.parameter_count()) * static_cast<double>(RoundsOf(options)) >
       kMaxParameterPasses) {
     return absl::InvalidArgumentError("parameters times microbatches per rank exceed 10^17");
@@ -129,6 +130,12 @@ absl::Status CheckMemory(const Job& job, int64_t bytes_available_per_rank, bool 
       "%s",
       plan.parameters, job.options.ranks, InMebibytes(plan.memory_bytes() + snapshot),
       InMebibytes(bytes_available_per_rank), AsLines(rows), program::CommandFor("plan")));
+}
+
+bool FitsWithTiles(const Job& job, int64_t bytes_available_per_rank) {
+  if (job.options.attention != "auto" || job.options.device != "cuda") return false;
+  const auto plan = PlanModel(job.options, WithTiles(job.model), /*on_mpi=*/false);
+  return plan.ok() && plan->memory_bytes() <= bytes_available_per_rank;
 }
 
 std::string AsTable(const RunPlan& plan) {

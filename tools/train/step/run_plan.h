@@ -31,6 +31,9 @@ absl::StatusOr<RunPlan> PlanRun(const Options& options, bool on_mpi = false);
 // device memory. `job.options.ranks` counts all ranks, in every process.
 absl::Status CheckMemory(const Job& job, int64_t bytes_available_per_rank, bool on_mpi = false);
 
+// Whether a job that `CheckMemory` refuses would fit if `--attention=auto` took the tiles.
+bool FitsWithTiles(const Job& job, int64_t bytes_available_per_rank);
+
 std::string AsTable(const RunPlan& plan);
 std::string AsJson(const RunPlan& plan);
 
