@@ -19,10 +19,17 @@ TEST_CASE("The GPU benchmarks run to their end") {
        .repeats = 1,
        .llama = Must(models::ReadConfig(FixtureOptions("even").model + "/config.json")),
        .seq_len = 8,
-       .microbatch_size = 1},
+       .microbatch_size = 1,
+       .long_attention = {1, 16, 2, 1, 12}},
       [&](const std::string& /*text*/, const nlohmann::json& more) { figures.update(more); });
   CHECK(figures["cast_over_copy"] > 0);
-  CHECK(figures["llama_fp8_over_bf16"] > 0);
+  for (const char* name : {"llama_fp8_over_bf16", "llama_fp8_head_tokens_per_s", "loss_over_copy",
+                           "swiglu_backward_over_copy", "attention_cudnn_over_tiles"}) {
+    CHECK(figures[name] > 0);
+  }
+  CHECK(figures["llama_attention"] == "cudnn");
+  // A shape that cuDNN refuses does not end the benchmarks.
+  CHECK(figures.contains("long_attention_cudnn_error"));
 }
 
 TEST_CASE("The benchmarks' Llama shrinks to fit the GPU, in its microbatch first") {
@@ -30,10 +37,10 @@ TEST_CASE("The benchmarks' Llama shrinks to fit the GPU, in its microbatch first
     const gpu_check::Sizes sizes = gpu_check::FitToMemory({}, gibibytes << 30);
     return std::pair(sizes.microbatch_size, sizes.llama.num_hidden_layers);
   };
-  CHECK(fit(78) == std::pair<int64_t, int64_t>(8, 22));
-  CHECK(fit(32).first < 8);
-  CHECK(fit(32).second == 22);
-  CHECK(fit(8).second < 11);
+  CHECK(fit(78) == std::pair<int64_t, int64_t>(16, 28));
+  CHECK(fit(46).first < 16);
+  CHECK(fit(46).second == 28);
+  CHECK(fit(12).second < 14);
   CHECK_THROWS(fit(1));
 }
 

@@ -14,7 +14,9 @@ int main(int argc, char** argv) {
                                             .num_hidden_layers = 2,
                                             .num_attention_heads = 2,
                                             .num_key_value_heads = 1,
-                                            .head_dim = 16},
+                                            .head_dim = 16,
+                                            .tie_word_embeddings = true},
                                   .seq_len = 16,
-                                  .microbatch_size = 1});
+                                  .microbatch_size = 1,
+                                  .long_attention = {1, 32, 2, 1, 8}});
 }

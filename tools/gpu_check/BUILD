@@ -4,7 +4,12 @@ package(default_testonly = True)
 
 shard8_library(
     name = "benchmarks",
-    srcs = ["benchmarks.cc"],
+    srcs = [
+        "benchmarks.cc",
+        "linear_layer.cc",
+        "model_kernels.cc",
+        "timing.h",
+    ],
     hdrs = ["benchmarks.h"],
     visibility = ["//tests/cuda_sim:__pkg__"],
     deps = [

@@ -126,7 +126,7 @@ def _print_output(result: Result) -> None:
     lines = result.get("output", "").splitlines()
     finished = [line for line in lines if FINISHED_CASE.match(line)]
     lines = [line for line in lines if line.strip() and not FINISHED_CASE.match(line)]
-    count = 10 if result["result"] == "passed" else 40
+    count = 25 if result["result"] == "passed" else 40
     faults = (number - 6 for number, line in enumerate(lines) if FAULT.search(line))
     for line in lines[max(0, next(faults, len(lines) - count)) :][:count]:
         print(line)

@@ -8,6 +8,7 @@ over microbatches, clipping and AdamW. The blocks and the loss are compiled, and
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import json
 import math
@@ -79,6 +80,9 @@ class Llama(nn.Module):  # type: ignore[misc]
         self.embedding = nn.Embedding(config["vocab_size"], config["hidden_size"])
         self.blocks = nn.ModuleList(Block(config) for _ in range(config["num_hidden_layers"]))
         self.head = Head(config)
+        nn.init.normal_(self.embedding.weight, std=0.02)
+        if config["tie_word_embeddings"]:
+            self.head.logits.weight = self.embedding.weight
         exponents = torch.arange(0, config["head_dim"], 2) / config["head_dim"]
         angles = torch.outer(torch.arange(seq_len), config["rope_theta"] ** -exponents)
         self.cos, self.sin = angles.cos(), angles.sin()
@@ -90,9 +94,8 @@ class Llama(nn.Module):  # type: ignore[misc]
         return self.head(x, tokens[:, 1:])
 
 
-def tokens_per_second(ours: dict[str, Any], precision: str, device: str) -> float:
-    work = ours["llama"]
-    shape = (work["microbatches"], work["microbatch_size"], work["seq_len"] + 1)
+def tokens_per_second(work: dict[str, Any], size: int, precision: str, device: str) -> float:
+    shape = (work["microbatches"] * work["microbatch_size"] // size, size, work["seq_len"] + 1)
     with torch.device(device):
         llama = Llama(work["config"], work["seq_len"])
         batch = torch.randint(work["config"]["vocab_size"], shape)
@@ -124,6 +127,20 @@ def tokens_per_second(ours: dict[str, Any], precision: str, device: str) -> floa
     return float(batch[..., 1:].numel() / seconds)
 
 
+def largest_fit(work: dict[str, Any], precision: str, device: str) -> tuple[float, int]:
+    """Returns tokens/s and the microbatch's size. A smaller one makes up the same step."""
+    size = work["microbatch_size"]
+    while True:
+        try:
+            return tokens_per_second(work, size, precision, device), size
+        except torch.OutOfMemoryError:
+            if size == 1:
+                raise
+        size //= 2
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def compare(ours: dict[str, Any], path: str, device: str) -> None:
     def record(figures: dict[str, Any]) -> None:
         with open(path, "a") as file:
@@ -134,9 +151,12 @@ def compare(ours: dict[str, Any], path: str, device: str) -> None:
         if precision == "fp8" and importlib.util.find_spec("torchao") is None:
             print("There is no torchao, so PyTorch was not timed in FP8.")
             break
-        theirs = tokens_per_second(ours, precision, device)
-        figures = {f"{precision}_tokens_per_s": theirs}
-        print(f"PyTorch {torch.__version__} in {precision}: {theirs:.0f} tokens/s")
+        theirs, size = largest_fit(ours["llama"], precision, device)
+        figures = {f"{precision}_tokens_per_s": theirs, f"{precision}_microbatch_size": size}
+        print(
+            f"PyTorch {torch.__version__} in {precision}: {theirs:.0f} tokens/s, "
+            f"with {size} sequences in a microbatch"
+        )
         for own in dict.fromkeys([precision, "fp8"]):
             if (rate := ours.get(f"llama_{own}_tokens_per_s")) is not None:
                 figures[f"our_{own}_over_{precision}"] = rate / theirs

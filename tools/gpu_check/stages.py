@@ -21,8 +21,18 @@ Figures = dict[str, Any]
 # one loses nothing of the others.
 FILES = {
     "contracts": ["contracts"],
-    "kernels": ["device", "matmul", "cast", "vendor", "recipes", "kernels", "adamw", "against_cpu"],
-    "parity": ["parity", "recipe_runs", "training"],
+    "kernels": [
+        "device",
+        "matmul",
+        "cast",
+        "vendor",
+        "recipes",
+        "kernels",
+        "fusion",
+        "adamw",
+        "against_cpu",
+    ],
+    "parity": ["parity", "recipe_runs", "training", "head"],
     "borrowing": ["own_model"],
 }
 NEVER = "~[cpu]~[measure]"
@@ -164,7 +174,7 @@ STAGES = [
     ),
     Stage(
         "benchmarks",
-        "the speed of casts, products and a Llama",
+        "the speed of casts, products, fused kernels, attention and a Llama",
         1 / 4,
         _benchmarks,
         _benchmark_figures,
