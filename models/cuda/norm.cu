@@ -75,8 +75,8 @@ struct NormForward {
   bool packed;
 };
 
-// With u = x / rms and g = dy * weight: dx = (g - u * mean(g * u)) / rms, and dweight = sum(dy *
-// u).
+// With u = x / rms and g = dy * weight:
+//   dx = (g - u * mean(g * u)) / rms, and dweight = sum(dy * u).
 template <typename T>
 struct NormBackward {
   __device__ Values Read(const Rows& rows, int64_t row, int64_t col) const {

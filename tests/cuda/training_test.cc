@@ -45,7 +45,7 @@ std::pair<Curve, Curve> TrainOnBoth(train::Options options, int seed) {
 }
 
 // The back ends' sums differ, so now and then a value rounds to another FP8 code, which is up to
-// 25% away. The FP8 tolerances are twice the worst that the next case measures.
+// 25% away. The FP8 tolerances are above the worst that the next case measures.
 TEST_CASE("Sharded training on two GPUs follows the CPU back end") {
   const int seed = GENERATE(range(0, 24));
   const bool fp8 = seed < 20;

@@ -19,18 +19,17 @@ namespace shard8::sim {
 
 void Reset(uint32_t seed, int gpus = 4);
 
-// These three last until the next `Reset`, which gives one process with GPUs of capability 9.0.
+// These five last until the next `Reset`, which gives one process with GPUs of capability 9.0.
 void SetCapability(int major, int minor);
 // The threads that use different GPUs play different processes, which share no driver.
 void SetProcessPerGpu();
 // As Slurm's cgroups do under --gpus-per-task.
 void HidePeerGpus();
-
-// Likewise. No GPU then reports more free memory than this.
+// No GPU reports more free memory than this.
 void LimitFreeMemory(size_t bytes);
 
 enum class CudnnFault : uint8_t { kNone, kRefusal, kWrongOutput, kWrongGradient };
-// Likewise. On this GPU, cuDNN then builds no plan, or gets the last position's results wrong.
+// On this GPU, cuDNN builds no plan, or gets the last position's results wrong.
 void SetCudnnFault(CudnnFault fault, int gpu = 0);
 
 // What went wrong since the last call, other than calls that returned an error.

@@ -88,7 +88,7 @@ TEST_CASE("All three products of every eligible layer get FP8 bytes and the reci
 }
 
 // Hopper's sums move a curve as far as another recipe does, so only exact ones can tell recipes
-// apart. Its tolerances are twice the worst that tests/cuda/training_test.cc measures.
+// apart. Its tolerances are about twice the worst that tests/cuda/training_test.cc measures.
 void ExpectSameFp8Curve(const std::vector<json>& actual, const std::vector<json>& expected,
                         double exact_norm_tolerance, Where where = Where::current()) {
   const bool exact = back_end::HasExactFp8Sums();
