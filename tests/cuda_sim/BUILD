@@ -66,7 +66,9 @@ shard8_library(
     name = "kernels",
     srcs = ["kernels.cc"],
     copts = [
+        # `#pragma unroll` is for nvcc. GCC does not know it, and Clang cannot always obey it.
         "-Wno-unknown-pragmas",
+        "-Wno-pass-failed",
         "-fno-strict-aliasing",
         # A GPU faults on a misaligned access, and x86 would not.
         "-fsanitize=alignment",

@@ -54,7 +54,7 @@ the_advice_and_the_manual_suit_the_archive() {
   grep -F "'$root/bin/tokenize' --model=" advice
   cd "$root/share/doc/shard8/docs"
   grep '^train --model=small' training.md
-  grep -ohP '\]\((?!https:)\K[^)#]+' ./*.md | xargs ls -d
+  grep -ohP '\]\((?!https:)\K[^)#\s]+(?=[)#])' ./*.md | xargs ls -d
 }
 
 # It is slow, so headers that passed with this compiler are not checked again.
