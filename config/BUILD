@@ -9,6 +9,7 @@ BACK_ENDS = {
     "cuda": False,
     "cudnn": False,
     "libtorch": False,
+    "onednn": False,
 }
 
 [bool_flag(
@@ -76,4 +77,5 @@ string_list_flag(
     "mpi": "@shard8_mpi//:library",
     "nccl": "@shard8_cuda//:nccl",
     "nvcc": "@shard8_cuda//:nvcc",
+    "onednn": "@shard8_onednn//:library",
 }.items()]

@@ -17,6 +17,9 @@ def if_cudnn(enabled, disabled = []):
 def if_libtorch(enabled, disabled = []):
     return _if(":with_libtorch", enabled, disabled)
 
+def if_onednn(enabled, disabled = []):
+    return _if(":with_onednn", enabled, disabled)
+
 # For `target_compatible_with`.
 NEEDS_CPU = if_cpu([], [Label(":enable_cpu_is_off")])
 NEEDS_CUDA = if_cuda([], [Label(":enable_cuda_is_off")])

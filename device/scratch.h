@@ -12,27 +12,33 @@
 
 namespace shard8 {
 
-// One CPU thread's temporaries for a product, with room for the widest vectors.
+// One CPU thread's temporaries for a product, with room for the widest vectors. Packed operands are
+// words, which hold one FP32 term or two BF16 terms.
 struct GemmScratch {
   static constexpr int64_t kMaxLanes = 16;
-  static constexpr int64_t kDepth = 256;
+  static constexpr int64_t kDepth = 256;  // In words.
   static constexpr int64_t kBlockCols = 256;
   static constexpr int64_t kTileRows = 6;
   static constexpr int64_t kStripRows = 48;
+  static constexpr int64_t kAmxStripRows = 128;
   // The extra cache line keeps the rows out of each other's cache sets.
   static constexpr int64_t kStripStride = kDepth + 16;
   // A narrow result is rounded once, so this many rows of its sums wait in FP32 between steps.
   static constexpr int64_t kKeptRows = 11 * kStripRows;
+  // A scale covers at least 16 words.
+  static constexpr int64_t kScalesInDepth = kDepth / 16;
 
   static constexpr int64_t FloatsFor(DType out) {
     return (out == DType::kF32 ? offsetof(GemmScratch, sums) : sizeof(GemmScratch)) / sizeof(float);
   }
 
   std::array<float, kDepth * kBlockCols> block;
-  std::array<float, kStripRows * kStripStride> strip;
-  std::array<float, kMaxLanes * kDepth> widened;
-  std::array<float, kTileRows * 4 * kMaxLanes> edge;
-  std::array<float, kKeptRows * kBlockCols> sums;  // Only for a narrow result.
+  std::array<float, kAmxStripRows * kStripStride> strip;
+  std::array<float, kMaxLanes * kDepth> band;  // Rows that are about to be transposed.
+  std::array<float, kScalesInDepth * kBlockCols> block_scales;
+  std::array<float, kScalesInDepth * kStripRows> strip_scales;
+  std::array<float, kAmxStripRows * kBlockCols> unscaled;  // AMX's sums, or a tile's at an edge.
+  std::array<float, kKeptRows * kBlockCols> sums;          // Only for a narrow result.
 };
 
 // Each GPU stream allocates this for its first product. It is what Hopper's fastest kernels need.

@@ -1,6 +1,7 @@
 #include "device/cpu/convert.h"
 
 #include <algorithm>
+#include <array>
 
 #include "device/cpu/targets.h"
 
@@ -23,91 +24,92 @@ HWY_INLINE Floats PromoteHalves(Halves bits) {
 #endif
 }
 
-// E5M2 is the upper byte of FP16.
-HWY_INLINE Floats DecodeE5M2(Halves codes) { return PromoteHalves(hn::ShiftLeft<8>(codes)); }
-
-// Placed one bit lower, E4M3 reads as FP16 with a bias that is too large by 8.
-HWY_INLINE Floats DecodeE4M3(Halves codes) {
-  const Halves magnitude = hn::And(codes, hn::Set(kU16, 0x7F));
-  const Halves nan = hn::VecFromMask(kU16, hn::Eq(magnitude, hn::Set(kU16, 0x7F)));
-  const Halves sign = hn::ShiftLeft<8>(hn::Xor(codes, magnitude));
-  return hn::Mul(PromoteHalves(hn::Or3(sign, hn::ShiftLeft<7>(magnitude), nan)), Splat(256.0F));
-}
-
-// Calls `body` with a function that loads codes of this format as floats.
-template <typename Body>
-HWY_INLINE void WithDecoder(DType format, const Body& body) {
-  if (format == DType::kE4M3) {
-    body([](const uint8_t* codes, int64_t n)
-             SHARD8_LAMBDA { return DecodeE4M3(hn::PromoteTo(kU16, LoadLanes(kU8, codes, n))); });
-  } else {
-    body([](const uint8_t* codes, int64_t n)
-             SHARD8_LAMBDA { return DecodeE5M2(hn::PromoteTo(kU16, LoadLanes(kU8, codes, n))); });
+// Decodes two vectors of codes at a time, by way of FP16.
+template <DType kFormat>
+HWY_INLINE std::array<Floats, 2> DecodeTwice(const uint8_t* bytes, int64_t count) {
+  const hn::ScalableTag<int16_t> i16;
+  const hn::Rebind<int8_t, decltype(i16)> i8;
+  const auto* from = reinterpret_cast<const int8_t*>(bytes);
+  const auto codes =
+      hn::PromoteTo(i16, count == 2 * kLanes ? hn::LoadU(i8, from) : hn::LoadN(i8, from, count));
+  auto bits = hn::ShiftLeft<8>(codes);  // E5M2 is the upper byte of FP16.
+  if constexpr (kFormat == DType::kE4M3) {
+    // One bit lower, E4M3 reads as FP16 with a bias that is too large by 8. The exponent's top bit
+    // is then a copy of the sign. It must be 1 for NaN, the one code that carries when 1 is added.
+    bits = hn::ShiftLeft<7>(codes);
+    bits = hn::Xor(bits, hn::And(hn::Add(bits, hn::Set(i16, 1 << 7)), hn::Set(i16, 1 << 14)));
   }
+  const auto halves = hn::BitCast(hn::ScalableTag<uint16_t>(), bits);
+  const auto widen = [](Halves half) SHARD8_LAMBDA {
+    const Floats values = PromoteHalves(half);
+    return kFormat == DType::kE4M3 ? hn::Mul(values, Splat(256.0F)) : values;
+  };
+  return {widen(hn::LowerHalf(kU16, halves)), widen(hn::UpperHalf(kU16, halves))};
 }
 
-// `load(elements, lanes)` widens a vector.
-template <typename T, typename Loader>
-HWY_INLINE void WidenRows(const Matrix& from, Block block, float* to, int64_t stride,
-                          const Loader& load) {
+// Writes `finish(values)` for `count` codes.
+template <DType kFormat, typename Finish>
+HWY_INLINE void DecodeRow(const uint8_t* codes, int64_t count, float* to, const Finish& finish) {
+  const auto decode = [&](int64_t at, int64_t n) SHARD8_LAMBDA {
+    const auto [first, second] = DecodeTwice<kFormat>(codes + at, n);
+    Store(finish(first), to + at, std::min(n, kLanes));
+    if (n > kLanes) Store(finish(second), to + at + kLanes, n - kLanes);
+  };
+  int64_t at = 0;
+  for (; at + 2 * kLanes <= count; at += 2 * kLanes) decode(at, 2 * kLanes);
+  if (at < count) decode(at, count - at);
+}
+
+template <typename T>
+HWY_INLINE void WidenRows(const Matrix& from, Block block, float* to, int64_t stride) {
   const int64_t from_stride = from.cols;
   const T* row = from.view.as<T>() + block.row * from_stride + block.col;
   for (int64_t done = 0; done < block.rows; ++done, row += from_stride, to += stride) {
     ForVectors(block.cols,
-               [=](int64_t i, int64_t n) SHARD8_LAMBDA { Store(load(row + i, n), to + i, n); });
+               [=](int64_t i, int64_t n) SHARD8_LAMBDA { Store(Load(row + i, n), to + i, n); });
   }
 }
 
-template <typename Decoder>
-HWY_INLINE void WidenScaledRows(const Operand& from, Block block, float* to, int64_t stride,
-                                const Decoder& decode) {
+template <DType kFormat>
+HWY_INLINE void DecodeRows(const Operand from, Block block, float* to, int64_t stride) {
   const ScaleLayout layout = {from.scales.mode, from.matrix.rows, from.matrix.cols};
   const int64_t width = layout.block_cols();
-  const bool round = from.round_to_bf16;
   for (int64_t row = block.row; row < block.row + block.rows; ++row, to += stride) {
     const uint8_t* codes = from.matrix.view.as<uint8_t>() + row * layout.cols + block.col;
+    if (from.scales.data == nullptr) {
+      DecodeRow<kFormat>(codes, block.cols, to, [](Floats value) SHARD8_LAMBDA { return value; });
+      continue;
+    }
     for (int64_t at = 0; at < block.cols; at += width) {
       const Floats scale = Splat(layout.Read(from.scales.data, row, block.col + at));
-      ForVectors(std::min(width, block.cols - at), [=](int64_t i, int64_t n) SHARD8_LAMBDA {
-        const Floats value = hn::Mul(decode(codes + at + i, n), scale);
-        Store(round ? RoundToBf16(value) : value, to + at + i, n);
-      });
+      DecodeRow<kFormat>(codes + at, std::min(width, block.cols - at), to + at,
+                         [&](Floats value) SHARD8_LAMBDA {
+                           value = hn::Mul(value, scale);
+                           return from.round_to_bf16 ? RoundToBf16(value) : value;
+                         });
     }
   }
 }
 
 void WidenVectors(const Operand& from, const Block& block, float* to, int64_t stride) {
   const DType dtype = from.matrix.view.dtype;
-  if (!IsFp8(dtype)) {
-    WithWideType(dtype, [&]<typename T>(T) SHARD8_LAMBDA {
-      WidenRows<T>(from.matrix, block, to, stride,
-                   [](const T* values, int64_t n) SHARD8_LAMBDA { return Load(values, n); });
-    });
-    return;
+  if (dtype == DType::kE4M3) {
+    DecodeRows<DType::kE4M3>(from, block, to, stride);
+  } else if (dtype == DType::kE5M2) {
+    DecodeRows<DType::kE5M2>(from, block, to, stride);
+  } else {
+    WithWideType(
+        dtype, [&]<typename T>(T) SHARD8_LAMBDA { WidenRows<T>(from.matrix, block, to, stride); });
   }
-  WithDecoder(dtype, [&](auto decode) SHARD8_LAMBDA {
-    if (from.scales.data == nullptr) {
-      WidenRows<uint8_t>(from.matrix, block, to, stride, decode);
-    } else {
-      WidenScaledRows(from, block, to, stride, decode);
-    }
-  });
 }
 
 void NarrowVectors(const float* from, View addend, View to) {
   WithWideType(to.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
-    const T* extra = addend.empty() ? nullptr : addend.as<T>();
-    T* out = to.as<T>();
-    ForVectors(to.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
-      const Floats value = Load(from + i, n);
-      Store(extra == nullptr ? value : hn::Add(value, Load(extra + i, n)), out + i, n);
-    });
+    NarrowRow(from, addend.empty() ? nullptr : addend.as<T>(), to.as<T>(), to.count);
   });
 }
 
-const char* TargetName() {
-  return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET);
-}
+int64_t Target() { return HWY_TARGET; }
 
 }  // namespace shard8::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -117,7 +119,7 @@ namespace shard8::cpu {
 
 HWY_EXPORT(WidenVectors);
 HWY_EXPORT(NarrowVectors);
-HWY_EXPORT(TargetName);
+HWY_EXPORT(Target);
 
 void Widen(View from, float* to) {
   WidenBlock({{from, 1, from.count}}, {.rows = 1, .cols = from.count}, to, from.count);
@@ -131,7 +133,7 @@ void Narrow(const float* from, View addend, View to) {
   HWY_DYNAMIC_DISPATCH(NarrowVectors)(from, addend, to);
 }
 
-std::string_view InstructionSet() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }
+int64_t VectorTarget() { return HWY_DYNAMIC_DISPATCH(Target)(); }
 
 }  // namespace shard8::cpu
 #endif

@@ -2,7 +2,6 @@
 #define SHARD8_DEVICE_CPU_CONVERT_H_
 
 #include <cstdint>
-#include <string_view>
 
 #include "device/matmul.h"
 #include "device/view.h"
@@ -33,8 +32,8 @@ void WidenBlock(const Operand& from, const Block& block, float* to, int64_t stri
 // Writes `from + addend` to `to`, rounded to its type. `addend` is empty or has that type.
 void Narrow(const float* from, View addend, View to);
 
-// The vector instructions that kernels use on this processor, as in "AVX2".
-std::string_view InstructionSet();
+// Highway's bit for the vector instructions that kernels use, such as `HWY_AVX2`.
+int64_t VectorTarget();
 
 }  // namespace shard8::cpu
 

@@ -6,17 +6,14 @@
 #include <cstdlib>
 #include <cstring>
 #include <string>
-#include <string_view>
 #include <utility>
 
-#include "absl/base/no_destructor.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_format.h"
-#include "device/cpu/convert.h"
 #include "device/cpu/copy.h"
+#include "device/cpu/instruction_set.h"
 #include "device/cpu/matmul.h"
 #include "device/cpu/workers.h"
-#include "hwy/targets.h"
 
 namespace shard8::cpu {
 namespace {
@@ -25,19 +22,6 @@ constexpr int64_t kCopyGrain = 1 << 18;
 // From this size on, little of a copy would still be in a cache when it is read.
 constexpr int64_t kLargeCopy = 4 << 20;
 constexpr int64_t kHugePage = 2 << 20;
-
-// Kernels are chosen for the whole process, so the variable is read once.
-absl::Status LimitInstructionSet() {
-  const char* value = std::getenv("SHARD8_MAX_CPU_ISA");
-  const std::string_view limit = value == nullptr ? "" : value;
-  if (limit == "avx2") {
-    hwy::DisableTargets(HWY_AVX2 - 1);  // Better sets have lower bits.
-  } else if (!limit.empty() && limit != "avx512") {
-    return absl::InvalidArgumentError(
-        absl::StrFormat("SHARD8_MAX_CPU_ISA must be avx2 or avx512, not \"%s\"", limit));
-  }
-  return absl::OkStatus();
-}
 
 class HeapAllocator final : public Allocator {
  public:
@@ -122,7 +106,7 @@ class CpuDevice final : public Device {
   int ordinal() const override { return 0; }
 
   std::string description() const override {
-    return absl::StrFormat("CPU (%s), %d thread%s", InstructionSet(), workers_->size(),
+    return absl::StrFormat("CPU (%s), %d thread%s", InstructionSetName(), workers_->size(),
                            workers_->size() == 1 ? "" : "s");
   }
 
@@ -159,8 +143,7 @@ absl::StatusOr<std::unique_ptr<Device>> CreateDevice(const DeviceOptions& option
     return absl::InvalidArgumentError(
         absl::StrFormat("threads must be from 1 to %d, not %d", kMaxThreads, options.threads));
   }
-  static const absl::NoDestructor<absl::Status> kLimit(LimitInstructionSet());
-  ABSL_RETURN_IF_ERROR(*kLimit);
+  ABSL_RETURN_IF_ERROR(ChooseInstructionSet());
   ABSL_ASSIGN_OR_RETURN(auto workers, Workers::Create(options.threads));
   return std::make_unique<CpuDevice>(options, std::make_shared<HeapAllocator>(),
                                      std::move(workers));

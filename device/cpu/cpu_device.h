@@ -25,8 +25,8 @@ struct DeviceOptions {
 //
 // A device whose memory is host memory, and whose streams finish each call before they return.
 //
-// Kernels use the best vector instructions that the processor has. The environment variable
-// SHARD8_MAX_CPU_ISA=avx2 (or avx512) holds the process to that set.
+// Kernels use the fastest instructions that the processor has. The environment variable
+// SHARD8_MAX_CPU_ISA holds the process to avx2, avx512, avx512_bf16 or amx.
 absl::StatusOr<std::unique_ptr<Device>> CreateDevice(const DeviceOptions& options = {});
 
 }  // namespace shard8::cpu

@@ -3,7 +3,9 @@
 
 #include <cstdint>
 
+#include "absl/status/status.h"
 #include "device/cpu/convert.h"
+#include "device/cpu/instruction_set.h"
 #include "device/scratch.h"
 #include "device/view.h"
 
@@ -16,6 +18,12 @@ struct Gemm {
   float alpha = 1;
   View addend;
   View out;
+  // With a unit, the operands are BF16 or FP8 and are packed as pairs of BF16 terms. Their scales
+  // then multiply partial sums, since the unit would flush a subnormal term to zero. Without one,
+  // the operands are widened to FP32 and scaled as they are packed.
+  Bf16Unit unit;
+
+  bool pairs() const { return unit.dot_products || unit.tiles != nullptr; }
 };
 
 // Parts of `out` whose sides are multiples of these waste no work.
@@ -23,10 +31,7 @@ inline constexpr int64_t kGemmRowGrain = GemmScratch::kStripRows;
 inline constexpr int64_t kGemmColGrain = 64;
 
 // Computes a part of `out` on the calling thread. An element's bits do not depend on the part.
-//
-// Narrow operands are widened as they are packed, so this needs no BF16 instructions. Unless a row
-// or block scale rounds them then, their products are exact in FP32, as on a tensor core.
-void RunGemm(const Gemm& gemm, const Block& part, float* scratch);
+absl::Status RunGemm(const Gemm& gemm, const Block& part, float* scratch);
 
 }  // namespace shard8::cpu
 

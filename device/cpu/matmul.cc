@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/fixed_array.h"
 #include "absl/status/status_macros.h"
 #include "device/cpu/gemm.h"
 #include "device/cpu/workers.h"
@@ -53,9 +54,10 @@ Gemm GemmOf(const MatmulArgs& args, int64_t index) {
   for (Matrix* matrix : {&gemm.a.matrix, &gemm.b.matrix}) {
     matrix->view = item(matrix->view, matrix->rows * matrix->cols);
   }
+  const DType dtype = args.a.view.dtype;
+  if (dtype == DType::kBF16 || (IsFp8(dtype) && !args.emulate)) gemm.unit = ChosenBf16Unit();
   if (args.a_scale.data == nullptr) return gemm;
-  // One scale for each operand multiplies the sums, as on a GPU. Other scales multiply the
-  // operands.
+  // One scale for each operand multiplies the sums, as on a GPU.
   if (args.a_scale.mode == ScaleMode::kTensor && !args.emulate) {
     gemm.alpha = *static_cast<const float*>(args.a_scale.data) *
                  *static_cast<const float*>(args.b_scale.data);
@@ -73,11 +75,13 @@ absl::Status RunMatmul(Stream& stream, const MatmulArgs& args) {
   const Grid grid(args, workers.size());
   const int64_t floats = GemmScratch::FloatsFor(args.out.dtype);
   ABSL_ASSIGN_OR_RETURN(const View scratch, stream.Scratch(DType::kF32, grid.parts() * floats));
+  absl::FixedArray<absl::Status> results(grid.parts());
   for (int64_t index = 0; index < args.batch; ++index) {
     const Gemm gemm = GemmOf(args, index);
     workers.Run(grid.parts(), [&](int part) {
-      RunGemm(gemm, grid.Part(part), scratch.as<float>() + part * floats);
+      results[part] = RunGemm(gemm, grid.Part(part), scratch.as<float>() + part * floats);
     });
+    for (const absl::Status& result : results) ABSL_RETURN_IF_ERROR(result);
   }
   return absl::OkStatus();
 }

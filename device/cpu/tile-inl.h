@@ -16,8 +16,26 @@
 HWY_BEFORE_NAMESPACE();
 namespace shard8::cpu::HWY_NAMESPACE {
 
+// sums + a * b, where a lane of `a` and `b` is a float or, with `kPairs`, two BF16 terms.
+template <bool kPairs>
+HWY_INLINE Floats AddProducts(Floats a, Floats b, Floats sums) {
+  if constexpr (!kPairs) return hn::MulAdd(a, b, sums);
+#if HWY_TARGET == HWY_AVX3
+  // The intrinsic would need all kernels compiled for one more instruction set.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sums.raw) : "v"(a.raw), "v"(b.raw));
+  return sums;
+#else
+  // The same sum, so that tests can multiply pairs on any processor.
+  const Floats upper = hn::BitCast(kF, SplatBits(0xFFFF0000));
+  const auto lower = [](Floats pairs) SHARD8_LAMBDA {
+    return hn::BitCast(kF, hn::ShiftLeft<16>(hn::BitCast(kU, pairs)));
+  };
+  return hn::MulAdd(lower(a), lower(b), hn::MulAdd(hn::And(a, upper), hn::And(b, upper), sums));
+#endif
+}
+
 // The sums of a product, as `kRows` rows of `kVectors` vectors.
-template <int kRows, int kVectors>
+template <int kRows, int kVectors, bool kPairs = false>
 class Tile {
  public:
   HWY_INLINE Tile() {
@@ -32,7 +50,8 @@ class Tile {
       right[vector] = hn::LoadU(kF, row + vector * kLanes);
     }
     ForEach([&](int i, int vector) SHARD8_LAMBDA {
-      sums_[i][vector] = hn::MulAdd(Splat(column[i * stride]), right[vector], sums_[i][vector]);
+      sums_[i][vector] =
+          AddProducts<kPairs>(Splat(column[i * stride]), right[vector], sums_[i][vector]);
     });
   }
 

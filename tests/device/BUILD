@@ -11,6 +11,12 @@ suites(
             ],
         ),
         suite(
+            name = "gemm",
+            srcs = ["gemm_test.cc"],
+            back_ends = ["cpu"],
+            tags = ["concurrency"],
+        ),
+        suite(
             name = "cpu",
             srcs = ["cpu_test.cc"],
             back_ends = ["cpu"],

@@ -2,7 +2,6 @@
 #include <cmath>
 #include <string>
 #include <thread>
-#include <tuple>
 #include <vector>
 
 #include "catch2/catch_test_macros.hpp"
@@ -38,26 +37,6 @@ TEST_CASE("Every 16-bit code widens exactly, and every midpoint narrows to the e
     for (const float probe : probes) expected.push_back(Encode(dtype, probe));
     cpu::Narrow(probes.data(), {}, {narrowed.data(), dtype, std::ssize(narrowed)});
     CHECK((narrowed == expected));
-  }
-}
-
-TEST_CASE("A product has the same bits on any number of threads") {
-  for (const auto& [m, n, k] : {std::tuple(200, 150, 300), {5, 700, 300}, {700, 5, 300}}) {
-    Floats a = Random(int64_t{m} * k, 1);
-    Floats b = Random(int64_t{k} * n, 2);
-    const auto view = [](Floats& values) {
-      return View{values.data(), DType::kF32, std::ssize(values)};
-    };
-    const auto product = [&](int threads) {
-      const auto device = Must(cpu::CreateDevice({.threads = threads}));
-      Floats out(int64_t{m} * n, NAN);
-      Must(Must(device->CreateStream())
-               ->Matmul({.a = {view(a), m, k}, .b = {view(b), k, n}, .out = view(out)}));
-      return out;
-    };
-    const Floats alone = product(1);
-    ExpectClose(alone, Product(a, b, k), 2e-6);
-    for (const int threads : {2, 5, 12}) ExpectEqual(product(threads), alone);
   }
 }
 

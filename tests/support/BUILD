@@ -39,13 +39,27 @@ shard8_library(
 )
 
 shard8_library(
+    name = "amx_model",
+    srcs = ["amx_model.cc"],
+    hdrs = ["amx_model.h"],
+    kind = "kernels",
+    deps = [
+        "//device:arena",
+        "//device/cpu:amx",
+        "//third_party:absl",
+    ],
+)
+
+shard8_library(
     name = "cpu_back_end",
     srcs = ["cpu_back_end.cc"],
     kind = "tests",
     deps = [
+        ":amx_model",
         ":support",
         "//comm/threads",
         "//device/cpu",
+        "//device/cpu:instruction_set",
         "//device/cpu:kernel_support",
         "//third_party:catch2",
         "//third_party:highway",

@@ -1,6 +1,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <vector>
 
 #include "catch2/generators/catch_generators.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
@@ -8,7 +9,9 @@
 #include "catch2/reporters/catch_reporter_registrars.hpp"
 #include "comm/threads/threads.h"
 #include "device/cpu/cpu_device.h"
+#include "device/cpu/instruction_set.h"
 #include "device/cpu/targets.h"
+#include "tests/support/amx_model.h"
 #include "tests/support/back_end.h"
 #include "tests/support/expect.h"
 // Highway comes after the choice of targets.
@@ -28,12 +31,43 @@ class PoisoningAllocator final : public Allocator {
   void Free(void* data, int64_t /*bytes*/) override { std::free(data); }
 };
 
+struct Variant {
+  int64_t target = 0;  // Highway's. Zero allows all.
+  cpu::Bf16Unit unit;
+
+  void Choose() const {
+    hwy::SetSupportedTargetsForTest(target);
+    cpu::SetBf16UnitForTest(unit);
+  }
+};
+
+// What a program gets on this machine.
+Variant Native() {
+  Must(cpu::ChooseInstructionSet());
+  static const Variant kNative = {0, cpu::ChosenBf16Unit()};
+  return kNative;
+}
+
+// Each instruction set that the machine has, and a stand-in for each BF16 unit.
+std::vector<Variant> AllVariants() {
+  const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
+  std::vector<Variant> variants;
+  for (const int64_t target : targets) variants.push_back({target});
+  const int64_t best = targets.front();
+  variants.push_back({best, {.tiles = MultiplyLikeAmx}});
+  if (Native().unit.tiles != nullptr) variants.push_back(Native());
+  // Only AVX-512's kernels use the instruction. The others compute its result.
+  const bool plain_avx512 = best == HWY_AVX3 && !cpu::HasDotProducts();
+  variants.push_back({plain_avx512 ? targets.at(1) : best, {.dot_products = true}});
+  return variants;
+}
+
 class VariantReset final : public Catch::EventListenerBase {
  public:
   using EventListenerBase::EventListenerBase;
 
   void testCasePartialStarting(const Catch::TestCaseInfo& /*info*/, uint64_t /*part*/) override {
-    hwy::SetSupportedTargetsForTest(0);
+    Native().Choose();
     threads = 1;
   }
 };
@@ -57,10 +91,10 @@ absl::Duration ShortTimeout() { return absl::Milliseconds(50); }
 bool ComparesCalls(int /*ranks*/) { return true; }
 
 void RepeatForEachVariant() {
-  const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  const int64_t target = GENERATE_COPY(from_range(targets));
-  hwy::SetSupportedTargetsForTest(target);
-  threads = target == targets.front() ? 3 : 1;
+  static const std::vector<Variant> kVariants = AllVariants();
+  const size_t index = GENERATE(range(size_t{0}, kVariants.size()));
+  kVariants[index].Choose();
+  threads = index == 0 || kVariants[index].unit.tiles != nullptr ? 3 : 1;
 }
 
 absl::StatusOr<std::unique_ptr<Device>> CreateDevice(int /*rank*/, int /*ranks*/) {

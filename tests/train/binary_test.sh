@@ -26,6 +26,11 @@ grep -q '^Sample:' output
 SHARD8_MAX_CPU_ISA=avx2 "$train" "${quick[@]}" --out=held >output
 if grep -q avx2 /proc/cpuinfo; then grep -qF 'CPU (AVX2)' output; fi
 
+SHARD8_MAX_CPU_ISA=avx512 "$train" "${quick[@]}" --out=widened >output
+if grep -q avx512bw /proc/cpuinfo; then grep -qF 'CPU (AVX-512)' output; fi
+SHARD8_MAX_CPU_ISA=avx512_bf16 "$train" "${quick[@]}" --out=paired >output
+if grep -q avx512_bf16 /proc/cpuinfo; then grep -qF 'CPU (AVX-512 with BF16)' output; fi
+
 "$train" --help >output
 grep -qF -- '--seq_len=128' output
 
@@ -36,7 +41,7 @@ grep -qF -- '--seq_len=128' output
 refused "absent.txt" --data=absent.txt
 refused "--data is empty" --data=
 refused "--data is empty" --data ""
-SHARD8_MAX_CPU_ISA=avx3 refused "must be avx2 or avx512" "${quick[@]}" --out=unknown_set
+SHARD8_MAX_CPU_ISA=avx3 refused "must be avx2, avx512, avx512_bf16 or amx" "${quick[@]}" --out=unknown_set
 refused "stepz" --stepz=1
 refused "steps" --steps=many
 refused "unexpected argument" --shuffle false
