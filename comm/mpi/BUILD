@@ -17,6 +17,8 @@ shard8_library(
 shard8_library(
     name = "transport",
     srcs = [
+        "all_reducer.cc",
+        "all_reducer.h",
         "deputy.cc",
         "mpi_transport.cc",
         "session.cc",

@@ -1,6 +1,5 @@
 #include "comm/mpi/mpi_transport.h"
 
-#include <algorithm>
 #include <array>
 #include <functional>
 #include <utility>
@@ -8,8 +7,8 @@
 
 #include "absl/status/status_macros.h"
 #include "comm/kernels.h"
+#include "comm/mpi/all_reducer.h"
 #include "comm/mpi/session.h"
-#include "device/cpu/convert.h"
 
 namespace shard8::comm::mpi {
 namespace {
@@ -72,8 +71,22 @@ class MpiWork final : public Work {
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport(std::shared_ptr<Session> session, MPI_Comm comm, int max_count)
-      : session_(std::move(session)), comm_(comm), max_count_(max_count) {
+  // Collective.
+  static absl::StatusOr<std::unique_ptr<Transport>> Create(std::shared_ptr<Session> session,
+                                                           MPI_Comm comm, int max_count) {
+    ABSL_ASSIGN_OR_RETURN(MPI_Comm for_all_reduces, session->Duplicate(comm));
+    ABSL_ASSIGN_OR_RETURN(auto stream, session->device().CreateStream());
+    return std::make_unique<MpiTransport>(
+        std::move(session), comm, max_count,
+        std::make_shared<AllReducer>(for_all_reduces, std::move(stream), max_count));
+  }
+
+  MpiTransport(std::shared_ptr<Session> session, MPI_Comm comm, int max_count,
+               std::shared_ptr<AllReducer> all_reducer)
+      : session_(std::move(session)),
+        comm_(comm),
+        max_count_(max_count),
+        all_reducer_(std::move(all_reducer)) {
     MPI_Comm_rank(comm_, &rank_);
     MPI_Comm_size(comm_, &size_);
   }
@@ -95,7 +108,7 @@ class MpiTransport final : public Transport {
     } else if (call.kind == Kind::kReduceScatter) {
       result = ReduceScatter(call, flight, *work);
     } else if (call.kind == Kind::kAllReduce) {
-      result = AllReduce(call, flight, *work);
+      result = AllReduce(call, flight);
     } else {
       ABSL_RETURN_IF_ERROR(CopyOwnPiece(stream, call));
       result = Move(call, flight.NewRequest());
@@ -131,7 +144,7 @@ class MpiTransport final : public Transport {
     ABSL_ASSIGN_OR_RETURN(MPI_Comm child,
                           session_->Split(comm_, color < 0 ? MPI_UNDEFINED : color, key));
     if (child == MPI_COMM_NULL) return nullptr;
-    return std::make_unique<MpiTransport>(session_, child, max_count_);
+    return Create(session_, child, max_count_);
   }
 
   absl::Status ReserveWorkspaces(absl::Span<const int64_t> bytes) override {
@@ -194,34 +207,23 @@ class MpiTransport final : public Transport {
                           fetched_to, piece.type(), comm_, flight.NewRequest());
   }
 
-  absl::StatusOr<int> AllReduce(const Collective& call, Flight& flight, MpiWork& work) {
-    View send = call.send;
-    View receive = call.receive;
-    if (SizeOf(send.dtype) == 2) {  // MPI has no such floats.
-      ABSL_ASSIGN_OR_RETURN(flight.workspace, session_->TakeWorkspace(2 * send.bytes()));
-      send = receive = {flight.workspace->view().data, DType::kF32, send.count};
-      cpu::Widen(call.send, send.as<float>());
-      work.Then([=](Stream& /*stream*/) {
-        cpu::Narrow(receive.as<float>(), {}, call.receive);
-        return absl::OkStatus();
-      });
+  int AllReduce(const Collective& call, Flight& flight) const {
+    const auto& [kind, send, receive, op, root, divisor] = call;
+    if (all_reducer_->Suits(send)) {
+      all_reducer_->Enqueue(call, flight);
+      return MPI_SUCCESS;
     }
     MPI_Datatype integer = send.dtype == DType::kU32 ? MPI_UINT32_T : MPI_UINT64_T;
-    int result = MPI_SUCCESS;
-    for (int64_t at = 0; at < send.count && result == MPI_SUCCESS; at += max_count_) {
-      result =
-          MPI_Iallreduce(send.data == receive.data ? MPI_IN_PLACE : send.Slice(at, 0).data,
-                         receive.Slice(at, 0).data,
-                         static_cast<int>(std::min<int64_t>(max_count_, send.count - at)),
-                         send.dtype == DType::kF32 ? MPI_FLOAT : integer,
-                         call.op == ReduceOp::kSum ? MPI_SUM : MPI_MAX, comm_, flight.NewRequest());
-    }
-    return result;
+    return MPI_Iallreduce(send.data == receive.data ? MPI_IN_PLACE : send.data, receive.data,
+                          static_cast<int>(send.count),
+                          send.dtype == DType::kF32 ? MPI_FLOAT : integer,
+                          op == ReduceOp::kSum ? MPI_SUM : MPI_MAX, comm_, flight.NewRequest());
   }
 
   std::shared_ptr<Session> session_;
   MPI_Comm comm_;
   const int max_count_;
+  std::shared_ptr<AllReducer> all_reducer_;
   int rank_ = 0;
   int size_ = 0;
 };
@@ -235,7 +237,7 @@ absl::StatusOr<std::unique_ptr<Transport>> CreateTransport(Device& device, MPI_C
   ABSL_ASSIGN_OR_RETURN(auto session,
                         Session::Create(device, comm, timeout, std::move(initializer)));
   ABSL_ASSIGN_OR_RETURN(MPI_Comm own, session->Duplicate(comm));
-  return std::make_unique<MpiTransport>(std::move(session), own, max_count);
+  return MpiTransport::Create(std::move(session), own, max_count);
 }
 
 }  // namespace shard8::comm::mpi

@@ -99,7 +99,12 @@ absl::Status Session::Late(std::string_view what) const {
 }
 
 absl::Status Session::Advance(Flight& flight) const {
-  while (!flight.requests.empty()) {
+  while (!flight.requests.empty() || !flight.posted_all) {
+    if (flight.requests.empty()) {
+      ABSL_ASSIGN_OR_RETURN(const int posted, flight.post_more(flight));
+      if (posted != MPI_SUCCESS) return Failure(flight.what, posted);
+      if (flight.requests.empty()) return absl::OkStatus();
+    }
     int done = 0;
     MPI_Status found = {};
     const int result = MPI_Test(&flight.requests.back(), &done, &found);

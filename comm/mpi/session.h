@@ -5,6 +5,7 @@
 
 #include <array>
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -29,6 +30,10 @@ struct Flight {
   std::shared_ptr<Buffer> workspace;
   MPI_Comm new_comm = MPI_COMM_NULL;
   int expected_tag = MPI_ANY_TAG;  // Of a receive.
+  // Until `posted_all`, this is called whenever no request is open. It may post more requests, and
+  // returns MPI's result.
+  std::function<absl::StatusOr<int>(Flight&)> post_more;
+  bool posted_all = true;
   bool done = false;
 };
 

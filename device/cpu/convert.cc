@@ -103,12 +103,6 @@ void WidenVectors(const Operand& from, const Block& block, float* to, int64_t st
   }
 }
 
-void NarrowVectors(const float* from, View addend, View to) {
-  WithWideType(to.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
-    NarrowRow(from, addend.empty() ? nullptr : addend.as<T>(), to.as<T>(), to.count);
-  });
-}
-
 int64_t Target() { return HWY_TARGET; }
 
 }  // namespace shard8::cpu::HWY_NAMESPACE
@@ -118,7 +112,6 @@ HWY_AFTER_NAMESPACE();
 namespace shard8::cpu {
 
 HWY_EXPORT(WidenVectors);
-HWY_EXPORT(NarrowVectors);
 HWY_EXPORT(Target);
 
 void Widen(View from, float* to) {
@@ -127,10 +120,6 @@ void Widen(View from, float* to) {
 
 void WidenBlock(const Operand& from, const Block& block, float* to, int64_t stride) {
   HWY_DYNAMIC_DISPATCH(WidenVectors)(from, block, to, stride);
-}
-
-void Narrow(const float* from, View addend, View to) {
-  HWY_DYNAMIC_DISPATCH(NarrowVectors)(from, addend, to);
 }
 
 int64_t VectorTarget() { return HWY_DYNAMIC_DISPATCH(Target)(); }

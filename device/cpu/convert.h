@@ -29,9 +29,6 @@ struct Operand {
 // Widens a block to rows that are `stride` floats apart. With scales, it starts where one does.
 void WidenBlock(const Operand& from, const Block& block, float* to, int64_t stride);
 
-// Writes `from + addend` to `to`, rounded to its type. `addend` is empty or has that type.
-void Narrow(const float* from, View addend, View to);
-
 // Highway's bit for the vector instructions that kernels use, such as `HWY_AVX2`.
 int64_t VectorTarget();
 

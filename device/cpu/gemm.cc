@@ -196,9 +196,13 @@ class StripProduct {
     if (!narrows()) return;
     const auto narrow = [&]<typename T>(T) SHARD8_LAMBDA {
       for (int64_t row = 0, at = OffsetOf(tile); row < tile.rows; ++row, at += n_) {
-        NarrowRow(from.out + row * from.stride,
-                  gemm_.addend.empty() ? nullptr : gemm_.addend.as<T>() + at,
-                  gemm_.out.as<T>() + at, tile.cols);
+        const float* sums = from.out + row * from.stride;
+        const T* addend = gemm_.addend.empty() ? nullptr : gemm_.addend.as<T>() + at;
+        ForVectors(
+            tile.cols, [=, out = gemm_.out.as<T>() + at](int64_t i, int64_t n) SHARD8_LAMBDA {
+              const Floats value = Load(sums + i, n);
+              Store(addend == nullptr ? value : hn::Add(value, Load(addend + i, n)), out + i, n);
+            });
       }
     };
     gemm_.out.dtype == DType::kBF16 ? narrow(Bf16{}) : narrow(F16{});

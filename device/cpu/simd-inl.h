@@ -155,15 +155,6 @@ HWY_INLINE void Store(Floats values, F16* to, int64_t lanes) {
   StoreLanes(hn::TruncateTo(kU16, bits), kU16, to, lanes);
 }
 
-// to = from + addend, rounded to `T`. `addend` is optional.
-template <typename T>
-HWY_INLINE void NarrowRow(const float* from, const T* addend, T* to, int64_t count) {
-  ForVectors(count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
-    const Floats value = Load(from + i, n);
-    Store(addend == nullptr ? value : hn::Add(value, Load(addend + i, n)), to + i, n);
-  });
-}
-
 // Calls `body` with a value of the C++ type that stands for `dtype`: FP32 or BF16.
 template <typename Body>
 HWY_INLINE void WithActivationType(DType dtype, const Body& body) {

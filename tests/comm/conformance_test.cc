@@ -122,6 +122,29 @@ TEST_CASE("The functional all-reduce leaves its input alone, and the other works
   });
 }
 
+TEST_CASE("Large all-reduces in flight end in any order, around other operations", "[cpu]") {
+  OnRanks(GENERATE(2, 3), [](Rank& rank) {
+    // On MPI: a part of a round, exactly one, and three with a last that leaves a rank no piece.
+    const std::vector<int64_t> counts = {9001, 131072, 262145};
+    std::vector<comm::Future> sums;
+    for (const int64_t count : counts) {
+      const View data = rank.Put(DataOf(rank.index(), count));
+      sums.push_back(Must(rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kSum)));
+    }
+    const View one = rank.Put({1});
+    comm::Future small = Must(rank.ranks().AllReduceInPlace(rank.stream(), one, ReduceOp::kSum));
+    if (rank.index() == 0) Must(small.Wait(rank.stream()));
+    for (size_t i = 0; i < counts.size(); ++i) {
+      const size_t next = (i + rank.index()) % counts.size();
+      Must(sums[next].Wait(rank.stream()));
+      ExpectEqual(rank.Get(sums[next].result()),
+                  Reduced(rank.size(), counts[next], ReduceOp::kSum));
+    }
+    Must(small.Wait(rank.stream()));
+    ExpectEqual(rank.Get(one), {static_cast<float>(rank.size())});
+  });
+}
+
 TEST_CASE("Functional results in flight are distinct, and are recycled afterwards") {
   OnRanks(2, [](Rank& rank) {
     const View one = rank.Put({1});

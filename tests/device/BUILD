@@ -27,5 +27,7 @@ suites(
         "//device",
         "//device/cpu",
         "//device/cpu:kernel_support",
+        "//fsdp",
+        "//fsdp:kernels",
     ],
 )

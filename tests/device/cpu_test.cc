@@ -8,7 +8,9 @@
 #include "device/cpu/convert.h"
 #include "device/cpu/cpu_device.h"
 #include "device/cpu/workers.h"
+#include "fsdp/kernels.h"
 #include "tests/support/back_end.h"
+#include "tests/support/bench.h"
 #include "tests/support/expect.h"
 #include "tests/support/reference.h"
 
@@ -16,7 +18,8 @@ namespace shard8::testing {
 namespace {
 
 TEST_CASE("Every 16-bit code widens exactly, and every midpoint narrows to the even side") {
-  back_end::RepeatForEachVariant();
+  Bench bench;
+  const fsdp::Kernels* kernels = Must(fsdp::KernelsFor(bench.device()));
   for (const DType dtype : {DType::kBF16, DType::kF16}) {
     std::vector<uint16_t> codes;
     Floats values;
@@ -35,7 +38,8 @@ TEST_CASE("Every 16-bit code widens exactly, and every midpoint narrows to the e
     std::vector<uint16_t> narrowed(probes.size());
     std::vector<uint16_t> expected;
     for (const float probe : probes) expected.push_back(Encode(dtype, probe));
-    cpu::Narrow(probes.data(), {}, {narrowed.data(), dtype, std::ssize(narrowed)});
+    Must(kernels->DivideAndCast(bench.stream(), {probes.data(), DType::kF32, std::ssize(probes)}, 1,
+                                {narrowed.data(), dtype, std::ssize(narrowed)}));
     CHECK((narrowed == expected));
   }
 }
