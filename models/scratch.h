@@ -24,7 +24,7 @@ struct CpuAttentionPlan {
         tile(shape.length <= 512 ? kMaxTile / 2 : kMaxTile),
         tasks(shape.sequences * shape.key_heads) {}
 
-  int64_t floats() const { return 4 * (keys + tile) * dim + 2 * keys * tile; }
+  int64_t floats() const { return 4 * (keys + tile) * dim + 5 * keys * tile / 2; }
   int64_t FloatsFor(int64_t threads) const { return floats() * std::min(threads, tasks); }
 
   int64_t keys, dim, tile, tasks;

@@ -43,12 +43,12 @@ struct Target {
   int64_t result_bytes = 0;
 
   HWY_INLINE void Put(int64_t row, int64_t col, Floats sums, int64_t lanes) const {
-    const int64_t at = row * stride + col;
-    const Floats before = addend == nullptr ? hn::Zero(kF) : Load(addend + at, lanes);
+    const int64_t first = row * stride;
+    const Floats before = addend == nullptr ? hn::Zero(kF) : Load(&addend[first] + col, lanes);
     const Floats scale = row_scales == nullptr
                              ? Splat(alpha)
                              : hn::Mul(Splat(row_scales[row]), Load(col_scales + col, lanes));
-    Store(hn::MulAdd(sums, scale, before), out + at, lanes);
+    Store(hn::MulAdd(sums, scale, before), &out[first] + col, lanes);
   }
 };
 

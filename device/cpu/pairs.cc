@@ -86,11 +86,7 @@ void PairColumnVectors(const Matrix& from, const Block& block, float* to, int64_
 void PairRowVectors(const Matrix& from, const Block& block, float* to, int64_t stride) {
   for (int64_t row = 0; row < block.rows; row += 2, to += stride) {
     const Bf16* first = from.view.as<Bf16>() + (block.row + row) * from.cols + block.col;
-    const Bf16* second = row + 1 < block.rows ? first + from.cols : nullptr;
-    ForVectors(block.cols, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
-      const Floats low = hn::BitCast(kF, hn::PromoteTo(kU, LoadLanes(kU16, first + i, n)));
-      Store(second == nullptr ? low : hn::Or(low, Load(second + i, n)), to + i, n);
-    });
+    PairTwoRows(first, row + 1 < block.rows ? first + from.cols : nullptr, to, block.cols);
   }
 }
 

@@ -87,14 +87,22 @@ HWY_INLINE void StoreLanes(hn::Vec<D> values, D d, void* to, int64_t lanes) {
   }
 }
 
-// Rounds to the nearest BF16 value, ties to even.
-HWY_INLINE Floats RoundToBf16(Floats values) {
+// The upper half of each word is the nearest BF16 value, ties to even.
+HWY_INLINE Words RoundUpperHalves(Floats values) {
   const Words bits = hn::BitCast(kU, values);
   const Words odd = hn::And(hn::ShiftRight<16>(bits), SplatBits(1));
-  const Words rounded =
-      hn::And(hn::Add(hn::Add(bits, SplatBits(0x7FFF)), odd), SplatBits(~0xFFFFU));
-  return hn::IfThenElse(hn::IsNaN(values), hn::BitCast(kF, SplatBits(0x7FFF0000)),
-                        hn::BitCast(kF, rounded));
+  return hn::IfThenElse(hn::RebindMask(kU, hn::IsNaN(values)), SplatBits(0x7FFF0000),
+                        hn::Add(hn::Add(bits, SplatBits(0x7FFF)), odd));
+}
+
+HWY_INLINE Floats RoundToBf16(Floats values) {
+  return hn::BitCast(kF, hn::And(RoundUpperHalves(values), SplatBits(~0xFFFFU)));
+}
+
+// Both values of each lane as BF16, in one word, as `AddProducts` takes them.
+HWY_INLINE Floats RoundToPairs(Floats first, Floats second) {
+  return hn::BitCast(kF, hn::OrAnd(hn::ShiftRight<16>(RoundUpperHalves(first)),
+                                   RoundUpperHalves(second), SplatBits(~0xFFFFU)));
 }
 
 // Without F16C, Highway's own FP16 conversions do not keep infinity and NaN.
@@ -142,7 +150,7 @@ HWY_INLINE void Store(Floats values, float* to, int64_t lanes) {
 }
 
 HWY_INLINE void Store(Floats values, Bf16* to, int64_t lanes) {
-  const Words bits = hn::ShiftRight<16>(hn::BitCast(kU, RoundToBf16(values)));
+  const Words bits = hn::ShiftRight<16>(RoundUpperHalves(values));
   StoreLanes(hn::TruncateTo(kU16, bits), kU16, to, lanes);
 }
 
@@ -153,6 +161,14 @@ HWY_INLINE void Store(Floats values, F16* to, int64_t lanes) {
   const Words bits =
       hn::IfThenElse(hn::RebindMask(kU, hn::IsNaN(values)), SplatBits(0x7FFF), hn::Or(code, sign));
   StoreLanes(hn::TruncateTo(kU16, bits), kU16, to, lanes);
+}
+
+// Writes words of two rows' neighbouring elements. A null `second` stands for zeros.
+HWY_INLINE void PairTwoRows(const Bf16* first, const Bf16* second, float* to, int64_t count) {
+  ForVectors(count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+    const Floats low = hn::BitCast(kF, hn::PromoteTo(kU, LoadLanes(kU16, first + i, n)));
+    Store(second == nullptr ? low : hn::Or(low, Load(second + i, n)), to + i, n);
+  });
 }
 
 // Calls `body` with a value of the C++ type that stands for `dtype`: FP32 or BF16.

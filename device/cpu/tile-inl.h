@@ -22,8 +22,9 @@ HWY_INLINE Floats AddProducts(Floats a, Floats b, Floats sums) {
   if constexpr (!kPairs) return hn::MulAdd(a, b, sums);
 #if HWY_TARGET == HWY_AVX3
   // The intrinsic would need all kernels compiled for one more instruction set.
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sums.raw) : "v"(a.raw), "v"(b.raw));
-  return sums;
+  auto raw = sums.raw;  // Given the member itself, GCC copies registers and spills one.
+  asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+  return Floats{raw};
 #else
   // The same sum, so that tests can multiply pairs on any processor.
   const Floats upper = hn::BitCast(kF, SplatBits(0xFFFF0000));

@@ -10,6 +10,7 @@ shard8_library(
         "softmax-inl.h",
     ],
     implementation_deps = [
+        "//device/cpu:instruction_set",
         "//device/cpu:kernel_support",
         "//models:kernels",
     ],

@@ -2,17 +2,22 @@
 // positions of all the query heads that share the key head, and meets only the keys up to its last
 // position. Scores have a row for each key and a lane for each query, so the softmax never sums
 // across lanes. The products are too small to repay packing their operands.
+//
+// With BF16 dot products, a word holds two terms of a sum. A matrix is then paired *along* its rows
+// if a product sums over its columns, and *across* them if a product sums over its rows.
 
 #include "models/cpu/attention.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "device/cpu/instruction_set.h"
 #include "device/cpu/targets.h"
 #include "device/cpu/workers.h"
 #include "models/scratch.h"
@@ -36,7 +41,13 @@ HWY_INLINE void CopyRow(const From* from, To* to, int64_t count) {
              [=](int64_t i, int64_t n) SHARD8_LAMBDA { Store(Load(from + i, n), to + i, n); });
 }
 
-template <typename T>
+// Without pairs, the two are one matrix of floats.
+struct Paired {
+  Floats2d along;
+  Floats2d across;
+};
+
+template <typename T, bool kPairs>
 class HeadAttention {
  public:
   HeadAttention(const AttentionShape& shape, float* memory, int64_t task)
@@ -49,26 +60,39 @@ class HeadAttention {
     const auto take = [&](int64_t rows, int64_t cols) {
       return Floats2d{std::exchange(memory, memory + rows * cols), rows, cols};
     };
-    for (Floats2d* keys : {&k_, &v_, &dk_, &dv_}) *keys = take(plan_.keys, plan_.dim);
-    for (Floats2d* queries : {&q_, &y_}) *queries = take(plan_.tile, plan_.dim);
-    for (Floats2d* queries : {&in_lanes_, &out_lanes_}) *queries = take(plan_.dim, plan_.tile);
+    const auto take_paired = [&](int64_t rows) {
+      const Floats2d along = take(rows, plan_.dim / kTerms);
+      return Paired{along, kPairs ? take(rows / 2, plan_.dim) : along};
+    };
+    for (Paired* keys : {&k_, &v_}) *keys = take_paired(plan_.keys);
+    for (Floats2d* keys : {&dk_, &dv_}) *keys = take(plan_.keys, plan_.dim);
+    for (Paired* queries : {&q_, &dy_}) *queries = take_paired(plan_.tile);
+    in_lanes_ = take(plan_.dim / kTerms, plan_.tile);
+    out_lanes_ = take(plan_.dim, plan_.tile);
     for (Floats2d* scores : {&p_, &dp_}) *scores = take(plan_.keys, plan_.tile);
+    mixing_ = kPairs ? take(plan_.keys / 2, plan_.tile) : dp_;
   }
 
   void Run(const Qkv& in, Rows y, const Qkv* gradients) {
-    LoadKeys(in.k, k_);
-    LoadKeys(in.v, v_);
-    if (gradients != nullptr) {
+    const bool backward = gradients != nullptr;
+    const auto load_keys = [&](Rows from, const Paired& to, bool along, bool across) {
+      LoadRows([&](int64_t key) { return Key(from, key); }, shape_.length, to, along, across);
+    };
+    load_keys(in.k, k_, true, backward);
+    load_keys(in.v, v_, backward, !backward);
+    if (backward) {
       dk_.Zero();
       dv_.Zero();
+    } else {
+      mixing_.data = p_.data;  // Nothing needs the scores afterwards.
     }
     for (int64_t first = 0; first < shape_.length * group_; first += plan_.tile) {
       MoveTo(first);
-      TimesKeys(in.q, q_, k_, p_);
+      TimesKeys(in.q, q_, backward, k_, p_);
       Mask();
-      gradients == nullptr ? Forward(y) : Backward(y, gradients->q);
+      backward ? Backward(y, gradients->q) : Forward(y);
     }
-    if (gradients == nullptr) return;
+    if (!backward) return;
     for (int64_t key = 0; key < shape_.length; ++key) {
       CopyRow(dk_.row(key), Key(gradients->k, key), shape_.head_dim);
       CopyRow(dv_.row(key), Key(gradients->v, key), shape_.head_dim);
@@ -76,6 +100,8 @@ class HeadAttention {
   }
 
  private:
+  static constexpr int64_t kTerms = kPairs ? 2 : 1;
+
   T* Key(Rows all, int64_t key) const {
     return all.row<T>(first_token_ + key) + key_head_ * shape_.head_dim;
   }
@@ -84,10 +110,24 @@ class HeadAttention {
     return all.row<T>(first_token_ + positions_[query]) + offsets_[query];
   }
 
-  void LoadKeys(Rows from, const Floats2d& to) const {
-    if (to.rows != shape_.length || to.cols != shape_.head_dim) to.Zero();
-    for (int64_t key = 0; key < shape_.length; ++key) {
-      CopyRow(Key(from, key), to.row(key), shape_.head_dim);
+  // Copies `count` rows of a head, in the forms that are asked for, and pads them with zeros.
+  template <typename RowAt>
+  void LoadRows(const RowAt& row_at, int64_t count, const Paired& to, bool along,
+                bool across) const {
+    const int64_t dim = shape_.head_dim;
+    if (to.along.rows != count || plan_.dim != dim) {
+      to.along.Zero();
+      if (kPairs) to.across.Zero();
+    }
+    for (int64_t row = 0; row < count; ++row) {
+      const T* from = row_at(row);
+      if constexpr (kPairs) {
+        if (along) std::memcpy(to.along.row(row), from, dim * sizeof(T));
+        if (!across || row % 2 == 1) continue;
+        PairTwoRows(from, row + 1 < count ? row_at(row + 1) : nullptr, to.across.row(row / 2), dim);
+      } else {
+        CopyRow(from, to.along.row(row), dim);
+      }
     }
   }
 
@@ -104,26 +144,26 @@ class HeadAttention {
         ++position;
       }
     }
-    k_.rows = v_.rows = p_.rows = dp_.rows = RoundUp(position + 1, 2);
+    p_.rows = dp_.rows = RoundUp(position + 1, 2);
+    mixing_.rows = p_.rows / kTerms;
   }
 
   // Loads the tile of `from` into `rows`, and writes keys x rows^T to `scores`.
-  void TimesKeys(Rows from, const Floats2d& rows, const Floats2d& keys,
+  void TimesKeys(Rows from, const Paired& rows, bool also_across, const Paired& keys,
                  const Floats2d& scores) const {
-    if (rows.rows != queries_ || rows.cols != shape_.head_dim) rows.Zero();
-    for (int64_t query = 0; query < queries_; ++query) {
-      CopyRow(Query(from, query), rows.row(query), shape_.head_dim);
-    }
-    Transpose(rows, in_lanes_);
-    Multiply</*kTransposed=*/false>(keys, in_lanes_, /*add=*/false, scores.data);
+    LoadRows([&](int64_t query) { return Query(from, query); }, queries_, rows, true, also_across);
+    Transpose(rows.along, in_lanes_);
+    Multiply</*kTransposed=*/false, kPairs>({keys.along.data, scores.rows, keys.along.cols},
+                                            in_lanes_, /*add=*/false, scores.data);
   }
 
-  // Writes scores^T x keys to the tile of `to`.
-  void MixKeys(const Floats2d& scores, const Floats2d& keys, Rows to) const {
-    Multiply</*kTransposed=*/true>(keys, scores, /*add=*/false, out_lanes_.data);
-    Transpose(out_lanes_, y_);
+  // Writes mixing^T x keys to the tile of `to`. It takes the memory of `dy_`.
+  void MixKeys(const Paired& keys, Rows to) const {
+    Multiply</*kTransposed=*/true, kPairs>(keys.across, mixing_, /*add=*/false, out_lanes_.data);
+    const Floats2d mixed = {dy_.along.data, plan_.tile, plan_.dim};
+    Transpose(out_lanes_, mixed);
     for (int64_t query = 0; query < queries_; ++query) {
-      CopyRow(y_.row(query), Query(to, query), shape_.head_dim);
+      CopyRow(mixed.row(query), Query(to, query), shape_.head_dim);
     }
   }
 
@@ -164,23 +204,42 @@ class HeadAttention {
     return hn::Div(Splat(1), sum);
   }
 
-  static HWY_INLINE void StoreRounded(Floats values, float* to) {
-    Store(std::is_same_v<T, Bf16> ? RoundToBf16(values) : values, to, kLanes);
+  // Stores `scores(at)` in `mixing_`, for the queries from `lane` on.
+  template <typename Scores>
+  HWY_INLINE void StoreMixing(int64_t lane, const Scores& scores) const {
+    const int64_t tile = plan_.tile;
+    float* to = mixing_.data + lane;
+    for (int64_t at = lane, end = p_.rows * tile; at < end; at += kTerms * tile, to += tile) {
+      const Floats first = scores(at);
+      Store(kPairs ? RoundToPairs(first, scores(at + tile)) : Rounded(first), to, kLanes);
+    }
+  }
+
+  static HWY_INLINE Floats Rounded(Floats values) {
+    return std::is_same_v<T, Bf16> ? RoundToBf16(values) : values;
+  }
+
+  // Replaces the scores at `place`, which is `lane` into a row. Pairs fill the row's first half.
+  static HWY_INLINE void StoreAlong(Floats values, float* place, int64_t lane) {
+    if constexpr (kPairs) {
+      Store(values, reinterpret_cast<Bf16*>(place - lane) + lane, kLanes);
+    } else {
+      Store(Rounded(values), place, kLanes);
+    }
   }
 
   void Forward(Rows y) const {
-    float* const p = p_.data;
+    const float* const p = p_.data;
     for (int64_t lane = 0; lane < plan_.tile; lane += kLanes) {
       const Floats inverse = ExponentiateLanes(lane);
-      ForKeys(lane, [&](int64_t at) SHARD8_LAMBDA {
-        StoreRounded(hn::Mul(Load(p + at, kLanes), inverse), p + at);
-      });
+      StoreMixing(lane,
+                  [&](int64_t at) SHARD8_LAMBDA { return hn::Mul(Load(p + at, kLanes), inverse); });
     }
-    MixKeys(p_, v_, y);
+    MixKeys(v_, y);
   }
 
   void Backward(Rows dy, Rows dq) const {
-    TimesKeys(dy, y_, v_, dp_);
+    TimesKeys(dy, dy_, true, v_, dp_);
     float* const p = p_.data;
     float* const dp = dp_.data;
     const Floats scale = Splat(scale_);
@@ -191,16 +250,18 @@ class HeadAttention {
         mean = hn::MulAdd(Load(p + at, kLanes), Load(dp + at, kLanes), mean);
       });
       mean = hn::Mul(mean, inverse);
-      ForKeys(lane, [&](int64_t at) SHARD8_LAMBDA {
+      StoreMixing(lane, [&](int64_t at) SHARD8_LAMBDA {
         const Floats probability = hn::Mul(Load(p + at, kLanes), inverse);
         const Floats excess = hn::Sub(Load(dp + at, kLanes), mean);
-        StoreRounded(hn::Mul(hn::Mul(probability, excess), scale), dp + at);
-        StoreRounded(probability, p + at);
+        const Floats gradient = hn::Mul(hn::Mul(probability, excess), scale);
+        StoreAlong(probability, p + at, lane);
+        if (kPairs) StoreAlong(gradient, dp + at, lane);  // Otherwise `mixing_` is `dp_`.
+        return gradient;
       });
     }
-    Multiply</*kTransposed=*/false>(p_, y_, /*add=*/true, dv_.data);
-    Multiply</*kTransposed=*/false>(dp_, q_, /*add=*/true, dk_.data);
-    MixKeys(dp_, k_, dq);
+    Multiply</*kTransposed=*/false, kPairs>(p_, dy_.across, /*add=*/true, dv_.data);
+    Multiply</*kTransposed=*/false, kPairs>(dp_, q_.across, /*add=*/true, dk_.data);
+    MixKeys(k_, dq);
   }
 
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -211,7 +272,10 @@ class HeadAttention {
   const int64_t first_token_;
   const int64_t key_head_;
   const float scale_;
-  Floats2d k_, v_, dk_, dv_, q_, y_, in_lanes_, out_lanes_, p_, dp_;
+  Paired k_, v_, q_, dy_;
+  Floats2d dk_, dv_, in_lanes_, out_lanes_, p_, dp_;
+  // What weighs the keys or values, paired across: the scores' gradient, or the probabilities.
+  Floats2d mixing_;
   // The current tile's queries: how many, their positions, and where they lie in their rows.
   int64_t queries_ = 0;
   std::array<uint32_t, kMaxTile> positions_ = {};
@@ -226,12 +290,19 @@ absl::Status RunAttention(Stream& stream, const AttentionShape& shape, const Qkv
                         stream.Scratch(DType::kF32, plan.FloatsFor(workers.size())));
   workers.For(plan.tasks, 1, [&](cpu::Range range) HWY_ATTR {
     float* memory = scratch.as<float>() + plan.floats() * range.part;
-    WithActivationType(y.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
+    const auto run = [&]<typename T, bool kPairs>() SHARD8_LAMBDA {
       for (int64_t task = range.begin; task < range.end; ++task) {
-        HeadAttention<T>(shape, memory, task)
+        HeadAttention<T, kPairs>(shape, memory, task)
             .Run(in, Rows::Of(y, in.q.count, in.q.width), gradients);
       }
-    });
+    };
+    if (y.dtype != DType::kBF16) {
+      run.template operator()<float, false>();
+    } else if (cpu::ChosenBf16Unit().dot_products) {
+      run.template operator()<Bf16, true>();
+    } else {
+      run.template operator()<Bf16, false>();
+    }
   });
   return absl::OkStatus();
 }

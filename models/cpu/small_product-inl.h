@@ -1,5 +1,5 @@
-// Products of small, padded FP32 matrices, read where they lie. Highway includes this file once for
-// each instruction set.
+// Products of small, padded matrices, read where they lie. Their elements are floats or, with
+// `kPairs`, words of two BF16 terms. Highway includes this file once for each instruction set.
 
 #if defined(SHARD8_MODELS_CPU_SMALL_PRODUCT_INL_H_) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARD8_MODELS_CPU_SMALL_PRODUCT_INL_H_
@@ -40,11 +40,11 @@ inline void Transpose(const Floats2d from, const Floats2d to) {
 }
 
 // `kRows` rows of a product. `a` points at the first one's first factor.
-template <bool kTransposed, int kRows>
+template <bool kTransposed, bool kPairs, int kRows>
 HWY_INLINE void MultiplyRows(const float* a, int64_t a_cols, const Floats2d b, bool add,
                              float* out) {
   for (int64_t col = 0; col < b.cols; col += kProductCols) {
-    Tile<kRows, 2> tile;
+    Tile<kRows, 2, kPairs> tile;
     for (int64_t i = 0; i < b.rows; ++i) {
       tile.Add(a + (kTransposed ? i * a_cols : i), kTransposed ? 1 : a_cols, b.row(i) + col);
     }
@@ -55,8 +55,8 @@ HWY_INLINE void MultiplyRows(const float* a, int64_t a_cols, const Floats2d b, b
   }
 }
 
-// Writes a x b or a^T x b to `out`, or adds it.
-template <bool kTransposed>
+// Writes a x b or a^T x b to `out`, or adds it. The rows of `b` give the depth.
+template <bool kTransposed, bool kPairs>
 HWY_NOINLINE void Multiply(const Floats2d a, const Floats2d b, bool add, float* out) {
   constexpr int kRows = HWY_REGISTERS >= 32 ? 8 : 6;
   constexpr int64_t kDepth = 64;  // This many rows of `b` stay in the L1 cache.
@@ -66,8 +66,8 @@ HWY_NOINLINE void Multiply(const Floats2d a, const Floats2d b, bool add, float* 
     int64_t row = 0;
     const auto in_runs_of = [&]<int kRun>() SHARD8_LAMBDA {
       for (; row + kRun <= rows; row += kRun) {
-        MultiplyRows<kTransposed, kRun>(kTransposed ? a.row(done) + row : a.row(row) + done, a.cols,
-                                        part, add, out + row * b.cols);
+        MultiplyRows<kTransposed, kPairs, kRun>(kTransposed ? a.row(done) + row : a.row(row) + done,
+                                                a.cols, part, add, out + row * b.cols);
       }
     };
     in_runs_of.template operator()<kRows>();
