@@ -95,9 +95,10 @@ inline int64_t PackedWords(const Gemm& gemm, const GemmSteps& steps, int64_t dep
 inline void PackScales(const Operand& from, const Block& block, int64_t run, float* to,
                        int64_t stride) {
   const ScaleLayout layout = {from.scales.mode, from.matrix.rows, from.matrix.cols};
-  for (int64_t col = 0; col < block.cols; col += run, to += stride) {
-    for (int64_t row = 0; row < block.rows; ++row) {
-      to[row] = layout.Read(from.scales.data, block.row + row, block.col + col);
+  for (int64_t row = 0; row < block.rows; ++row) {
+    float* place = to + row;
+    for (int64_t col = 0; col < block.cols; col += run, place += stride) {
+      *place = layout.Read(from.scales.data, block.row + row, block.col + col);
     }
   }
 }

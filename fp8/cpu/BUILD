@@ -7,6 +7,7 @@ shard8_library(
         "blocks.h",
         "caster-inl.h",
         "kernels.cc",
+        "transpose-inl.h",
     ],
     implementation_deps = [
         "//device/cpu:kernel_support",

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
+#include <cmath>
 
 #include "device/cpu/targets.h"
 #include "device/cpu/workers.h"
@@ -11,6 +13,7 @@
 #include "hwy/foreach_target.h"
 // Per-target headers come after foreach_target.h.
 #include "fp8/cpu/caster-inl.h"
+#include "fp8/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shard8::fp8::HWY_NAMESPACE {
@@ -26,47 +29,82 @@ template <typename AnyCaster>
 void CastRow(AnyCaster& caster, const Tensor& to, int64_t row) {
   const ScaleLayout layout = to.layout();
   const int64_t width = layout.block_cols();
-  for (int64_t col = 0; col < layout.cols; col += width) {
-    const int64_t first = row * layout.cols + col;
+  void* const stored = to.block_scales.data;
+  uint8_t* const bytes = to.bytes.as<uint8_t>();
+  const auto scale_at = [&](int64_t col) SHARD8_LAMBDA {
     const int64_t count = std::min(width, layout.cols - col);
-    const float scale = caster.ScaleOfBlock(AmaxOf(caster.source() + first, count));
-    WriteScale(layout, to.block_scales.data, row, col, scale);
-    caster.Cast(first, count, to.bytes.as<uint8_t>() + first, scale);
+    const float scale =
+        caster.ScaleOfBlock(AmaxOf(caster.source() + row * layout.cols + col, count));
+    WriteScale(layout, stored, row, col, scale);
+    return scale;
+  };
+  if (layout.mode == ScaleMode::kRow) {
+    return caster.Cast(row * width, width, bytes + row * width, scale_at(0));
+  }
+  // Finding several blocks' scales before casting them hides how long each takes.
+  const int shift = std::countr_zero(static_cast<uint64_t>(width));
+  std::array<float, 16> scales = {};
+  for (int64_t col = 0; col < layout.cols; col += std::ssize(scales) * width) {
+    const int64_t count = std::min(std::ssize(scales) * width, layout.cols - col);
+    bool plain = true;
+    for (int64_t at = 0; at < count; at += width) {
+      plain &= !std::isnan(scales[at >> shift] = scale_at(col + at));
+    }
+    const int64_t first = row * layout.cols + col;
+    caster.Cast(first, count, bytes + first, plain,
+                [&](int64_t i) SHARD8_LAMBDA { return Splat(scales[i >> shift]); });
   }
 }
 
-// Casts one block of each column of a strip into the transpose.
-template <typename AnyCaster>
-void CastStrip(AnyCaster& caster, const Tensor& to, int64_t top, int64_t left) {
-  const ScaleLayout layout = to.transposed_layout();
-  const int64_t bottom = std::min(to.rows, top + layout.block_cols());
-  const int64_t width = std::min(kStrip, to.cols - left);
-  std::array<uint32_t, kStrip> amaxes = {};
-  for (int64_t row = top; row < bottom; ++row) {
-    const auto* from = caster.source() + row * to.cols + left;
-    ForVectors(width, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
-      hn::StoreU(hn::Max(hn::LoadU(kU, &amaxes[i]), MagnitudeBits(Load(from + i, n))), kU,
-                 &amaxes[i]);
-    });
+// The scales of one block of each column of a strip.
+struct StripScales {
+  template <typename T, DType kFormat, bool kExtras>
+  HWY_INLINE void Find(Caster<T, kFormat, kExtras>& caster, const Tensor& to, int64_t top,
+                       int64_t left) {
+    using M = Magnitudes<T>;
+    const ScaleLayout layout = to.transposed_layout();
+    const int64_t bottom = std::min(to.rows, top + layout.block_cols());
+    const int64_t cols = to.cols;
+    const int64_t width = std::min(kStrip, cols - left);
+    std::array<typename M::Bits, kStrip> amaxes = {};
+    const T* from = caster.source() + top * cols + left;
+    for (int64_t row = top; row < bottom; ++row, from += cols) {
+      M::ForEach(from, width, [&](int64_t i, auto some) SHARD8_LAMBDA {
+        hn::StoreU(hn::Max(hn::LoadU(M::kD, &amaxes[i]), some), M::kD, &amaxes[i]);
+      });
+    }
+    void* const stored = to.transposed_block_scales.data;
+    plain = true;
+    for (int64_t i = 0; i < width; ++i) {
+      scales[i] = caster.ScaleOfBlock(M::AsFloatBits(amaxes[i]));
+      plain &= !std::isnan(scales[i]);
+      WriteScale(layout, stored, left + i, top, scales[i]);
+    }
   }
+
   std::array<float, kStrip> scales = {};
-  for (int64_t i = 0; i < width; ++i) {
-    scales[i] = caster.ScaleOfBlock(amaxes[i]);
-    WriteScale(layout, to.transposed_block_scales.data, left + i, top, scales[i]);
-  }
-  std::array<uint8_t, kTile * kStrip> bytes = {};
-  for (int64_t row = top; row < bottom; row += kTile) {
-    const int64_t rows = std::min(kTile, bottom - row);
-    for (int64_t i = 0; i < rows; ++i) {
-      caster.Cast((row + i) * to.cols + left, width, &bytes[i * kStrip],
-                  [&](int64_t at, int64_t) SHARD8_LAMBDA { return hn::LoadU(kF, &scales[at]); });
+  bool plain = true;
+};
+
+// Casts the rows [top, bottom) of a strip, which are whole blocks, into the transpose.
+template <typename AnyCaster>
+void CastStrip(AnyCaster& caster, const Tensor& to, int64_t top, int64_t bottom, int64_t left) {
+  const ScaleLayout layout = to.transposed_layout();
+  const int64_t width = std::min(kStrip, to.cols - left);
+  StripScales block;
+  std::array<uint8_t, kPanel * kStrip> bytes;
+  for (int64_t panel = top, next_block = top; panel < bottom; panel += kPanel) {
+    const int64_t rows = std::min(kPanel, bottom - panel);
+    for (int64_t row = panel; row < panel + rows; ++row) {
+      if (row == next_block) {
+        block.Find(caster, to, row, left);
+        next_block += layout.block_cols();
+      }
+      caster.Cast(row * to.cols + left, width, &bytes[(row - panel) * kStrip], block.plain,
+                  [&](int64_t i) SHARD8_LAMBDA { return hn::LoadU(kF, &block.scales[i]); });
     }
-    std::fill(bytes.begin() + rows * kStrip, bytes.end(), 0);
-    for (int64_t col = 0; col < width; col += kTile) {
-      TransposeTile(&bytes[col], kStrip,
-                    to.transposed.as<uint8_t>() + (left + col) * layout.cols + row, layout.cols,
-                    std::min(kTile, width - col));
-    }
+    TransposePanel(bytes.data(), kStrip, rows, width,
+                   to.transposed.as<uint8_t>() + left * layout.cols + panel, layout.cols);
   }
 }
 
@@ -96,12 +134,14 @@ void CastAllVectors(Stream& stream, const CastArgs& args) {
                    for (int64_t row = rows.begin; row < rows.end; ++row) CastRow(caster, to, row);
                  });
   if (to.transposed.empty()) return;
-  const int64_t height = to.transposed_layout().block_cols();
+  const int64_t height = std::max(kPanel, to.transposed_layout().block_cols());
   const int64_t strips = CeilDiv(to.cols, kStrip);
   CastInParallel(stream, args, CeilDiv(to.rows, height) * strips,
                  CeilDiv(cpu::kGrain, height * kStrip), [&](auto& caster, Range range) HWY_ATTR {
                    for (int64_t i = range.begin; i < range.end; ++i) {
-                     CastStrip(caster, to, i / strips * height, i % strips * kStrip);
+                     const int64_t top = i / strips * height;
+                     CastStrip(caster, to, top, std::min(to.rows, top + height),
+                               i % strips * kStrip);
                    }
                  });
 }

@@ -21,17 +21,38 @@ namespace shard8::fp8::HWY_NAMESPACE {
 
 using namespace cpu::HWY_NAMESPACE;
 
-inline constexpr int64_t kTile = 16;
-
 HWY_INLINE Words MagnitudeBits(Floats values) { return hn::BitCast(kU, hn::Abs(values)); }
+
+// Magnitudes compare as their bits do, so BF16 need not be widened to find the largest.
+template <typename T>
+struct Magnitudes {
+  using Bits = hwy::MakeSigned<T>;
+  static constexpr hn::ScalableTag<Bits> kD = {};
+  static constexpr int64_t kCount = hn::MaxLanes(kD);
+
+  // Calls `take(index, magnitudes)` for each vector, and pads the last with zeros.
+  template <typename Take>
+  static HWY_INLINE void ForEach(const T* from, int64_t count, const Take& take) {
+    const auto* bits = reinterpret_cast<const Bits*>(from);
+    int64_t i = 0;
+    for (; i + kCount <= count; i += kCount) {
+      take(i, hn::AndNot(hn::SignBit(kD), hn::LoadU(kD, bits + i)));
+    }
+    if (i < count) take(i, hn::AndNot(hn::SignBit(kD), hn::LoadN(kD, bits + i, count - i)));
+  }
+
+  static uint32_t AsFloatBits(Bits bits) {
+    return static_cast<uint32_t>(bits) << 8 * (4 - sizeof(T));
+  }
+};
 
 template <typename T>
 HWY_INLINE uint32_t AmaxOf(const T* from, int64_t count) {
-  Words largest = hn::Zero(kU);
-  ForVectors(count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
-    largest = hn::Max(largest, MagnitudeBits(Load(from + i, n)));
-  });
-  return hn::ReduceMax(kU, largest);
+  using M = Magnitudes<T>;
+  auto largest = hn::Zero(M::kD);
+  M::ForEach(from, count,
+             [&](int64_t, auto some) SHARD8_LAMBDA { largest = hn::Max(largest, some); });
+  return M::AsFloatBits(hn::ReduceMax(M::kD, largest));
 }
 
 // `Dither::Mix`.
@@ -63,10 +84,10 @@ inline constexpr int64_t kRun = 4 * kLanes;  // Its codes fill a vector.
 using Run = std::array<Floats, 4>;
 using Bytes = hn::Vec<hn::ScalableTag<uint8_t>>;
 
-// The codes of values that are not NaN, under a positive and finite scale. It rounds as
+// The codes of values that are not NaN, under positive and finite scales. It rounds as
 // `RoundToCode` does, but leaves all that it can until the lanes are narrow.
 template <DType kFormat>
-HWY_INLINE Bytes CodesOf(const Run& values, Floats scale) {
+HWY_INLINE Bytes CodesOf(const Run& values, const Run& scales) {
   constexpr bool kE4M3 = kFormat == DType::kE4M3;
   constexpr int kMantissa = kE4M3 ? 3 : 2;
   constexpr int kLeastExponent = 128 - (kE4M3 ? 7 : 15);
@@ -76,8 +97,8 @@ HWY_INLINE Bytes CodesOf(const Run& values, Floats scale) {
   const hn::ScalableTag<int8_t> i8;
   const hn::ScalableTag<uint8_t> u8;
   // The sum's upper half is its exponent times 128, and its lower half counts the format's steps.
-  const auto place = [&](Floats value) SHARD8_LAMBDA {
-    const Floats magnitude = hn::Mul(hn::Abs(value), scale);
+  const auto place = [&](int i) SHARD8_LAMBDA {
+    const Floats magnitude = hn::Mul(hn::Abs(values[i]), scales[i]);
     const Words binade = hn::Max(hn::And(hn::BitCast(kU, magnitude), SplatBits(kExponentBits)),
                                  SplatBits(kLeastExponent << 23));
     const Floats sum = hn::MulAdd(hn::BitCast(kF, binade), Splat(1 << kDropped), magnitude);
@@ -85,7 +106,7 @@ HWY_INLINE Bytes CodesOf(const Run& values, Floats scale) {
                                    hn::BitCast(i16, SplatBits(1 << 16 | 128 >> kMantissa)));
   };
   const auto codes = [&](int i) SHARD8_LAMBDA {
-    const auto places = hn::OrderedDemote2To(i16, place(values[i]), place(values[i + 1]));
+    const auto places = hn::OrderedDemote2To(i16, place(i), place(i + 1));
     return hn::Sub(hn::ShiftRight<7 - kMantissa>(places),
                    hn::Set(i16, (kLeastExponent + kDropped) << kMantissa));
   };
@@ -106,44 +127,23 @@ class Caster {
 
   const T* source() const { return args_.source.as<T>(); }
 
-  // Casts `count` elements of the source from `first` on. `scales(i, n)` loads theirs.
+  // Casts `count` elements of the source from `first` on. `scales(i)` gives those of the vector at
+  // `first + i`. They are `plain` if all are positive and finite.
   template <typename ScaleLoader>
-  HWY_INLINE void Cast(int64_t first, int64_t count, uint8_t* to, const ScaleLoader& scales) {
-    constexpr bool kE4M3 = kFormat == DType::kE4M3;
-    const T* from = source() + first;
-    Words amax = amax_;  // Byte stores may alias a member, but not this.
-    ForVectors(count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
-      const Floats values = Load(from + i, n);
-      amax = hn::Max(amax, MagnitudeBits(values));
-      const Floats scaled = hn::Mul(values, scales(i, n));
-      Floats clamped = hn::Min(hn::Abs(scaled), Splat(MaxValue(kFormat)));
-      if (kExtras && args_.dither.on) {
-        clamped = RoundAtRandom(args_.dither, clamped, first + i, kFormat);
-      }
-      const Words code = RoundToCode<kE4M3 ? 3 : 2, kE4M3 ? 7 : 15>(clamped);
-      const Words sign = hn::And(hn::ShiftRight<24>(hn::BitCast(kU, scaled)), SplatBits(0x80));
-      const Words byte = hn::IfThenElse(hn::RebindMask(kU, hn::IsNaN(scaled)), SplatBits(0x7F),
-                                        hn::Or(code, sign));
-      StoreLanes(hn::U8FromU32(byte), kU8, to + i, n);
-      if (!kExtras || !args_.count) return;
-      tally_.elements += n;
-      tally_.saturated +=
-          hn::CountTrue(kF, hn::Gt(hn::Abs(scaled), Splat(SaturationThreshold(MaxValue(kFormat)))));
-      tally_.underflowed += hn::CountTrue(
-          kU, hn::And(hn::Eq(code, hn::Zero(kU)), hn::Ne(MagnitudeBits(values), hn::Zero(kU))));
-    });
-    amax_ = amax;
+  HWY_INLINE void Cast(int64_t first, int64_t count, uint8_t* to, bool plain,
+                       const ScaleLoader& scales) {
+    for (int64_t done = 0; done < count;) {
+      const bool in_runs = plain && !kExtras;
+      if (in_runs) done = CastRuns(source() + first, done, count, to, scales);
+      const int64_t end = in_runs ? std::min(done + kRun, count) : count;
+      CastAny(first, done, end, to, scales);
+      done = end;
+    }
   }
 
   HWY_INLINE void Cast(int64_t first, int64_t count, uint8_t* to, float scale) {
-    const auto scales = [scale](int64_t, int64_t) SHARD8_LAMBDA { return Splat(scale); };
-    const bool plain = !kExtras && scale > 0 && std::isfinite(scale);
-    for (int64_t done = 0; done < count;) {
-      if (plain) done += CastRuns(source() + first + done, count - done, to + done, scale);
-      const int64_t rest = plain ? std::min(kRun, count - done) : count;
-      Cast(first + done, rest, to + done, scales);
-      done += rest;
-    }
+    Cast(first, count, to, scale > 0 && std::isfinite(scale),
+         [scale](int64_t) SHARD8_LAMBDA { return Splat(scale); });
   }
 
   // The scale of a block with this amax.
@@ -167,20 +167,55 @@ class Caster {
   }
 
  private:
-  // Casts whole runs up to the first with a NaN, and returns how many elements those are.
-  HWY_INLINE int64_t CastRuns(const T* from, int64_t count, uint8_t* to, float scale) {
+  template <typename ScaleLoader>
+  HWY_INLINE void CastAny(int64_t first, int64_t begin, int64_t end, uint8_t* to,
+                          const ScaleLoader& scales) {
+    constexpr bool kE4M3 = kFormat == DType::kE4M3;
+    const T* from = source() + first;
+    Words amax = amax_;  // Byte stores may alias a member, but not this.
+    ForVectors(end - begin, [&](int64_t offset, int64_t n) SHARD8_LAMBDA {
+      const int64_t i = begin + offset;
+      const Floats values = Load(from + i, n);
+      amax = hn::Max(amax, MagnitudeBits(values));
+      const Floats scaled = hn::Mul(values, scales(i));
+      Floats clamped = hn::Min(hn::Abs(scaled), Splat(MaxValue(kFormat)));
+      if (kExtras && args_.dither.on) {
+        clamped = RoundAtRandom(args_.dither, clamped, first + i, kFormat);
+      }
+      const Words code = RoundToCode<kE4M3 ? 3 : 2, kE4M3 ? 7 : 15>(clamped);
+      const Words sign = hn::And(hn::ShiftRight<24>(hn::BitCast(kU, scaled)), SplatBits(0x80));
+      const Words byte = hn::IfThenElse(hn::RebindMask(kU, hn::IsNaN(scaled)), SplatBits(0x7F),
+                                        hn::Or(code, sign));
+      StoreLanes(hn::U8FromU32(byte), kU8, to + i, n);
+      if (!kExtras || !args_.count) return;
+      tally_.elements += n;
+      tally_.saturated +=
+          hn::CountTrue(kF, hn::Gt(hn::Abs(scaled), Splat(SaturationThreshold(MaxValue(kFormat)))));
+      tally_.underflowed += hn::CountTrue(
+          kU, hn::And(hn::Eq(code, hn::Zero(kU)), hn::Ne(MagnitudeBits(values), hn::Zero(kU))));
+    });
+    amax_ = amax;
+  }
+
+  // Casts whole runs from `done` on, up to the first with a NaN, and returns where it stopped.
+  template <typename ScaleLoader>
+  HWY_INLINE int64_t CastRuns(const T* from, int64_t done, int64_t count, uint8_t* to,
+                              const ScaleLoader& scales) {
     Words amax = amax_;
-    int64_t done = 0;
     for (; done + kRun <= count; done += kRun) {
       Run values;
+      Run factors;
       HWY_UNROLL(4)
-      for (int i = 0; i < 4; ++i) values[i] = Load(from + done + i * kLanes, kLanes);
+      for (int i = 0; i < 4; ++i) {
+        values[i] = Load(from + done + i * kLanes, kLanes);
+        factors[i] = scales(done + i * kLanes);
+      }
       PrefetchNextPage<kRun>(from + done);
       const Words largest = hn::Max(hn::Max(MagnitudeBits(values[0]), MagnitudeBits(values[1])),
                                     hn::Max(MagnitudeBits(values[2]), MagnitudeBits(values[3])));
       if (!hn::AllFalse(kF, hn::IsNaN(hn::BitCast(kF, largest)))) break;
       amax = hn::Max(amax, largest);
-      hn::StoreU(CodesOf<kFormat>(values, Splat(scale)), hn::ScalableTag<uint8_t>(), to + done);
+      hn::StoreU(CodesOf<kFormat>(values, factors), hn::ScalableTag<uint8_t>(), to + done);
     }
     amax_ = amax;
     return done;
@@ -213,45 +248,6 @@ void CastInParallel(Stream& stream, const CastArgs& args, int64_t count, int64_t
       }
     });
   });
-}
-
-// The same 16 bytes of rows that are `stride` apart, as many as fill a vector.
-template <typename D>
-HWY_INLINE hn::Vec<D> LoadStacked(D d, const uint8_t* from, int64_t stride) {
-  if constexpr (hn::MaxLanes(D()) == kTile) {
-    return hn::LoadU(d, from);
-  } else {
-    const hn::Half<D> half;
-    return hn::Combine(d, LoadStacked(half, from + hn::MaxLanes(half) / kTile * stride, stride),
-                       LoadStacked(half, from, stride));
-  }
-}
-
-// Four perfect shuffles of 16 rows of 16 bytes transpose them. A wider vector does so for several
-// such tiles, one below the other. Writes the first `cols` results.
-template <int kRows = kTile>
-HWY_INLINE void TransposeTile(const uint8_t* from, int64_t from_stride, uint8_t* to,
-                              int64_t to_stride, int64_t cols) {
-  const hn::FixedTag<uint8_t, kRows> d;
-  using Row = hn::Vec<decltype(d)>;
-  std::array<Row, kTile> rows;
-  HWY_UNROLL(16)
-  for (int i = 0; i < kTile; ++i) {
-    rows[i] = LoadStacked(d, from + i * from_stride, kTile * from_stride);
-  }
-  HWY_UNROLL(4)
-  for (int round = 0; round < 4; ++round) {
-    const std::array<Row, kTile> old = rows;
-    HWY_UNROLL(8)
-    for (int64_t i = 0; i < kTile / 2; ++i) {
-      rows[2 * i] = hn::InterleaveLower(d, old[i], old[i + kTile / 2]);
-      rows[2 * i + 1] = hn::InterleaveUpper(d, old[i], old[i + kTile / 2]);
-    }
-  }
-  HWY_UNROLL(16)
-  for (int i = 0; i < kTile; ++i) {
-    if (i < cols) hn::StoreU(rows[i], d, to + i * to_stride);
-  }
 }
 
 }  // namespace shard8::fp8::HWY_NAMESPACE

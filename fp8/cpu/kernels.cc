@@ -1,11 +1,8 @@
 #include "fp8/kernels.h"
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 #include <mutex>
 
-#include "device/cpu/cache.h"
 #include "device/cpu/targets.h"
 #include "device/cpu/workers.h"
 #include "fp8/cpu/blocks.h"
@@ -15,6 +12,7 @@
 #include "hwy/foreach_target.h"
 // Per-target headers come after foreach_target.h.
 #include "fp8/cpu/caster-inl.h"
+#include "fp8/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shard8::fp8::HWY_NAMESPACE {
@@ -23,34 +21,9 @@ namespace {
 using cpu::Range;
 using cpu::Workers;
 
-// Rows that are cast and then transposed while in cache. They fill a cache line of the transpose.
-constexpr int64_t kPanel = 64;
-
 void TransposeRows(const Tensor& tensor, int64_t begin, int64_t end) {
-  const int64_t stride = tensor.padded_rows();
-  for (int64_t col = 0; col < tensor.cols; col += kTile) {
-    const int64_t cols = std::min(kTile, tensor.cols - col);
-    const uint8_t* const source = tensor.bytes.as<uint8_t>() + col;
-    uint8_t* const target = tensor.transposed.as<uint8_t>() + col * stride;
-    // Each line of the transpose lies in another page, where no processor would look.
-    for (int64_t i = kTile; i < std::min(2 * kTile, tensor.cols - col); ++i) {
-      cpu::PrefetchToL2(target + i * stride + begin);
-    }
-    int64_t row = begin;
-    for (; cols == kTile && row + kRun <= end; row += kRun) {
-      TransposeTile<kRun>(source + row * tensor.cols, tensor.cols, target + row, stride, kTile);
-    }
-    for (; row < end; row += kTile) {
-      const int64_t rows = std::min(kTile, end - row);
-      const uint8_t* from = source + row * tensor.cols;
-      uint8_t* to = target + row;
-      std::array<uint8_t, kTile * kTile> padded = {};
-      for (int64_t i = 0; i < rows; ++i) {
-        std::memcpy(&padded[i * kTile], from + i * tensor.cols, cols);
-      }
-      TransposeTile(padded.data(), kTile, to, stride, cols);
-    }
-  }
+  TransposePanel(tensor.bytes.as<uint8_t>() + begin * tensor.cols, tensor.cols, end - begin,
+                 tensor.cols, tensor.transposed.as<uint8_t>() + begin, tensor.padded_rows());
 }
 
 int64_t RowGrain(const Tensor& tensor) {
