@@ -5,7 +5,6 @@
 #include "device/cpu/gemm.h"
 
 #include <algorithm>
-#include <cstddef>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -37,10 +36,6 @@ struct Target {
   // Optional. They take the place of `alpha`.
   const float* row_scales = nullptr;
   const float* col_scales = nullptr;
-  // The rows of the result, which the tile prefetches. In a narrow one they are not `out`'s.
-  const std::byte* result = nullptr;
-  int64_t result_stride = 0;
-  int64_t result_bytes = 0;
 
   HWY_INLINE void Put(int64_t row, int64_t col, Floats sums, int64_t lanes) const {
     const int64_t first = row * stride;
@@ -53,6 +48,7 @@ struct Target {
 };
 
 struct Lookahead {
+  Prefetcher tile;  // Of the result.
   Prefetcher strip;
   Prefetcher block;
 };
@@ -66,10 +62,8 @@ HWY_NOINLINE void MultiplyTile(const float* a, const float* b, int64_t words, co
     b += kTileCols;
   };
   for (int64_t turn = 0; turn < words / kWordsPerTurn; ++turn) {
-    for (int64_t byte = 0; 2 * turn < kRows && byte < to.result_bytes; byte += kCacheLine) {
-      PrefetchToL2(to.result + 2 * turn * to.result_stride + byte);
-      PrefetchToL2(to.result + (2 * turn + 1) * to.result_stride + byte);
-    }
+    lookahead.tile.Advance();
+    lookahead.tile.Advance();
     lookahead.strip.Advance();
     lookahead.block.Advance();
     HWY_UNROLL(4)
@@ -107,6 +101,8 @@ class StripProduct {
       const float* a = scratch_.strip.data() + tile.row * kStripStride;
       const float* b = scratch_.block.data() + tile.col * (steps_.depth >> shift);
       Target to = TargetOf(tile);
+      lookahead.tile = narrows() ? Prefetcher(gemm_.out.as<Bf16>() + OffsetOf(tile), n_, tile)
+                                 : Prefetcher(to.out, to.stride, tile);
       for (int64_t done = 0; done < step_.depth; done += steps_.run) {
         const int64_t words = (std::min(steps_.run, step_.depth - done) + shift) >> shift;
         if (tile.rows % 2 == 0 && tile.cols == kTileCols) {
@@ -177,11 +173,6 @@ class StripProduct {
       to.row_scales = scratch_.strip_scales.data() + tile.row;
       to.col_scales = scratch_.block_scales.data() + tile.col;
     }
-    const int64_t size = narrows() ? sizeof(Bf16) : sizeof(float);
-    to.result = narrows() ? gemm_.out.as<std::byte>() + OffsetOf(tile) * size
-                          : reinterpret_cast<const std::byte*>(to.out);
-    to.result_stride = (narrows() ? n_ : to.stride) * size;
-    to.result_bytes = kTileCols * size;
     return to;
   }
 

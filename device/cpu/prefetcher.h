@@ -19,6 +19,13 @@ class Prefetcher {
         stride_(matrix.cols * SizeOf(matrix.view.dtype)),
         row_bytes_(block.cols * SizeOf(matrix.view.dtype)),
         rows_(block.rows) {}
+  // For the size of `block`, from `first` on.
+  template <typename T>
+  Prefetcher(const T* first, int64_t stride, const Block& block)
+      : row_(reinterpret_cast<const std::byte*>(first)),
+        stride_(stride * sizeof(T)),
+        row_bytes_(block.cols * sizeof(T)),
+        rows_(block.rows) {}
 
   // How many calls of `Advance` it takes.
   int64_t turns() const { return rows_ * CeilDiv(row_bytes_, kBytesPerTurn); }
