@@ -2,6 +2,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "device/cpu/amx.h"
 #include "device/scratch.h"
@@ -33,6 +34,9 @@ class Kernel {
     // Or oneDNN would plan for all cores, and might cut the sums among them.
     dnnl_threadpool_interop_set_max_concurrency(1);
     const dnnl::matmul::primitive_desc plan(engine, a, b, sums, attributes);
+    if (absl::StartsWith(plan.impl_info_str(), "ref")) {  // Thousands of times slower.
+      throw dnnl::error(dnnl_unimplemented, "this version has only scalar code for the product");
+    }
     matmul_ = dnnl::matmul(plan);
     arguments_ = {{DNNL_ARG_SRC, {a, engine, nullptr}},
                   {DNNL_ARG_WEIGHTS, {b, engine, nullptr}},

@@ -8,6 +8,7 @@ from pathlib import Path
 from bench import report
 from bench.__main__ import parse, schedule
 from bench.children import BenchError
+from bench.processor import Bf16Unit
 from bench.runner import Programs, Runner, counters, steady_rate
 from bench.samples import Samples, Spread
 from bench.targets import GROUPS, Result
@@ -38,6 +39,13 @@ class Arithmetic(unittest.TestCase):
             one = samples.ceiling(Run(name, side="one_rank"))
             self.assertEqual(2 * one[0], samples.ceiling(Run(name))[0])
 
+    def test_narrow_runs_have_the_ceiling_of_the_bf16_product(self) -> None:
+        samples = Samples(flops_per_core={"135m": [1e9]}, bf16_flops_per_core={"135m": [3e9]})
+        # The model has 134,515,008 parameters, of which 35,136 are in norms.
+        per_token = 6 * (134_515_008 - 35_136 + 30 * 576 * 257)
+        for precision, flops in (("fp32", 1e9), ("bf16", 3e9), ("fp8", 3e9)):
+            self.assertEqual(samples.ceiling(Run("135m", precision)), [2 * flops / per_token])
+
     def test_a_run_counts_by_its_median_after_warming_up(self) -> None:
         self.assertEqual(steady_rate("run", steps(1, 2, 50, 900, 60)), 60)
 
@@ -56,14 +64,35 @@ class Targets(unittest.TestCase):
             samples.tokens_per_s[Run("tiny")] = [100, 400, 300]
             samples.tokens_per_s[Run("tiny", side=slow)] = [900, 90, 80]
             samples.tokens_per_s[Run("tiny", side=fast)] = [100, 100, 200]
-            (result,) = results("tiny", samples)
+            result = results("tiny", samples)[0]
             self.assertEqual((result.spread, result.met), (Spread(1.5, 1, 4), False))
 
     def test_without_the_peer_its_targets_are_neither_met_nor_missed(self) -> None:
         samples = Samples()
         samples.tokens_per_s[Run("small")] = [100]
         samples.tokens_per_s[Run("small", "fp8")] = [80]
-        self.assertEqual([result.met for result in results("fp8", samples)], [True, None, None])
+        self.assertEqual([result.met for result in results("fp8", samples)], [None, None])
+        met = [result.met for result in results("small", samples)]
+        self.assertEqual(met, [None, None, None, None, False])
+
+    def test_the_narrow_targets_follow_the_processor(self) -> None:
+        for unit, bounds in {
+            Bf16Unit.AMX: [1.5, 1.5, None, None],
+            Bf16Unit.DOT_PRODUCTS: [2.2, 2.2, None, None],
+            Bf16Unit.EMULATED: [None, None, None, 0.95],
+        }.items():
+            found = results("135m", Samples(bf16_unit=unit))
+            self.assertEqual([result.at_least for result in found[1:]], bounds)
+
+    def test_the_fastest_peer_may_have_either_precision(self) -> None:
+        for fp32, expected in ((100, 3), (300, 2)):
+            samples = Samples()
+            samples.tokens_per_s[Run("wide", "fp8")] = [600]
+            samples.tokens_per_s[Run("wide", "bf16", "eager")] = [200]
+            samples.tokens_per_s[Run("wide", "fp32", "compiled")] = [fp32]
+            found = {result.name: result.spread for result in results("wide", samples)}
+            self.assertEqual(found["wide: FP8 over PyTorch's BF16"], Spread(3, 3, 3))
+            self.assertEqual(found["wide: FP8 over PyTorch's fastest"].median, expected)
 
     def test_memory_is_an_upper_bound(self) -> None:
         samples = Samples()
@@ -79,11 +108,16 @@ class Targets(unittest.TestCase):
         self.assertEqual(met[:4], [True, True, True, False])
 
     def test_a_run_that_groups_share_is_scheduled_once(self) -> None:
-        groups = [GROUPS[name] for name in ("wide", "memory", "mpi", "bf16")]
-        ours = ["small bf16 threads", "small fp32 threads", "wide fp32 threads", "wide fp32 mpi"]
-        self.assertEqual(list(map(str, schedule(groups, with_peer=False))), ours)
-        theirs = ["wide fp32 eager", "wide fp32 compiled"]
-        self.assertEqual(list(map(str, schedule(groups, with_peer=True))), ours + theirs)
+        groups = [GROUPS[name] for name in ("wide", "memory", "mpi")]
+
+        def names(with_peer: bool, unit: Bf16Unit) -> list[str]:
+            return [str(run).removeprefix("wide ") for run in schedule(groups, with_peer, unit)]
+
+        ours = ["bf16 threads", "fp32 threads", "fp8 threads", "fp32 mpi"]
+        self.assertEqual(names(False, Bf16Unit.AMX), ours)
+        theirs = ["bf16 eager", "fp32 eager", "bf16 compiled", "fp32 compiled"]
+        self.assertEqual(names(True, Bf16Unit.AMX), ours + theirs)
+        self.assertEqual(names(True, Bf16Unit.NONE), [*ours, "fp32 eager", "fp32 compiled"])
 
     def test_the_tables_show_values_ranges_shares_and_verdicts(self) -> None:
         samples = Samples()
@@ -95,7 +129,7 @@ class Targets(unittest.TestCase):
         text = report.as_text(json.loads(json.dumps(built)))
         self.assertIn("hardware: abacus", text)
         self.assertRegex(text, r"wide fp32 threads +220 +200 to 300 +455 +48% +1,300\n")
-        self.assertRegex(text, r"wide: over PyTorch +- +- +>= 2.2 +no peer\n")
+        self.assertRegex(text, r"wide: FP32 over PyTorch's FP32 +- +- +>= 2.2 +no peer\n")
         self.assertRegex(text, r"wide: peak MiB +1,300 +1,250 to 1,400 +<= 1,200 +MISSED\n")
 
 

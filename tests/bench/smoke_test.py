@@ -7,6 +7,7 @@ import unittest
 from pathlib import Path
 from typing import Any
 
+from bench.processor import Bf16Unit, bf16_unit
 from bench.runner import Programs, Runner, counters
 from bench.samples import Samples
 from bench.targets import GROUPS
@@ -28,11 +29,12 @@ class Smoke(unittest.TestCase):
         report = output_of("tools/bench/bench", *flags)
         self.assertEqual(set(report["setting"]), {"hardware", "shard8", "data", "repeats"})
         self.assertRegex(report["setting"]["shard8"], r"CPU .*1 thread")
-        (run,) = report["runs"]
-        self.assertEqual(len(run["share"]["values"]), 2)
-        # At least the weights, gradients and two moments of 0.85M parameters.
-        self.assertTrue(13 < run["peak_mib"]["median"] < 1024, run)
-        (target,) = report["targets"]
+        self.assertEqual([run["precision"] for run in report["runs"]], ["bf16", "fp32", "fp8"])
+        for run in report["runs"]:
+            self.assertEqual(len(run["share"]["values"]), 2)
+            # At least the weights, gradients and two moments of 0.85M parameters.
+            self.assertTrue(13 < run["peak_mib"]["median"] < 1024, run)
+        target = report["targets"][0]
         self.assertEqual((target["at_least"], target["met"]), (1.7, None))
 
     def test_our_other_ways_to_train_run(self) -> None:
@@ -50,8 +52,9 @@ class Smoke(unittest.TestCase):
             for result in group.results(samples):
                 self.assertIsNotNone(result.spread, result.name)
 
-    def test_three_products_run_in_three_types_and_by_sgemm(self) -> None:
-        self.assertEqual(len(once("^product/tiny/key/")), 12)
+    def test_three_products_run_in_three_types_and_by_onednn(self) -> None:
+        ways = 5 if bf16_unit() in (Bf16Unit.AMX, Bf16Unit.DOT_PRODUCTS) else 4
+        self.assertEqual(len(once("^product/tiny/key/")), 3 * ways)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,9 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from . import report
+from . import processor, report
 from .children import BenchError
+from .processor import Bf16Unit
 from .runner import Programs, Runner
 from .samples import Samples
 from .targets import GROUPS, Group
@@ -30,7 +31,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("--only", default=",".join(GROUPS), metavar="A,B", help=f"of: {', '.join(GROUPS)}")
     add("--repeats", type=int, default=3, metavar="N", help="of everything (default: 3)")
-    add("--steps", type=int, metavar="N", help="in a run (default: by workload, 7 to 22)")
+    add("--steps", type=int, metavar="N", help="in a run (default: by workload, 5 to 22)")
     add("--data", type=Path, metavar="FILE", help="a text to train on (default: random letters)")
     add("--no_peer", action="store_true", help="neither run nor install PyTorch")
     add("--avx2", action="store_true", help="hold both sides and the ceiling to AVX2")
@@ -49,9 +50,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     return flags
 
 
-def schedule(groups: list[Group], with_peer: bool) -> list[Run]:
+def schedule(groups: list[Group], with_peer: bool, unit: Bf16Unit) -> list[Run]:
     """Each run once, however many groups need it, and next to those that it is compared with."""
     runs = {run for group in groups for run in group.runs if with_peer or not run.is_peer}
+    if unit is Bf16Unit.NONE:  # There PyTorch's BF16 would take hours.
+        runs = {run for run in runs if not (run.is_peer and run.precision == "bf16")}
     names = list(WORKLOADS)
     return sorted(
         runs, key=lambda run: (names.index(run.workload), SIDES.index(run.side), run.precision)
@@ -62,11 +65,14 @@ def _say(message: str) -> None:
     print(f"bench: {message}", file=sys.stderr, flush=True)
 
 
-def _measure(runner: Runner, runs: list[Run], families: list[str], repeats: int) -> Samples:
-    samples = Samples()
+def _measure(
+    runner: Runner, runs: list[Run], families: list[str], repeats: int, samples: Samples
+) -> None:
     for repeat in range(1, repeats + 1):
         for workload, its_runs in itertools.groupby(runs, lambda run: run.workload):
-            samples.flops_per_core[workload].append(runner.micro("ceiling")["ceiling"])
+            ceilings = runner.micro("ceiling")
+            samples.flops_per_core[workload].append(ceilings.pop("ceiling/sgemm"))
+            samples.bf16_flops_per_core[workload].append(max(ceilings.values()))
             for run in its_runs:
                 rate, mib = runner.train(run)
                 samples.tokens_per_s[run].append(rate)
@@ -77,18 +83,18 @@ def _measure(runner: Runner, runs: list[Run], families: list[str], repeats: int)
             for name, value in runner.micro(family).items():
                 samples.micro[name].append(value)
             _say(f"{repeat}/{repeats} microbenchmarks of {family}")
-    return samples
 
 
 def _bench(flags: argparse.Namespace) -> None:
     groups = [group for name, group in GROUPS.items() if name in flags.only]
-    runs = schedule(groups, not flags.no_peer)
+    samples = Samples(bf16_unit=Bf16Unit.NONE if flags.avx2 else processor.bf16_unit())
+    runs = schedule(groups, not flags.no_peer, samples.bf16_unit)
     families = [group.micro for group in groups if group.micro]
     programs = Programs.in_runfiles(Path(os.environ["RUNFILES_DIR"]))
     with Runner(programs, flags.data, flags.steps, flags.avx2) as runner:
-        samples = _measure(runner, runs, families, flags.repeats)
+        _measure(runner, runs, families, flags.repeats, samples)
     setting = {
-        "hardware": report.hardware() + (", held to AVX2" if flags.avx2 else ""),
+        "hardware": processor.description() + (", held to AVX2" if flags.avx2 else ""),
         **runner.descriptions,
         "data": str(flags.data or "random letters"),
         "repeats": str(flags.repeats),

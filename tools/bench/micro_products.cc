@@ -1,15 +1,16 @@
-// The matrix products of a linear layer: by `Stream::Matmul`, and by oneDNN's sgemm alone.
+// The matrix products of a linear layer: by `Stream::Matmul`, and by oneDNN alone.
 
-#include <algorithm>
-#include <array>
+#include <functional>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "device/cpu/cpu_device.h"
 #include "models/llama_config.h"
-#include "oneapi/dnnl/dnnl.h"
+#include "oneapi/dnnl/dnnl.hpp"
+#include "oneapi/dnnl/dnnl_threadpool.h"
 #include "tools/bench/micro.h"
 
 namespace shard8::bench {
@@ -29,10 +30,10 @@ struct Product {
   double flops() const { return 2.0 * static_cast<double>(m * n * k); }
 };
 
-std::array<Product, 3> ProductsOf(int64_t tokens, int64_t in, int64_t out) {
-  return {{{"forward", tokens, out, in, false, true, DType::kE4M3},
-           {"input_gradient", tokens, in, out},
-           {"weight_gradient", out, in, tokens, true, false, DType::kE5M2, true}}};
+std::vector<Product> ProductsOf(int64_t tokens, int64_t in, int64_t out) {
+  return {{"forward", tokens, out, in, false, true, DType::kE4M3},
+          {"input_gradient", tokens, in, out},
+          {"weight_gradient", out, in, tokens, true, false, DType::kE5M2, true}};
 }
 
 // Google Benchmark adds up the threads' counters, unless told to average them.
@@ -41,79 +42,132 @@ void ReportFlops(benchmark::State& state, double per_iteration) {
       per_iteration * static_cast<double>(state.iterations()), benchmark::Counter::kAvgThreadsRate);
 }
 
-// `products` all have the same three sizes, in any order.
-absl::Status TimeSgemm(benchmark::State& state, absl::Span<const Product> products) {
-  const Product& first = products.front();
-  const int64_t count = std::max({first.m * first.k, first.k * first.n, first.m * first.n});
-  ABSL_ASSIGN_OR_RETURN(const auto device, cpu::CreateDevice());
-  ABSL_ASSIGN_OR_RETURN(const Buffer a, RandomBuffer(*device, DType::kF32, count));
-  ABSL_ASSIGN_OR_RETURN(const Buffer b, RandomBuffer(*device, DType::kF32, count));
-  ABSL_ASSIGN_OR_RETURN(const Buffer out, RandomBuffer(*device, DType::kF32, count));
-  const auto run = [&] {
-    for (const Product& p : products) {
-      // Given no thread pool, it stays on the calling thread.
-      if (dnnl_sgemm(p.a_transposed ? 'T' : 'N', p.b_transposed ? 'T' : 'N', p.m, p.n, p.k, 1,
-                     a.view().as<float>(), p.a_transposed ? p.m : p.k, b.view().as<float>(),
-                     p.b_transposed ? p.k : p.n, 0, out.view().as<float>(), p.n) != dnnl_success) {
-        return absl::InternalError("oneDNN's sgemm failed");
-      }
-    }
+struct ProductViews {
+  View a, b, out;
+};
+
+using Multiply = std::function<absl::Status()>;
+
+// Prepares a product.
+using Implementation = Multiply (*)(const Product&, const ProductViews&, Stream&);
+
+Multiply BySgemm(const Product& p, const ProductViews& views, Stream& /*stream*/) {
+  return [=] {
+    // Given no thread pool, it stays on the calling thread.
+    const dnnl_status_t result =
+        dnnl_sgemm(p.a_transposed ? 'T' : 'N', p.b_transposed ? 'T' : 'N', p.m, p.n, p.k, 1,
+                   views.a.as<float>(), p.a_transposed ? p.m : p.k, views.b.as<float>(),
+                   p.b_transposed ? p.k : p.n, 0, views.out.as<float>(), p.n);
+    return result == dnnl_success ? absl::OkStatus() : absl::InternalError("oneDNN's sgemm failed");
+  };
+}
+
+// Without BF16 instructions, this build of oneDNN has only its scalar reference.
+bool OneDnnHasBf16() {
+  constexpr auto kBf16 = dnnl_cpu_isa_avx512_core_bf16;
+  return (dnnl_get_effective_cpu_isa() & kBf16) == kBf16;
+}
+
+Multiply ByOneDnnInBf16(const Product& p, const ProductViews& views, Stream& /*stream*/) {
+  using dnnl::memory;
+  const dnnl::engine engine(dnnl::engine::kind::cpu, 0);
+  const auto wrap = [&](View view, int64_t rows, int64_t cols, bool transposed) {
+    return memory({{rows, cols},
+                   view.dtype == DType::kF32 ? memory::data_type::f32 : memory::data_type::bf16,
+                   transposed ? memory::format_tag::ba : memory::format_tag::ab},
+                  engine, view.data);
+  };
+  const memory a = wrap(views.a, p.m, p.k, p.a_transposed);
+  const memory b = wrap(views.b, p.k, p.n, p.b_transposed);
+  const memory out = wrap(views.out, p.m, p.n, false);
+  dnnl_threadpool_interop_set_max_concurrency(1);
+  dnnl::primitive_attr attributes;
+  attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  const dnnl::matmul::primitive_desc plan(engine, a.get_desc(), b.get_desc(), out.get_desc(),
+                                          attributes);
+  return [=, matmul = dnnl::matmul(plan), stream = dnnl::stream(engine),
+          scratch = memory(plan.scratchpad_desc(), engine)] {
+    matmul.execute(stream, {{DNNL_ARG_SRC, a},
+                            {DNNL_ARG_WEIGHTS, b},
+                            {DNNL_ARG_DST, out},
+                            {DNNL_ARG_SCRATCHPAD, scratch}});
     return absl::OkStatus();
   };
-  ABSL_RETURN_IF_ERROR(run());  // The first call generates code.
-  while (state.KeepRunning()) {
-    ABSL_RETURN_IF_ERROR(run());
-  }
-  ReportFlops(state, first.flops() * static_cast<double>(products.size()));
-  return absl::OkStatus();
 }
 
 Matrix Operand(View view, int64_t rows, int64_t cols, bool transposed) {
   return transposed ? Matrix{view, cols, rows, true} : Matrix{view, rows, cols};
 }
 
-absl::Status TimeMatmul(benchmark::State& state, const Product& p, DType dtype) {
-  const bool fp8 = IsFp8(dtype);
-  const DType out_dtype = p.fp32_out || dtype == DType::kF32 ? DType::kF32 : DType::kBF16;
-  ABSL_ASSIGN_OR_RETURN(const auto device, cpu::CreateDevice());
-  ABSL_ASSIGN_OR_RETURN(const auto stream, device->CreateStream());
-  ABSL_ASSIGN_OR_RETURN(const Buffer a, RandomBuffer(*device, fp8 ? p.a_fp8 : dtype, p.m * p.k));
-  ABSL_ASSIGN_OR_RETURN(const Buffer b, RandomBuffer(*device, dtype, p.k * p.n));
-  ABSL_ASSIGN_OR_RETURN(const Buffer out, RandomBuffer(*device, out_dtype, p.m * p.n));
-  alignas(16) const float scale = 1.0F / 64;
-  const Scales scales = {fp8 ? &scale : nullptr};
+Multiply ByShard8(const Product& p, const ProductViews& views, Stream& stream) {
+  alignas(16) static constexpr float kScale = 1.0F / 64;
+  const bool fp8 = IsFp8(views.a.dtype);
+  const Scales scales = {fp8 ? &kScale : nullptr};
   // FP8 tensors carry their transposes, so all three products have one form.
-  const MatmulArgs args = {.a = Operand(a.view(), p.m, p.k, !fp8 && p.a_transposed),
-                           .b = Operand(b.view(), p.k, p.n, fp8 || p.b_transposed),
-                           .out = out.view(),
+  const MatmulArgs args = {.a = Operand(views.a, p.m, p.k, !fp8 && p.a_transposed),
+                           .b = Operand(views.b, p.k, p.n, fp8 || p.b_transposed),
+                           .out = views.out,
                            .a_scale = scales,
                            .b_scale = scales};
-  ABSL_RETURN_IF_ERROR(stream->Matmul(args));  // The first call allocates scratch memory.
-  while (state.KeepRunning()) {
-    ABSL_RETURN_IF_ERROR(stream->Matmul(args));
+  return [args, &stream] { return stream.Matmul(args); };
+}
+
+absl::Status Time(benchmark::State& state, absl::Span<const Product> products, DType dtype,
+                  Implementation implementation) {
+  ABSL_ASSIGN_OR_RETURN(const auto device, cpu::CreateDevice());
+  ABSL_ASSIGN_OR_RETURN(const auto stream, device->CreateStream());
+  std::vector<Buffer> buffers;
+  std::vector<Multiply> all;
+  double flops = 0;
+  for (const Product& p : products) {
+    const DType out = p.fp32_out || dtype == DType::kF32 ? DType::kF32 : DType::kBF16;
+    for (const auto& [type, count] : {std::pair(IsFp8(dtype) ? p.a_fp8 : dtype, p.m * p.k),
+                                      {dtype, p.k * p.n},
+                                      {out, p.m * p.n}}) {
+      ABSL_ASSIGN_OR_RETURN(buffers.emplace_back(), RandomBuffer(*device, type, count));
+    }
+    const auto own = absl::MakeSpan(buffers).last(3);
+    all.push_back(implementation(p, {own[0].view(), own[1].view(), own[2].view()}, *stream));
+    ABSL_RETURN_IF_ERROR(all.back()());  // The first call generates code or allocates.
+    flops += p.flops();
   }
-  ReportFlops(state, p.flops());
+  while (state.KeepRunning()) {
+    for (const Multiply& multiply : all) ABSL_RETURN_IF_ERROR(multiply());
+  }
+  ReportFlops(state, flops);
   return absl::OkStatus();
+}
+
+benchmark::Benchmark* RegisterTime(const std::string& name, std::vector<Product> products,
+                                   DType dtype, Implementation implementation) {
+  return Register(name, [=, products = std::move(products)](benchmark::State& state) {
+    return Time(state, products, dtype, implementation);
+  });
 }
 
 void RegisterLayer(const std::string& layer, int64_t tokens, int64_t in, int64_t out) {
   for (const Product& product : ProductsOf(tokens, in, out)) {
     const std::string stem = absl::StrCat("product/", layer, "/", product.name, "/");
-    Register(stem + "sgemm", [=](auto& state) { return TimeSgemm(state, {product}); });
+    RegisterTime(stem + "sgemm", {product}, DType::kF32, BySgemm);
+    if (OneDnnHasBf16())
+      RegisterTime(stem + "onednn_bf16", {product}, DType::kBF16, ByOneDnnInBf16);
     for (const DType dtype : {DType::kF32, DType::kBF16, DType::kE4M3}) {
-      Register(absl::StrCat(stem, IsFp8(dtype) ? "fp8" : Name(dtype)),
-               [=](auto& state) { return TimeMatmul(state, product, dtype); });
+      RegisterTime(absl::StrCat(stem, IsFp8(dtype) ? "fp8" : Name(dtype)), {product}, dtype,
+                   ByShard8);
     }
   }
 }
 
 }  // namespace
 
-// Two cores at once, as the workloads run, on a layer that is large enough for sgemm's best.
+// Two cores at once, as the workloads run, on a layer that is large enough for each one's best.
 void RegisterCeiling() {
-  Register("ceiling", [](auto& state) {
-    return TimeSgemm(state, ProductsOf(1024, 768, 2048));
-  })->Threads(2);
+  const std::vector<Product> layer = ProductsOf(1024, 768, 2048);
+  RegisterTime("ceiling/sgemm", layer, DType::kF32, BySgemm)->Threads(2);
+  RegisterTime("ceiling/bf16", layer, DType::kBF16, ByShard8)->Threads(2);
+  if (OneDnnHasBf16()) {
+    RegisterTime("ceiling/onednn_bf16", layer, DType::kBF16, ByOneDnnInBf16)->Threads(2);
+  }
 }
 
 void RegisterProducts() {

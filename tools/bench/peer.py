@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import transformers
 from torch import distributed
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Request:
     steps: int
     seq_len: int
     microbatch_size: int
-    precision: str  # fp32, or fp8 for torchao's emulation with a scale for each tensor.
+    precision: str  # fp32, bf16, or fp8 for torchao's emulation with a scale for each tensor.
     lr: float
     weight_decay: float
     clip_norm: float
@@ -47,10 +47,13 @@ def _sharded_llama(request: Request) -> torch.nn.Module:
 
         float8.convert_to_float8_training(blocks, config=float8.Float8LinearConfig(emulate=True))
     ranks = distributed.init_device_mesh("cpu", (request.ranks,))
+    # As in shard8, the master weights and the reductions stay in FP32.
+    computed = torch.bfloat16 if request.precision == "bf16" else torch.float32
+    policy = MixedPrecisionPolicy(param_dtype=computed, reduce_dtype=torch.float32)
     for module in [*blocks, llama]:
         if request.compile and module is not llama:
             module.compile()
-        fully_shard(module, mesh=ranks)
+        fully_shard(module, mesh=ranks, mp_policy=policy)
     return llama
 
 
@@ -85,7 +88,7 @@ def _run_rank(rank: int, request: Request) -> None:
     for step in range(request.steps):
         tokens = _microbatch(text, request, step * request.ranks + rank)
         start = time.perf_counter()
-        logits = llama(input_ids=tokens[:, :-1]).logits
+        logits = llama(input_ids=tokens[:, :-1]).logits.float()
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(llama.parameters(), request.clip_norm)

@@ -1,30 +1,11 @@
 """The report: as data for JSON, and from that as tables."""
 
-import contextlib
-import os
-import platform
-import re
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from .samples import Samples, Spread, ratios
 from .targets import Result
 from .workloads import WORKLOADS, Run
-
-_VECTOR_UNITS = ("avx2", "avx512f", "avx512_bf16", "amx_tile")
-
-
-def hardware() -> str:
-    fields: dict[str, str] = {}
-    with contextlib.suppress(OSError):
-        fields = dict(re.findall(r"(?m)^(.*?)\s*: (.*)$", Path("/proc/cpuinfo").read_text()))
-    units = [unit for unit in _VECTOR_UNITS if unit in fields.get("flags", "").split()]
-    gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") / 2**30
-    return (
-        f"{fields.get('model name', platform.machine())}, {len(os.sched_getaffinity(0))} cores, "
-        f"{gib:.0f} GiB, {' '.join(units) or 'no AVX2'}"
-    )
 
 
 def _series(values: list[float]) -> dict[str, Any] | None:
@@ -35,10 +16,13 @@ def _series(values: list[float]) -> dict[str, Any] | None:
 def build(
     setting: dict[str, str], runs: list[Run], samples: Samples, results: list[Result]
 ) -> dict[str, Any]:
-    sgemm = [flops / 1e9 for values in samples.flops_per_core.values() for flops in values]
+    def gflops(by_workload: dict[str, list[float]]) -> dict[str, Any] | None:
+        return _series([flops / 1e9 for values in by_workload.values() for flops in values])
+
     return {
         "setting": setting,
-        "sgemm_gflops_per_core": _series(sgemm),
+        "sgemm_gflops_per_core": gflops(samples.flops_per_core),
+        "bf16_gflops_per_core": gflops(samples.bf16_flops_per_core),
         "runs": [
             {
                 **asdict(run),
@@ -98,9 +82,12 @@ def as_text(report: dict[str, Any]) -> str:
     parts = ["\n".join(f"{name}: {value}" for name, value in report["setting"].items())]
     if sgemm := report["sgemm_gflops_per_core"]:
         header = ["Run", "Tokens/s", "Range", "Ceiling", "Share", "Peak MiB"]
+        bf16 = report["bf16_gflops_per_core"]
         parts += [
-            f"The ceiling is the model's FLOPs at the speed of oneDNN's sgemm: {_median(sgemm)} "
-            f"GFLOP/s per core ({_range(sgemm)}).\nThe eager and compiled runs are PyTorch's.",
+            "The ceiling is the model's FLOPs at one of these speeds, in GFLOP/s per core.\n"
+            f"In FP32, oneDNN's sgemm: {_median(sgemm)} ({_range(sgemm)}).\n"
+            f"In BF16 and FP8, the fastest BF16 product: {_median(bf16)} ({_range(bf16)}).\n"
+            "The eager and compiled runs are PyTorch's.",
             _table([header, *map(_run_row, report["runs"])]),
         ]
     header = ["Measure", "Median", "Range", "Target", ""]

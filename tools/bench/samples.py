@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from .processor import Bf16Unit
 from .workloads import WORKLOADS, Run
 
 
@@ -32,13 +33,17 @@ class Samples:
     mib: dict[Run, list[float]] = field(default_factory=lambda: defaultdict(list))
     # What sgemm reached on each core just before a workload's runs.
     flops_per_core: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    # The same for the faster of oneDNN's BF16 product and ours.
+    bf16_flops_per_core: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
     # Each microbenchmark's counter.
     micro: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+    bf16_unit: Bf16Unit = Bf16Unit.NONE
 
     def ceiling(self, run: Run) -> list[float]:
-        """Tokens/s if a step were only its products, and those ran at sgemm's best."""
+        """Tokens/s if a step were only its products, and those ran at the best measured speed."""
         per_token = WORKLOADS[run.workload].flops_per_token()
-        return [run.ranks * flops / per_token for flops in self.flops_per_core[run.workload]]
+        best = self.flops_per_core if run.precision == "fp32" else self.bf16_flops_per_core
+        return [run.ranks * flops / per_token for flops in best[run.workload]]
 
     def fastest(self, runs: list[Run]) -> Run:
         """By the median: a choice in each repeat would pick the lucky one."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from .processor import Bf16Unit
 from .samples import Samples, Spread, ratios
 from .workloads import Run
 
@@ -38,32 +39,49 @@ def _peers(run: Run) -> list[Run]:
     return [replace(run, side="eager"), replace(run, side="compiled")]
 
 
-def _faster(name: str, run: Run, others: list[Run], at_least: float) -> Group:
+def _ratio(samples: Samples, run: Run, others: list[Run]) -> Spread | None:
     """`run` over the fastest of `others`."""
+    speeds = samples.tokens_per_s
+    return Spread.of(ratios(speeds[run], speeds[samples.fastest(others)]))
 
+
+def _faster(name: str, run: Run, others: list[Run], at_least: float) -> Group:
     def results(samples: Samples) -> Iterator[Result]:
-        speeds = samples.tokens_per_s
-        values = ratios(speeds[run], speeds[samples.fastest(others)])
-        yield Result(name, Spread.of(values), at_least=at_least)
+        yield Result(name, _ratio(samples, run, others), at_least)
 
     return Group(results, (run, *others))
 
 
-def _over_peer(workload: str, at_least: float) -> Group:
-    run = Run(workload)
-    return _faster(f"{workload}: over PyTorch", run, _peers(run), at_least)
+def _over_peer(workload: str, in_fp32: float | None, with_dot_products: float) -> Group:
+    """The targets for BF16 and FP8 depend on the processor's BF16 unit."""
+    fp32, bf16, fp8 = (Run(workload, precision) for precision in ("fp32", "bf16", "fp8"))
+    peers = _peers(fp32) + _peers(bf16)
+
+    def results(samples: Samples) -> Iterator[Result]:
+        narrow = {Bf16Unit.AMX: 1.5, Bf16Unit.DOT_PRODUCTS: with_dot_products}.get(
+            samples.bf16_unit
+        )
+        for name, run, others, at_least in (
+            ("FP32 over PyTorch's FP32", fp32, _peers(fp32), in_fp32),
+            ("BF16 over PyTorch's BF16", bf16, _peers(bf16), narrow),
+            ("FP8 over PyTorch's BF16", fp8, _peers(bf16), narrow),
+            ("FP8 over PyTorch's fastest", fp8, peers, None),
+            ("FP8 over FP32", fp8, [fp32], None if narrow else 0.95),
+        ):
+            yield Result(f"{workload}: {name}", _ratio(samples, run, others), at_least)
+
+    return Group(results, (fp32, bf16, fp8, *peers))
 
 
-def _fp8() -> Group:
+def _over_torchao() -> Group:
     run = Run("small", "fp8")
-    parts = [_faster("small: FP8 over FP32", run, [Run("small")], 0.8)] + [
-        _faster(f"small: FP8 over torchao's emulation, {peer.side}", run, [peer], 1.6)
-        for peer in _peers(run)
-    ]
-    return Group(
-        lambda samples: (result for part in parts for result in part.results(samples)),
-        tuple(run for part in parts for run in part.runs),
-    )
+
+    def results(samples: Samples) -> Iterator[Result]:
+        for peer in _peers(run):
+            name = f"small: FP8 over torchao's emulation, {peer.side}"
+            yield Result(name, _ratio(samples, run, [peer]), 1.6)
+
+    return Group(results, (run, *_peers(run)))
 
 
 def _memory(samples: Samples) -> Iterator[Result]:
@@ -105,10 +123,11 @@ def _cast(samples: Samples) -> Iterator[Result]:
 
 
 GROUPS = {
-    "tiny": _over_peer("tiny", 1.7),
-    "small": _over_peer("small", 1.3),
-    "wide": _over_peer("wide", 2.2),
-    "fp8": _fp8(),
+    "tiny": _over_peer("tiny", 1.7, 3.5),
+    "small": _over_peer("small", 1.3, 1.9),
+    "wide": _over_peer("wide", 2.2, 3.2),
+    "135m": _over_peer("135m", None, 2.2),
+    "fp8": _over_torchao(),
     "bf16": _faster("small: BF16 over FP32", Run("small", "bf16"), [Run("small")], 0.9),
     "memory": Group(_memory, (Run("wide"), Run("wide", side="eager"))),
     "ranks": _faster(

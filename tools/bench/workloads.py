@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 RANKS = 2
-VOCABULARY = 256
 # Left out of every figure. They allocate, compile and fill the amax histories.
 WARM_UP_STEPS = 2
 
@@ -18,12 +17,14 @@ class Workload:
     seq_len: int
     microbatch_size: int  # A step has one microbatch for each of `RANKS`.
     steps: int
+    vocabulary: int = 256
+    tied: bool = False
 
     def config(self) -> dict[str, object]:
         """The Hugging Face config.json that both sides are given."""
         return {
             "model_type": "llama",
-            "vocab_size": VOCABULARY,
+            "vocab_size": self.vocabulary,
             "hidden_size": self.hidden,
             "intermediate_size": self.intermediate,
             "num_hidden_layers": self.layers,
@@ -32,7 +33,7 @@ class Workload:
             "max_position_embeddings": 1024,
             "rms_norm_eps": 1e-5,
             "rope_theta": 10000.0,
-            "tie_word_embeddings": False,
+            "tie_word_embeddings": self.tied,
         }
 
     def flops_per_token(self) -> int:
@@ -44,7 +45,7 @@ class Workload:
         """
         keys = self.hidden // self.heads * self.key_heads
         block = self.hidden * (2 * self.hidden + 2 * keys + 3 * self.intermediate)
-        weights = self.layers * block + self.hidden * VOCABULARY
+        weights = self.layers * block + self.hidden * self.vocabulary
         return 6 * (weights + self.layers * self.hidden * (self.seq_len + 1))
 
 
@@ -52,6 +53,9 @@ WORKLOADS = {
     "tiny": Workload(128, 384, 4, 4, 2, seq_len=128, microbatch_size=8, steps=22),
     "small": Workload(256, 768, 4, 4, 2, seq_len=256, microbatch_size=4, steps=11),
     "wide": Workload(768, 2048, 8, 12, 4, seq_len=128, microbatch_size=1, steps=7),
+    "135m": Workload(
+        576, 1536, 30, 9, 3, seq_len=256, microbatch_size=2, steps=5, vocabulary=49152, tied=True
+    ),
 }
 
 # The ways to train, in the order in which they take turns. The last two are the peer's.
