@@ -25,8 +25,10 @@ struct GemmScratch {
   static constexpr int64_t kStripStride = kDepth + 16;
   // A narrow result is rounded once, so this many rows of its sums wait in FP32 between steps.
   static constexpr int64_t kKeptRows = 11 * kStripRows;
-  // A scale covers at least 16 words.
+  // A scale covers at least 16 words. A block with more columns is shallower in proportion, and
+  // AMX's taller strip has one scale for each row.
   static constexpr int64_t kScalesInDepth = kDepth / 16;
+  static_assert(kAmxStripRows <= kScalesInDepth * kStripRows);
 
   static constexpr int64_t FloatsFor(DType out) {
     return (out == DType::kF32 ? offsetof(GemmScratch, sums) : sizeof(GemmScratch)) / sizeof(float);

@@ -12,7 +12,7 @@ namespace shard8::comm::mpi {
 namespace {
 
 constexpr int64_t kRoundBytes = 512 << 10;
-constexpr int64_t kMinPieceBytes = 32 << 10;
+constexpr int64_t kMinPieceBytes = 16 << 10;
 
 int Swap(View send, View receive, int peer, MPI_Comm comm, Flight& flight) {
   const int result = MPI_Irecv(receive.data, static_cast<int>(receive.bytes()), MPI_BYTE, peer, 0,
@@ -33,7 +33,8 @@ AllReducer::AllReducer(MPI_Comm comm, std::unique_ptr<Stream> stream, int max_by
 }
 
 bool AllReducer::Suits(View input) const {
-  return SizeOf(input.dtype) == 2 || input.bytes() >= std::min(kMinPieceBytes, piece_bytes_);
+  return SizeOf(input.dtype) == 2 ||
+         input.bytes() >= size_ * std::min(kMinPieceBytes, piece_bytes_);
 }
 
 void AllReducer::Enqueue(const Collective& call, Flight& flight) {

@@ -30,7 +30,7 @@ class AllReducer : public std::enable_shared_from_this<AllReducer> {
   void Enqueue(const Collective& call, Flight& flight);
 
  private:
-  // Empty past the end.
+  // What `rank` adds up in a round. In the last round, that may be nothing.
   View PieceOf(View all, int64_t round, int rank) const;
   // Both return MPI's result.
   int Fetch(const Collective& call, int64_t round, Flight& flight);

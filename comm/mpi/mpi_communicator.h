@@ -2,8 +2,8 @@
 //
 // Operations advance only while a rank is in a call on one of its related communicators, so a
 // deadline counts from the start of the wait. A reduce-scatter adds in rank order, like threads,
-// and needs a workspace the size of the other ranks' pieces. An all-reduce of 32 KiB or more
-// adds in rank order too, and a smaller one in MPI's order. All add narrow floats in FP32.
+// and needs a workspace the size of the other ranks' pieces. An all-reduce of at least 16 KiB for
+// each rank adds in rank order too, and a smaller one may not. All add narrow floats in FP32.
 //
 // MPI cannot cancel a collective, and would go on writing to its buffers. So after a failure make
 // no MPI call but `MPI_Abort`, or just end the process with an error; the launcher then ends the

@@ -54,7 +54,7 @@ cc_library(
     ),
     hdrs = ["amx.h"],
     copts = KINDS["library"],
-    implementation_deps = if_onednn(["//config:onednn"]),
+    implementation_deps = if_onednn(["//third_party:onednn"]),
     target_compatible_with = NEEDS_CPU,
     visibility = ["//tests:__subpackages__"],
     deps = [

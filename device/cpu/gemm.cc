@@ -255,6 +255,10 @@ namespace shard8::cpu {
 
 HWY_EXPORT(RunSteps);
 
+int64_t GemmRowGrain(const Gemm& gemm) {
+  return GemmSteps(gemm, {.rows = 1, .cols = 1}, kGemmColGrain).strip_rows;
+}
+
 absl::Status RunGemm(const Gemm& gemm, const Block& part, float* scratch) {
   return HWY_DYNAMIC_DISPATCH(RunSteps)(gemm, part, scratch);
 }

@@ -26,8 +26,9 @@ struct Gemm {
   bool pairs() const { return unit.dot_products || unit.tiles != nullptr; }
 };
 
-// Parts of `out` whose sides are multiples of these waste no work.
-inline constexpr int64_t kGemmRowGrain = GemmScratch::kStripRows;
+// Parts of `out` are best cut at multiples of these. In a part that is narrower than one of its
+// steps, AMX still multiplies the whole step, but only the part's operands are packed.
+int64_t GemmRowGrain(const Gemm& gemm);
 inline constexpr int64_t kGemmColGrain = 64;
 
 // Computes a part of `out` on the calling thread. An element's bits do not depend on the part.

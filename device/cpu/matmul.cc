@@ -17,12 +17,13 @@ constexpr int64_t kWorkPerThread = 1 << 18;
 class Grid {
  public:
   // Each thread packs all that its part reads, so this takes the parts nearest to squares.
-  Grid(const MatmulArgs& args, int threads) : m_(args.m()), n_(args.n()), rows_(m_), cols_(n_) {
+  Grid(const MatmulArgs& args, int64_t row_grain, int threads)
+      : m_(args.m()), n_(args.n()), rows_(m_), cols_(n_) {
     threads = static_cast<int>(
         std::min<int64_t>(threads, CeilDiv(m_ * n_, CeilDiv(kWorkPerThread, args.k()))));
     const auto cost = [](int64_t rows, int64_t cols) { return (rows + 16) * (cols + 16); };
     for (int down = 1; down <= threads; ++down) {
-      const int64_t rows = std::min(m_, RoundUp(CeilDiv(m_, down), kGemmRowGrain));
+      const int64_t rows = std::min(m_, RoundUp(CeilDiv(m_, down), row_grain));
       const int64_t cols = std::min(n_, RoundUp(CeilDiv(n_, threads / down), kGemmColGrain));
       if (cost(rows, cols) >= cost(rows_, cols_)) continue;
       rows_ = rows;
@@ -72,7 +73,7 @@ Gemm GemmOf(const MatmulArgs& args, int64_t index) {
 
 absl::Status RunMatmul(Stream& stream, const MatmulArgs& args) {
   Workers& workers = Workers::Of(stream);
-  const Grid grid(args, workers.size());
+  const Grid grid(args, GemmRowGrain(GemmOf(args, 0)), workers.size());
   const int64_t floats = GemmScratch::FloatsFor(args.out.dtype);
   ABSL_ASSIGN_OR_RETURN(const View scratch, stream.Scratch(DType::kF32, grid.parts() * floats));
   absl::FixedArray<absl::Status> results(grid.parts());

@@ -30,11 +30,11 @@ inline Block AsStored(const Matrix& matrix, const Block& logical) {
 // A block of an operand, as it is stored, but seen as words. Zeros lie beyond it.
 class WordBlock {
  public:
-  WordBlock(const Operand& from, const Block& logical, const GemmSteps& steps, bool depth_in_rows)
+  WordBlock(const Operand& from, const Block& logical, const GemmSteps& steps, bool sums_along_rows)
       : from_(from),
         block_(AsStored(from.matrix, logical)),
-        down_(depth_in_rows ? 1 : steps.terms_per_word),
-        across_(depth_in_rows ? steps.terms_per_word : 1) {}
+        down_(sums_along_rows ? 1 : steps.terms_per_word),
+        across_(sums_along_rows ? steps.terms_per_word : 1) {}
 
   void CopyTo(const Block& words, float* to, int64_t stride) const {
     const Block part = ElementsOf(words);
@@ -103,11 +103,11 @@ inline void PackScales(const Operand& from, const Block& block, int64_t run, flo
   }
 }
 
-// Into rows, of which a tile takes an even number.
+// Packs a strip of `a` into rows. A tile takes an even number of them.
 inline void PackStrip(const Gemm& gemm, const GemmSteps& steps, const Block& logical,
                       GemmScratch& scratch) {
   const bool transposed = gemm.a.matrix.transposed;
-  const WordBlock block(gemm.a, logical, steps, /*depth_in_rows=*/!transposed);
+  const WordBlock block(gemm.a, logical, steps, /*sums_along_rows=*/!transposed);
   const int64_t words = PackedWords(gemm, steps, logical.cols);
   float* const strip = scratch.strip.data();
   if (steps.scales_sums) {
@@ -123,11 +123,11 @@ inline void PackStrip(const Gemm& gemm, const GemmSteps& steps, const Block& log
   }
 }
 
-// Into panels as wide as a tile, one after another.
+// Packs a block of `b` into panels as wide as a tile, one after another.
 inline void PackBlock(const Gemm& gemm, const GemmSteps& steps, const Block& logical,
                       GemmScratch& scratch) {
   const bool transposed = gemm.b.matrix.transposed;
-  const WordBlock block(gemm.b, logical, steps, /*depth_in_rows=*/transposed);
+  const WordBlock block(gemm.b, logical, steps, /*sums_along_rows=*/transposed);
   const int64_t words = PackedWords(gemm, steps, logical.rows);
   const int64_t cols = RoundUp(logical.cols, kTileCols);
   const auto place = [&, height = steps.words()](int64_t word, int64_t col) {

@@ -25,6 +25,9 @@ constexpr int64_t kSquare = 128;
 // Columns whose scales are found together, and then stay in cache.
 constexpr int64_t kStrip = 128;
 
+// A `ScaleRule` gives positive and finite scales, or NaN for a block that has a NaN.
+bool IsPlain(float scale) { return !std::isnan(scale); }
+
 template <typename AnyCaster>
 void CastRow(AnyCaster& caster, const Tensor& to, int64_t row) {
   const ScaleLayout layout = to.layout();
@@ -48,7 +51,7 @@ void CastRow(AnyCaster& caster, const Tensor& to, int64_t row) {
     const int64_t count = std::min(std::ssize(scales) * width, layout.cols - col);
     bool plain = true;
     for (int64_t at = 0; at < count; at += width) {
-      plain &= !std::isnan(scales[at >> shift] = scale_at(col + at));
+      plain &= IsPlain(scales[at >> shift] = scale_at(col + at));
     }
     const int64_t first = row * layout.cols + col;
     caster.Cast(first, count, bytes + first, plain,
@@ -77,7 +80,7 @@ struct StripScales {
     plain = true;
     for (int64_t i = 0; i < width; ++i) {
       scales[i] = caster.ScaleOfBlock(M::AsFloatBits(amaxes[i]));
-      plain &= !std::isnan(scales[i]);
+      plain &= IsPlain(scales[i]);
       WriteScale(layout, stored, left + i, top, scales[i]);
     }
   }

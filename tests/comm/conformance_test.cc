@@ -124,8 +124,9 @@ TEST_CASE("The functional all-reduce leaves its input alone, and the other works
 
 TEST_CASE("Large all-reduces in flight end in any order, around other operations", "[cpu]") {
   OnRanks(GENERATE(2, 3), [](Rank& rank) {
-    // On MPI: a part of a round, exactly one, and three with a last that leaves a rank no piece.
-    const std::vector<int64_t> counts = {9001, 131072, 262145};
+    // For two MPI ranks: a part of a round, exactly one, and three whose last leaves a rank no
+    // piece.
+    const std::vector<int64_t> counts = {19001, 131072, 262145};
     std::vector<comm::Future> sums;
     for (const int64_t count : counts) {
       const View data = rank.Put(DataOf(rank.index(), count));
@@ -142,6 +143,15 @@ TEST_CASE("Large all-reduces in flight end in any order, around other operations
     }
     Must(small.Wait(rank.stream()));
     ExpectEqual(rank.Get(one), {static_cast<float>(rank.size())});
+  });
+}
+
+TEST_CASE("A large all-reduce adds in rank order", "[cpu]") {
+  OnRanks(3, [](Rank& rank) {
+    constexpr int64_t kCount = int64_t{3} * 4096;
+    const View data = rank.Put(Floats(kCount, Floats{1e8F, -1e8F, 1}[rank.index()]));
+    Must(rank.Complete(rank.ranks().AllReduceInPlace(rank.stream(), data, ReduceOp::kSum)));
+    ExpectEqual(rank.Get(data), Floats(kCount, 1));
   });
 }
 

@@ -138,15 +138,18 @@ TEST_CASE("A product has the same bits on any number of threads") {
     const Floats left = Random(m * k, 1);
     const Floats right = Random(n * k, 2);
     const View out = bench.New(DType::kF32, m * n);
-    std::vector<MatmulArgs> products;
+    std::vector<std::pair<MatmulArgs, Floats>> products;
     for (const DType dtype : {DType::kF32, DType::kBF16}) {
       products.push_back(
-          {.a = {bench.Put(left, dtype), m, k}, .b = {bench.Put(right, dtype), k, n}, .out = out});
+          {{.a = {bench.Put(left, dtype), m, k}, .b = {bench.Put(right, dtype), k, n}, .out = out},
+           Product(Round(dtype, left), Round(dtype, right), k)});
     }
-    products.push_back(ArgsOf(WithScales(bench, DType::kE5M2, left, k, ScaleMode::kVector128, 0),
-                              WithScales(bench, DType::kE4M3, right, k, ScaleMode::kBlock128, 0),
-                              out));
-    for (const MatmulArgs& args : products) {
+    const auto a =
+        WithScales(bench, DType::kE5M2, Round(DType::kE5M2, left), k, ScaleMode::kVector128, 0);
+    const auto b =
+        WithScales(bench, DType::kE4M3, Round(DType::kE4M3, right), k, ScaleMode::kBlock128, 0);
+    products.emplace_back(ArgsOf(a, b, out), ProductOf(a, b));
+    for (const auto& [args, expected] : products) {
       CAPTURE(m, n, k, Name(args.a.view.dtype));
       const auto product = [&](int threads) {
         std::fill_n(out.as<float>(), out.count, NAN);
@@ -155,7 +158,7 @@ TEST_CASE("A product has the same bits on any number of threads") {
         return Floats(out.as<float>(), out.as<float>() + out.count);
       };
       const Floats alone = product(1);
-      CHECK(std::ranges::none_of(alone, [](float value) { return std::isnan(value); }));
+      ExpectClose(alone, expected, 2e-6);
       for (const int threads : {2, 5, 12}) ExpectEqual(product(threads), alone);
     }
   }

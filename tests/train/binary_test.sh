@@ -26,10 +26,13 @@ grep -q '^Sample:' output
 SHARD8_MAX_CPU_ISA=avx2 "$train" "${quick[@]}" --out=held >output
 if grep -q avx2 /proc/cpuinfo; then grep -qF 'CPU (AVX2)' output; fi
 
-SHARD8_MAX_CPU_ISA=avx512 "$train" "${quick[@]}" --out=widened >output
-if grep -q avx512bw /proc/cpuinfo; then grep -qF 'CPU (AVX-512)' output; fi
+# A sanitizer's build has no kernels for AVX-512.
 SHARD8_MAX_CPU_ISA=avx512_bf16 "$train" "${quick[@]}" --out=paired >output
-if grep -q avx512_bf16 /proc/cpuinfo; then grep -qF 'CPU (AVX-512 with BF16)' output; fi
+if grep -qF 'CPU (AVX-512' output; then
+  if grep -q avx512_bf16 /proc/cpuinfo; then grep -qF 'CPU (AVX-512 with BF16)' output; fi
+  SHARD8_MAX_CPU_ISA=avx512 "$train" "${quick[@]}" --out=widened >output
+  grep -qF 'CPU (AVX-512)' output
+fi
 
 "$train" --help >output
 grep -qF -- '--seq_len=128' output

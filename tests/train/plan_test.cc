@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
+#include "device/scratch.h"
 #include "models/hugging_face/export.h"
 #include "tests/support/back_end.h"
 #include "tests/support/bench.h"
@@ -93,12 +94,14 @@ TEST_CASE("A plan holds whichever kernel needs the most scratch") {
     const char* recipe;
   };
   // On a CPU: the loss, and attention. On a GPU: padded products, decoded ones, and casts by rows.
-  const std::vector<Case> cases =
-      back_end::DeviceFlag() == "cpu"
-          ? std::vector<Case>{{220'001, 16, 16, 4, "delayed"}, {128, 16, 16, 2800, "delayed"}}
-          : std::vector<Case>{{128, 16, 2048, 5, "blockwise"},
-                              {128, 32, 1024, 5, "mxfp8"},
-                              {128, 16, 8448, 3, "rowwise"}};
+  // The loss takes a float for each logit. Attention takes 288 for each key, on one of 3 threads.
+  constexpr int64_t kProduct = GemmScratch::FloatsFor(DType::kBF16);
+  const std::vector<Case> cases = back_end::DeviceFlag() == "cpu"
+                                      ? std::vector<Case>{{kProduct + 1, 16, 16, 4, "delayed"},
+                                                          {128, 16, 16, kProduct / 92, "delayed"}}
+                                      : std::vector<Case>{{128, 16, 2048, 5, "blockwise"},
+                                                          {128, 32, 1024, 5, "mxfp8"},
+                                                          {128, 16, 8448, 3, "rowwise"}};
   const auto [vocab, hidden, intermediate, seq_len, recipe] = GENERATE_COPY(from_range(cases));
   back_end::RepeatForEachVariant();
   const TempFolder folder;
