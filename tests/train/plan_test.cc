@@ -94,11 +94,11 @@ TEST_CASE("A plan holds whichever kernel needs the most scratch") {
     const char* recipe;
   };
   // On a CPU: the loss, and attention. On a GPU: padded products, decoded ones, and casts by rows.
-  // The loss takes a float for each logit. Attention takes 288 for each key, on one of 3 threads.
+  // The loss takes a float for each logit. Attention takes 416 for each key, on one of 3 threads.
   constexpr int64_t kProduct = GemmScratch::FloatsFor(DType::kBF16);
   const std::vector<Case> cases = back_end::DeviceFlag() == "cpu"
                                       ? std::vector<Case>{{kProduct + 1, 16, 16, 4, "delayed"},
-                                                          {128, 16, 16, kProduct / 92, "delayed"}}
+                                                          {128, 64, 16, kProduct / 128, "delayed"}}
                                       : std::vector<Case>{{128, 16, 2048, 5, "blockwise"},
                                                           {128, 32, 1024, 5, "mxfp8"},
                                                           {128, 16, 8448, 3, "rowwise"}};
