@@ -46,8 +46,8 @@ void AllReducer::Enqueue(const Collective& call, Flight& flight) {
     if (self->turn_ != ticket) return MPI_SUCCESS;
     if (round > 0) {
       ABSL_RETURN_IF_ERROR(self->Add(call, round - 1));
-      if (const int result = self->Share(call, round - 1, own); result != MPI_SUCCESS)
-        return result;
+      const int result = self->Share(call, round - 1, own);
+      if (result != MPI_SUCCESS) return result;
     }
     if (round < rounds) return self->Fetch(call, round++, own);
     own.posted_all = true;

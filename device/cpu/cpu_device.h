@@ -26,8 +26,7 @@ struct DeviceOptions {
 // A device whose memory is host memory, and whose streams finish each call before they return.
 //
 // Kernels use the fastest instructions that the processor has. The environment variable
-// SHARD8_MAX_CPU_ISA holds the process to avx2, avx512, avx512_bf16 or amx, as docs/performance.md
-// describes.
+// SHARD8_MAX_CPU_ISA holds the process to avx2, avx512, avx512_bf16 or amx; see docs/cpu.md.
 absl::StatusOr<std::unique_ptr<Device>> CreateDevice(const DeviceOptions& options = {});
 
 }  // namespace shard8::cpu

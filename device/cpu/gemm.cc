@@ -1,6 +1,6 @@
 // A product goes in steps. Each packs a block of `b` that stays in the L2 cache, and passes strips
 // of `a` over it, a few rows of which stay in L1. The next strip and block are prefetched between
-// the multiply-adds. docs/performance.md says why this is not a library's product.
+// the multiply-adds. docs/cpu.md says why this is not a library's product.
 
 #include "device/cpu/gemm.h"
 
@@ -94,7 +94,7 @@ class StripProduct {
         scratch_(scratch) {}
 
   void RunInRegisters(Lookahead& lookahead) const {
-    const int shift = gemm_.pairs() ? 1 : 0;  // From terms to words.
+    const int shift = gemm_.pairs() ? 1 : 0;  // From terms to words, without a division.
     ForTiles([&](const Block& tile) SHARD8_LAMBDA {
       const auto multiply =
           gemm_.pairs() ? TileFunction<true>(tile.rows) : TileFunction<false>(tile.rows);

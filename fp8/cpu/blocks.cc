@@ -51,7 +51,8 @@ void CastRow(AnyCaster& caster, const Tensor& to, int64_t row) {
     const int64_t count = std::min(std::ssize(scales) * width, layout.cols - col);
     bool plain = true;
     for (int64_t at = 0; at < count; at += width) {
-      plain &= IsPlain(scales[at >> shift] = scale_at(col + at));
+      scales[at >> shift] = scale_at(col + at);
+      plain &= IsPlain(scales[at >> shift]);
     }
     const int64_t first = row * layout.cols + col;
     caster.Cast(first, count, bytes + first, plain,
