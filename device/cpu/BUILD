@@ -49,7 +49,7 @@ shard8_library(
 cc_library(
     name = "amx",
     srcs = if_onednn(
-        ["amx_onednn.cc"],
+        ["onednn/amx.cc"],
         ["amx_absent.cc"],
     ),
     hdrs = ["amx.h"],

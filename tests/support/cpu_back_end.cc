@@ -51,8 +51,8 @@ Variant Native() {
 // Each instruction set that the machine has, and a stand-in for each BF16 unit.
 std::vector<Variant> AllVariants() {
   const std::vector<int64_t> targets = hwy::SupportedAndGeneratedTargets();
-  std::vector<Variant> variants;
-  for (const int64_t target : targets) variants.push_back({target});
+  std::vector<Variant> variants(targets.size());
+  for (size_t i = 0; i < targets.size(); ++i) variants[i].target = targets[i];
   const int64_t best = targets.front();
   variants.push_back({best, {.tiles = MultiplyLikeAmx}});
   if (Native().unit.tiles != nullptr) variants.push_back(Native());

@@ -149,8 +149,9 @@ void RegisterLayer(const std::string& layer, int64_t tokens, int64_t in, int64_t
   for (const Product& product : ProductsOf(tokens, in, out)) {
     const std::string stem = absl::StrCat("product/", layer, "/", product.name, "/");
     RegisterTime(stem + "sgemm", {product}, DType::kF32, BySgemm);
-    if (OneDnnHasBf16())
+    if (OneDnnHasBf16()) {
       RegisterTime(stem + "onednn_bf16", {product}, DType::kBF16, ByOneDnnInBf16);
+    }
     for (const DType dtype : {DType::kF32, DType::kBF16, DType::kE4M3}) {
       RegisterTime(absl::StrCat(stem, IsFp8(dtype) ? "fp8" : Name(dtype)), {product}, dtype,
                    ByShard8);

@@ -1,10 +1,11 @@
+#include "device/cpu/amx.h"
+
 #include <array>
 #include <map>
 #include <unordered_map>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "device/cpu/amx.h"
 #include "device/scratch.h"
 #include "oneapi/dnnl/dnnl.hpp"
 
