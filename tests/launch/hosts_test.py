@@ -67,18 +67,17 @@ class TwoHosts(Case):
         self.assertEqual(self.curve("out"), self.curve("threads"))
         self.assertGreater(self.bytes_sent(), 500_000)
 
-    def cut_link(self, job):
+    def cut_link_and_await_ranks(self, job):
         self.await_training(job)
         ip("-n", self.hosts[1], "link", "set", "wire", "down")
-
-    def test_a_cut_link_ends_the_ranks_on_both_sides(self):
-        job = self.launch(*ENDLESS)
-        self.cut_link(job)
         wait_until(
             lambda: not job.pids("PMIX_RANK=0") and not job.pids("PMIX_RANK=1"),
             TIMEOUT + GRACE,
             "both ranks to end",
         )
+
+    def test_a_cut_link_ends_the_ranks_on_both_sides(self):
+        self.cut_link_and_await_ranks(self.launch(*ENDLESS))
         for rank in (0, 1):
             self.assertEqual((self.folder / f"code.{rank}").read_text(), "1\n")
             errors = (self.folder / f"errors.{rank}").read_text()
@@ -86,10 +85,11 @@ class TwoHosts(Case):
 
     # mpirun waits for its daemon until TCP gives up, which by default takes a quarter of an hour.
     def test_a_cut_link_leaves_no_process_once_tcp_gives_up(self):
+        job = self.launch(*ENDLESS)
+        self.cut_link_and_await_ranks(job)
+        # Only now, or TCP might give up before the ranks' deadline, which by default it does not.
         for host in self.hosts:
             ip("netns", "exec", host, "sh", "-c", "echo 3 >/proc/sys/net/ipv4/tcp_retries2")
-        job = self.launch(*ENDLESS)
-        self.cut_link(job)
         self.assert_fails(job)
 
 
