@@ -7,12 +7,16 @@ suites(
             name = "device",
             srcs = [
                 "device_test.cc",
+                "integers.h",
                 "matmul_test.cc",
             ],
         ),
         suite(
             name = "gemm",
-            srcs = ["gemm_test.cc"],
+            srcs = [
+                "gemm_test.cc",
+                "integers.h",
+            ],
             back_ends = ["cpu"],
             tags = ["concurrency"],
         ),

@@ -8,6 +8,7 @@
 
 #include "catch2/catch_test_macros.hpp"
 #include "device/cpu/cpu_device.h"
+#include "tests/device/integers.h"
 #include "tests/support/bench.h"
 #include "tests/support/reference.h"
 #include "tests/support/scale_places.h"
@@ -62,22 +63,15 @@ Floats ProductOf(const Fp8Operand& a, const Fp8Operand& b) {
   return Product(a.values, Transposed(b.values, b.matrix.rows, b.matrix.cols), b.matrix.cols);
 }
 
-// Sums of these are exact in any order.
-Floats SmallIntegers(int64_t count, uint32_t seed) {
-  Floats values = Random(count, seed, 2);
-  for (float& value : values) value = std::clamp(std::round(value), -4.0F, 4.0F) + 0.0F;
-  return values;
-}
-
 TEST_CASE("In a product of many steps, every term meets its own scales") {
   Bench bench;
   for (const auto& [m, n, k] :
        {std::array<int64_t, 3>{535, 16, 528}, {3, 272, 1040}, {7, 1040, 48}}) {
     for (const auto& [a_mode, b_mode] : kModes) {
       CAPTURE(m, n, k, a_mode, b_mode);
-      const auto a = WithScales(bench, DType::kE5M2, SmallIntegers(m * k, 1), k, a_mode, 0);
-      const auto b = WithScales(bench, DType::kE4M3, SmallIntegers(n * k, 2), k, b_mode, 0);
-      const Floats addend = SmallIntegers(m * n, 3);
+      const auto a = WithScales(bench, DType::kE5M2, Integers(m * k, 1), k, a_mode, 0);
+      const auto b = WithScales(bench, DType::kE4M3, Integers(n * k, 2), k, b_mode, 0);
+      const Floats addend = Integers(m * n, 3);
       Floats expected = ProductOf(a, b);
       for (int64_t i = 0; i < m * n; ++i) expected[i] += addend[i];
       for (const DType dtype : {DType::kF32, DType::kBF16}) {
@@ -97,9 +91,9 @@ TEST_CASE("No recipe's smallest codes or scales are flushed to zero") {
   for (const auto& [a_mode, b_mode] : kModes) {
     for (const auto& [a_exponent, b_exponent] : {std::pair(-127, 100), {100, -127}, {-50, -50}}) {
       CAPTURE(a_mode, b_mode, a_exponent);
-      const auto a = WithScales(bench, DType::kE5M2, Scaled(SmallIntegers(kM * kK, 1), 0x1p-16F),
-                                kK, a_mode, a_exponent);
-      const auto b = WithScales(bench, DType::kE4M3, Scaled(SmallIntegers(kN * kK, 2), 0x1p-9F), kK,
+      const auto a = WithScales(bench, DType::kE5M2, Scaled(Integers(kM * kK, 1), 0x1p-16F), kK,
+                                a_mode, a_exponent);
+      const auto b = WithScales(bench, DType::kE4M3, Scaled(Integers(kN * kK, 2), 0x1p-9F), kK,
                                 b_mode, b_exponent);
       const View out = bench.New(DType::kF32, kM * kN);
       Must(bench.stream().Matmul(ArgsOf(a, b, out)));

@@ -1,10 +1,9 @@
 #include "device/matmul.h"
 
-#include <algorithm>
-#include <cmath>
 #include <tuple>
 
 #include "catch2/catch_test_macros.hpp"
+#include "tests/device/integers.h"
 #include "tests/support/back_end.h"
 #include "tests/support/bench.h"
 #include "tests/support/reference.h"
@@ -54,13 +53,6 @@ TEST_CASE("Wide products match a scalar one in every type and layout") {
       }
     }
   }
-}
-
-// Small integers, whose sums are exact in any order.
-Floats Integers(int64_t count, uint32_t seed) {
-  Floats values = Random(count, seed, 2);
-  for (float& value : values) value = std::clamp(std::round(value), -8.0F, 8.0F) + 0.0F;
-  return values;
 }
 
 TEST_CASE("A product that spans many blocks has every term, and is rounded once") {
