@@ -61,12 +61,15 @@ class Device {
   }
 
   // Uninitialised host memory that streams can copy from and to without blocking.
-  absl::StatusOr<Buffer> AllocateHost(DType dtype, int64_t count) {
-    return host_memory_.Allocate(dtype, count, Purpose::kWorkspace);
+  // A GPU's kernels can reach it too, at the speed of its link to the host.
+  absl::StatusOr<Buffer> AllocateHost(DType dtype, int64_t count,
+                                      Purpose purpose = Purpose::kWorkspace) {
+    return host_memory_.Allocate(dtype, count, purpose);
   }
 
-  // Covers `Allocate` only.
+  // The first covers `Allocate`, and the second `AllocateHost`.
   MemoryStats memory_stats() const { return memory_.stats(); }
+  MemoryStats host_memory_stats() const { return host_memory_.stats(); }
 
  protected:
   Device(MemoryAccount memory, MemoryAccount host_memory)

@@ -35,8 +35,8 @@ class Stream {
 
   Device& device() const { return device_; }
 
-  // Copies between views of one size in bytes that do not overlap. One of them may be memory from
-  // `Device::AllocateHost`.
+  // Copies between views of one size in bytes that do not overlap. Either may be memory from
+  // `Device::AllocateHost`; if both are, the call may block.
   absl::Status Copy(View from, View to);
   absl::Status Zero(View view);
   absl::Status Matmul(const MatmulArgs& args);

@@ -60,6 +60,7 @@ shard8_library(
     ],
     visibility = [
         "//fp8:__subpackages__",
+        "//fsdp:__pkg__",
         "//models:__pkg__",
         "//tests:__subpackages__",
     ],

@@ -98,6 +98,10 @@ struct Dither {
     return bits ^ (bits >> 16);
   }
 
+  SHARD8_HOST_DEVICE uint32_t Random(int64_t index) const {
+    return Mix(Mix(static_cast<uint32_t>(index) + offset) ^ mask);
+  }
+
   // The gap between a format's values is this times their power of two, or times `MinNormal`.
   static constexpr float Epsilon(DType format) { return format == DType::kE4M3 ? 0.125F : 0.25F; }
   static constexpr float MinNormal(DType format) {
@@ -108,12 +112,11 @@ struct Dither {
   SHARD8_HOST_DEVICE float Round(float value, int64_t index, DType format) const {
     const float magnitude = fabsf(value);
     if (!(magnitude < MaxValue(format))) return value;
-    const uint32_t random = Mix(Mix(static_cast<uint32_t>(index) + offset) ^ mask);
     const float gap =
         fmaxf(FromBits(ToBits(magnitude) & kExponentBits), MinNormal(format)) * Epsilon(format);
     const float gaps = magnitude * FromBits((254U << 23) - ToBits(gap));
     const float below = floorf(gaps);
-    const bool up = static_cast<float>(random >> 8) * 0x1p-24F < gaps - below;
+    const bool up = static_cast<float>(Random(index) >> 8) * 0x1p-24F < gaps - below;
     return copysignf((up ? below + 1 : below) * gap, value);
   }
 

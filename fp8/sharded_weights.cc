@@ -20,14 +20,14 @@ int64_t BlockScaleCount(const Tensor& whole) {
 absl::Status Check(const Product& product, const WeightSlice& slice) {
   ABSL_RETURN_IF_ERROR(CheckShape(DType::kE4M3, slice.rows, slice.cols));
   const int64_t count = slice.master.count;
+  const bool is_wide = slice.master.dtype == DType::kF32 || slice.master.dtype == DType::kBF16;
   if (!product.recipe.gathers_fp8() ||
-      (slice.master.dtype == DType::kF32 && slice.bytes.dtype == DType::kE4M3 && count >= 0 &&
-       slice.bytes.count == count && slice.offset >= 0 &&
-       slice.offset <= slice.rows * slice.cols - count)) {
+      (is_wide && slice.bytes.dtype == DType::kE4M3 && count >= 0 && slice.bytes.count == count &&
+       slice.offset >= 0 && slice.offset <= slice.rows * slice.cols - count)) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(absl::StrFormat(
-      "the slice of \"%s\" needs as many fp32 values as e4m3 bytes, all within [%d, %d]",
+      "the slice of \"%s\" needs as many fp32 or bf16 values as e4m3 bytes, all within [%d, %d]",
       product.name, slice.rows, slice.cols));
 }
 
@@ -117,28 +117,41 @@ absl::Status ShardedWeights::SettleAmaxes(Stream& stream, comm::Communicator& ra
   return settled.Wait(stream);
 }
 
+absl::Status ShardedWeights::ClearStates(Stream& stream, int first, int count) const {
+  return stream.Zero(states_.Slice(first * kStateBytes, count * kStateBytes));
+}
+
+absl::Status ShardedWeights::CastRun(Stream& stream, int weight, int64_t first,
+                                     View masters) const {
+  const auto& [slice, whole, amaxes] = weights_[weight];
+  if (amaxes == nullptr) return absl::OkStatus();
+  CastArgs args = {scaler_.TargetOf(scaler_.product_count() + weight, whole, amaxes), masters};
+  args.to.bytes = slice.bytes.Slice(first, masters.count);
+  return whole.scale_mode == ScaleMode::kTensor
+             ? scaler_.kernels_->Cast(stream, args)
+             : scaler_.kernels_->CastSquares(stream, args, slice.offset + first);
+}
+
 absl::Status ShardedWeights::Cast(Stream& stream, comm::Communicator& ranks,
                                   absl::Span<const int> stale) {
   // One call clears each run of neighbouring states.
   for (size_t first = 0, end = 1; end <= stale.size(); ++end) {
     if (end < stale.size() && stale[end] == stale[end - 1] + 1) continue;
-    const int64_t count = stale[end - 1] - stale[first] + 1;
-    ABSL_RETURN_IF_ERROR(
-        stream.Zero(states_.Slice(stale[first] * kStateBytes, count * kStateBytes)));
+    ABSL_RETURN_IF_ERROR(ClearStates(stream, stale[first], stale[end - 1] - stale[first] + 1));
     first = end;
   }
   ABSL_RETURN_IF_ERROR(SettleAmaxes(stream, ranks, stale));
-  const int products = scaler_.product_count();
-  for (const int i : stale) {
-    const auto& [slice, whole, amaxes] = weights_[i];
-    if (amaxes == nullptr) continue;
-    CastArgs args = {scaler_.TargetOf(products + i, whole, amaxes), slice.master};
-    args.to.bytes = slice.bytes;
-    ABSL_RETURN_IF_ERROR(whole.scale_mode == ScaleMode::kTensor
-                             ? scaler_.kernels_->Cast(stream, args)
-                             : scaler_.kernels_->CastSquares(stream, args, slice.offset));
-  }
+  for (const int i : stale) ABSL_RETURN_IF_ERROR(CastRun(stream, i, 0, weights_[i].slice.master));
   return absl::OkStatus();
+}
+
+bool ShardedWeights::CastsInPieces(int weight) const {
+  return weights_[weight].amaxes == nullptr || !scaler_.NeedsAmax(scaler_.product_count() + weight);
+}
+
+absl::Status ShardedWeights::CastPiece(Stream& stream, int weight, int64_t first, View masters) {
+  ABSL_RETURN_IF_ERROR(first == 0 ? ClearStates(stream, weight, 1) : absl::OkStatus());
+  return CastRun(stream, weight, first, masters);
 }
 
 absl::Status ShardedWeights::Record(Stream& stream) {

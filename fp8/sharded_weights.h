@@ -19,7 +19,7 @@ struct WeightSlice {
   int64_t rows = 0;  // Of the whole.
   int64_t cols = 0;
   int64_t offset = 0;
-  View master;  // FP32.
+  View master;  // FP32 or BF16.
   View bytes;   // E4M3, as many. Neither view is used unless the recipe `gathers_fp8`.
 };
 
@@ -42,6 +42,13 @@ class ShardedWeights {
   // scale needs, if any.
   absl::Status Cast(Stream& stream, comm::Communicator& ranks, absl::Span<const int> stale);
 
+  // Whether `CastPiece` can take the place of `Cast` for a weight, because no scale waits for an
+  // amax. It is the same on all ranks.
+  bool CastsInPieces(int weight) const;
+  // Casts a copy of the slice's masters from its element `first` on. The pieces come in order, and
+  // an empty slice has one.
+  absl::Status CastPiece(Stream& stream, int weight, int64_t first, View masters);
+
   // `Scaler::Record` for the latest cast of every weight.
   absl::Status Record(Stream& stream);
 
@@ -59,6 +66,8 @@ class ShardedWeights {
   ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> slices, BufferArena& arena);
 
   void PlaceScales();
+  absl::Status ClearStates(Stream& stream, int first, int count) const;
+  absl::Status CastRun(Stream& stream, int weight, int64_t first, View masters) const;
   absl::Status SettleAmaxes(Stream& stream, comm::Communicator& ranks, absl::Span<const int> stale);
 
   Scaler& scaler_;

@@ -3,6 +3,8 @@ load("//config:rules.bzl", "shard8_library", "sources_as_text")
 
 PUBLIC_HEADERS = [
     "adamw.h",
+    "muon.h",
+    "optimizer.h",
     "options.h",
     "pass.h",
     "plan.h",
@@ -21,12 +23,19 @@ shard8_library(
         [
             "*.cc",
             "*.h",
+            "optim/*.cc",
+            "optim/*.h",
         ],
-        exclude = PUBLIC_HEADERS + ["kernels.h"],
+        exclude = PUBLIC_HEADERS + [
+            "kernels.h",
+            "optim/encoding.h",
+            "optim/kernels.h",
+        ],
     ),
     hdrs = PUBLIC_HEADERS,
     deps = [
         ":kernels",
+        ":optimizer_kernels",
         "//comm",
         "//device",
         "//device:arena",
@@ -36,7 +45,13 @@ shard8_library(
         "//fp8",
         "//fp8:sharded_weights",
         "//third_party:absl",
-    ] + if_cpu(["//fsdp/cpu"]) + if_cuda(["//fsdp/cuda"]),
+    ] + if_cpu([
+        "//fsdp/cpu",
+        "//fsdp/optim/cpu",
+    ]) + if_cuda([
+        "//fsdp/cuda",
+        "//fsdp/optim/cuda",
+    ]),
 )
 
 shard8_library(
@@ -49,6 +64,24 @@ shard8_library(
     deps = [
         "//device",
         "//device:back_ends",
+        "//third_party:absl",
+    ],
+)
+
+shard8_library(
+    name = "optimizer_kernels",
+    hdrs = [
+        "optim/encoding.h",
+        "optim/kernels.h",
+    ],
+    visibility = [
+        "//fsdp:__subpackages__",
+        "//tests:__subpackages__",
+    ],
+    deps = [
+        "//device",
+        "//device:back_ends",
+        "//fp8:kernels",
         "//third_party:absl",
     ],
 )

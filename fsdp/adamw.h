@@ -3,10 +3,10 @@
 
 #include <cstdint>
 #include <memory>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "fsdp/optimizer.h"
 #include "fsdp/shard_manager.h"
 #include "fsdp/state_tensor.h"
 
@@ -25,41 +25,21 @@ struct AdamWOptions {
   double clip_norm = 0;
   // Indexed by `ParamSpec::group`.
   std::vector<Group> groups = {Group{}};
+  // For rounding narrow masters and moments. With it, a random number depends only on a parameter's
+  // name, its number of steps and the element's index.
+  uint64_t seed = 0;
 };
 
 // Not thread-safe. The manager must outlive it.
 //
 // PyTorch's AdamW on this rank's shards, with clipping fused into its one pass over the data.
-class AdamW {
+class AdamW : public Optimizer {
  public:
   static absl::StatusOr<std::unique_ptr<AdamW>> Create(ShardManager& shards,
                                                        const AdamWOptions& options = {});
 
-  // Collective, once after each finished step. It changes nothing if that step was not finite, and
-  // leaves alone a parameter that no rank used, its step count and weight decay included.
-  absl::Status Step(Stream& stream, double lr);
-
-  // For checkpoints: each trainable parameter's moments and step count. The views live as long as
-  // this.
-  std::vector<StateTensor> State();
-
-  // Not public. Its device memory: the means and the squares.
-  static std::pair<View, View> NewMoments(int64_t gradient_count, BufferArena& arena);
-
  private:
-  struct ParamState {
-    int64_t offset = 0;  // Of its moments.
-    int64_t steps = 0;
-  };
-
-  AdamW(ShardManager& shards, AdamWOptions options);
-
-  ShardManager* shards_;
-  AdamWOptions options_;
-  std::vector<ParamState> states_;
-  std::vector<Buffer> buffers_;
-  View means_, squares_;
-  int64_t last_step_ = 0;
+  AdamW() = default;
 };
 
 }  // namespace shard8::fsdp

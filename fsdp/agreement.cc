@@ -13,7 +13,7 @@
 namespace shard8::fsdp {
 namespace {
 
-constexpr int kOtherFacts = 16;  // Room for those of the mesh and the options.
+constexpr int kOtherFacts = 20;  // Room for those of the mesh and the options.
 
 std::string Describe(const fp8::Recipe& recipe) {
   std::string text = recipe.custom ? recipe.custom->name() : std::string(Name(recipe.scaling));
@@ -50,10 +50,12 @@ void AddFacts(const UnitSpec& unit, int index, std::vector<comm::Fact>& facts) {
 
 }  // namespace
 
-absl::Status ShareRefusal(comm::Communicator& world, const absl::Status& refusal) {
+absl::Status ShareRefusal(comm::Communicator& world, std::string_view subject,
+                          const absl::Status& refusal) {
   std::string verdict = refusal.ok() ? "none" : std::string(refusal.message());
   std::erase(verdict, '\0');
-  const absl::Status agreed = world.CheckAgreement({{"what is wrong with the model", verdict}});
+  const absl::Status agreed =
+      world.CheckAgreement({{absl::StrCat("what is wrong with ", subject), verdict}});
   return refusal.ok() ? agreed : refusal;
 }
 
@@ -77,6 +79,9 @@ absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Op
   add("having a reduce_hook", options.reduce_hook != nullptr);
   add("accumulate_in_place", options.accumulate_in_place);
   add("reproducible", options.reproducible);
+  add("master_dtype", Name(options.master_dtype));
+  add("optimizer_state", static_cast<int>(options.optimizer_state));
+  add("offload", static_cast<int>(options.offload));
   add("fp8.statistics", options.fp8.statistics);
   add("fp8.seed", options.fp8.seed);
   return groups.amax->CheckAgreement(facts);

@@ -3,6 +3,8 @@
 #ifndef SHARD8_FSDP_AGREEMENT_H_
 #define SHARD8_FSDP_AGREEMENT_H_
 
+#include <string_view>
+
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "fsdp/groups.h"
@@ -12,7 +14,8 @@
 namespace shard8::fsdp {
 
 // Collective. Returns this rank's `refusal` of its own model, or else quotes another rank's.
-absl::Status ShareRefusal(comm::Communicator& world, const absl::Status& refusal);
+absl::Status ShareRefusal(comm::Communicator& world, std::string_view subject,
+                          const absl::Status& refusal);
 
 // Collective. Names the first difference between the ranks' meshes, units and options.
 absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Options& options);

@@ -17,26 +17,6 @@ SHARD8_HOST_DEVICE inline uint32_t SignificandOf(uint32_t bits) {
   return (bits & 0x7FFFFF) | (BinOf(bits) == 0 ? 0 : 0x800000);
 }
 
-// With g = gradient * gradient_scale, for each element:
-//   mean += (1 - beta1) * (g - mean)
-//   square = beta2 * square + (1 - beta2) * g * g
-//   weight = weight * decay - step_size * mean / (sqrt(square) * square_correction + epsilon)
-struct AdamWArgs {
-  View weights;  // FP32, like the other three, which are as long.
-  const float* gradients = nullptr;
-  float* means = nullptr;
-  float* squares = nullptr;
-  float gradient_scale = 1;
-  float one_minus_beta1 = 0;
-  float beta2 = 0;
-  float one_minus_beta2 = 0;
-  float decay = 1;
-  float step_size = 0;
-  float square_correction = 1;
-  float epsilon = 0;
-};
-
-// The arguments of `SumSquares` and `AdamW` are aligned to 16 bytes.
 class Kernels {
  public:
   virtual ~Kernels() = default;
@@ -46,9 +26,12 @@ class Kernels {
 
   // to = from, or to += from. Both are any wide float.
   virtual absl::Status Accumulate(Stream& stream, View from, bool add, View to) const = 0;
+  absl::Status Convert(Stream& stream, View from, View to) const {
+    return Accumulate(stream, from, /*add=*/false, to);
+  }
 
   // Divides FP32 `values` in place, and writes the sum of their squares to one float in device
-  // memory.
+  // memory. They are aligned to 16 bytes.
   virtual absl::Status SumSquares(Stream& stream, View values, float divisor, float* sum) const = 0;
 
   // Starting from `to` if `add`, and else from zero, adds piece / divisor for each piece of `to`'s
@@ -60,8 +43,6 @@ class Kernels {
   // exponent field. Integer sums are exact, so the bins do not depend on order. There are
   // `kSquareBins`.
   virtual absl::Status BinSquares(Stream& stream, View values, uint64_t* bins) const = 0;
-
-  virtual absl::Status AdamW(Stream& stream, const AdamWArgs& args) const = 0;
 };
 
 ABSL_ATTRIBUTE_WEAK const Kernels* CpuKernels();

@@ -13,6 +13,7 @@
 #include "absl/strings/str_join.h"
 #include "device/view.h"
 #include "fp8/linear.h"
+#include "fsdp/optim/encoding.h"
 
 namespace shard8::fsdp {
 namespace {
@@ -46,22 +47,30 @@ absl::StatusOr<int64_t> CountElements(const ParamSpec& param) {
   return count;
 }
 
-int FindOrAddFlat(UnitLayout& unit, const ParamSpec& param) {
+// Elements that make a multiple of 256 bytes in the flat, its masters and its gradient. With 8-bit
+// moments they also make whole blocks, so that no block of a parameter is on two ranks.
+int64_t AlignmentOf(DType wire, const Options& options) {
+  static_assert(kMomentBlock % kAlignment == 0);
+  if (options.optimizer_state == OptimizerState::k8Bit) return kMomentBlock;
+  return kAlignment / std::min(SizeOf(wire), SizeOf(options.master_dtype));
+}
+
+int FindOrAddFlat(UnitLayout& unit, const ParamSpec& param, const Options& options) {
   const DType wire = param.gathered_dtype();
   const auto found = std::ranges::find_if(unit.flats, [&](const FlatLayout& flat) {
     return flat.dtype == wire && flat.trainable == param.trainable;
   });
   const auto index = static_cast<int>(found - unit.flats.begin());
   if (found == unit.flats.end()) {
-    unit.flats.push_back({.label = absl::StrCat(unit.spec.name, param.trainable ? "" : " (frozen)"),
-                          .dtype = wire,
-                          .trainable = param.trainable});
+    unit.flats.push_back(
+        {.label = absl::StrCat(unit.spec.name, param.trainable ? "" : " (frozen)"),
+         .dtype = wire,
+         .trainable = param.trainable,
+         .has_cast = wire != options.master_dtype || options.offload != Offload::kNone,
+         .alignment = AlignmentOf(wire, options)});
   }
   return index;
 }
-
-// Elements that make 256 bytes in the flat's type, and so also in its FP32 master and gradient.
-int64_t AlignmentOf(const FlatLayout& flat) { return kAlignment / SizeOf(flat.dtype); }
 
 void FindGradientPadding(UnitLayout& unit) {
   int64_t covered = 0;
@@ -80,14 +89,15 @@ void FindGradientPadding(UnitLayout& unit) {
   reach(unit.gradient_count);
 }
 
-absl::Status PlaceParams(UnitLayout& unit, int ranks, std::vector<fp8::Product>& fp8_layers) {
+absl::Status PlaceParams(UnitLayout& unit, int ranks, const Options& options,
+                         std::vector<fp8::Product>& fp8_layers) {
   unit.params.reserve(unit.spec.params.size());
   for (const ParamSpec& spec : unit.spec.params) {
     ABSL_ASSIGN_OR_RETURN(const int64_t count, CountElements(spec));
-    const int index = FindOrAddFlat(unit, spec);
+    const int index = FindOrAddFlat(unit, spec, options);
     FlatLayout& flat = unit.flats[index];
     ParamLayout& param = unit.params.emplace_back(index, flat.count, count);
-    flat.count += RoundUp(count, AlignmentOf(flat));
+    flat.count += RoundUp(count, flat.alignment);
     if (flat.count > kMaxUnitElements) {
       return absl::InvalidArgumentError(
           absl::StrCat("unit \"", unit.spec.name, "\" has more than 2^44 elements"));
@@ -102,7 +112,7 @@ absl::Status PlaceParams(UnitLayout& unit, int ranks, std::vector<fp8::Product>&
                                                        spec.recipe.scale_mode(fp8::Role::kWeight));
   }
   for (FlatLayout& flat : unit.flats) {
-    flat.shard_count = RoundUp(CeilDiv(flat.count, ranks), AlignmentOf(flat));
+    flat.shard_count = RoundUp(CeilDiv(flat.count, ranks), flat.alignment);
     flat.count = flat.shard_count * ranks;
     flat.gathered_offset = unit.gathered_bytes;
     if (ranks > 1) unit.gathered_bytes += flat.count * SizeOf(flat.dtype);
@@ -124,7 +134,8 @@ absl::Status ClaimName(NameSet& taken, std::string_view kind, const std::string&
 
 }  // namespace
 
-absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int ranks) {
+absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int ranks,
+                                      const Options& options) {
   if (specs.empty()) return absl::InvalidArgumentError("the model has no units");
   Layout layout = {.sharded = ranks > 1};
   layout.units.reserve(specs.size());
@@ -145,12 +156,15 @@ absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int rank
           "unit \"", spec.name, "\" needs a parameter, and from 0 to ", kMaxInputs, " inputs"));
     }
     UnitLayout unit = {.spec = spec, .first_param = layout.param_count};
-    ABSL_RETURN_IF_ERROR(PlaceParams(unit, ranks, layout.fp8_layers));
+    ABSL_RETURN_IF_ERROR(PlaceParams(unit, ranks, options, layout.fp8_layers));
+    for (const ParamLayout& param : unit.params) {
+      layout.largest_param = std::max(layout.largest_param, param.count);
+    }
     layout.param_count += static_cast<int>(spec.params.size());
     for (const FlatLayout& flat : unit.flats) {
       layout.master_count += flat.shard_count;
       if (flat.trainable) layout.gradient_count += flat.shard_count;
-      if (flat.dtype != DType::kF32) layout.cast_bytes += flat.shard_count * SizeOf(flat.dtype);
+      if (flat.has_cast) layout.cast_bytes += flat.shard_count * SizeOf(flat.dtype);
     }
     layout.units.push_back(std::move(unit));
   }
@@ -161,6 +175,13 @@ absl::Status Layout::CheckUnit(UnitId unit) const {
   if (unit.value() >= 0 && unit.value() < std::ssize(units)) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("there is no unit ", unit, "; the model has ", units.size()));
+}
+
+ParamPlace Layout::PlaceOf(int param) const {
+  const auto unit = --std::ranges::upper_bound(units, param, {}, &UnitLayout::first_param);
+  const ParamLayout& place = unit->params[param - unit->first_param];
+  return {static_cast<int>(unit - units.begin()), unit->spec.params[param - unit->first_param],
+          unit->flats[place.flat], place};
 }
 
 LocalSlice SliceOf(const FlatLayout& flat, const ParamLayout& param, int rank) {

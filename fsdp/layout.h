@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "fp8/scaler.h"
+#include "fsdp/options.h"
 #include "fsdp/spec.h"
 
 namespace shard8::fsdp {
@@ -19,7 +20,9 @@ struct FlatLayout {
   std::string label;  // For collectives.
   DType dtype = DType::kF32;
   bool trainable = true;
-  int64_t count = 0;  // With padding.
+  bool has_cast = false;  // Whether what travels is a copy of the masters.
+  int64_t alignment = 0;  // In elements, of each parameter and each shard.
+  int64_t count = 0;      // With padding.
   int64_t shard_count = 0;
   int64_t gathered_offset = 0;  // Bytes into the unit's gathered buffer, if sharded.
   int64_t gradient_offset = 0;  // Elements into the unit's full gradient, if trainable.
@@ -53,16 +56,27 @@ struct UnitLayout {
   }
 };
 
+struct ParamPlace {
+  int unit = 0;
+  const ParamSpec& spec;
+  const FlatLayout& flat;
+  const ParamLayout& param;
+};
+
 // Where everything lies. It is the same on all ranks, and allocates no device memory.
 struct Layout {
-  static absl::StatusOr<Layout> Create(absl::Span<const UnitSpec> specs, int ranks);
+  static absl::StatusOr<Layout> Create(absl::Span<const UnitSpec> specs, int ranks,
+                                       const Options& options);
 
   absl::Status CheckUnit(UnitId unit) const;
+  // For an index into all the model's parameters.
+  ParamPlace PlaceOf(int param) const;
 
   // With one rank in the shard group, a shard is the whole flat, and is used where it lies.
   bool sharded = true;
   std::vector<UnitLayout> units;
   int param_count = 0;
+  int64_t largest_param = 0;  // In elements.
   // This rank's shards of all units.
   int64_t master_count = 0;
   int64_t gradient_count = 0;

@@ -27,6 +27,9 @@ absl::Status CheckOptions(const Options& options, int replicas) {
   if (!IsWideFloat(options.reduce_dtype)) {
     return absl::InvalidArgumentError("reduce_dtype must be fp32, bf16 or fp16");
   }
+  if (options.master_dtype != DType::kF32 && options.master_dtype != DType::kBF16) {
+    return absl::InvalidArgumentError("master_dtype must be fp32 or bf16");
+  }
   for (const auto& [regroups, name] :
        {std::pair<bool, std::string_view>(replicas > 1, "replicas"),
         {options.reduce != Reduce::kEveryMicrobatch, "reduction once per step"},

@@ -25,6 +25,21 @@ enum class Reduce : uint8_t {
   kOnRequest,
 };
 
+// How `AdamW` and `Muon` keep their moments. Narrow ones are rounded at random, so they still
+// decay.
+enum class OptimizerState : uint8_t {
+  kF32,
+  kBF16,
+  k8Bit,  // With two more bytes for each block of 256 of a parameter's elements.
+};
+
+enum class Offload : uint8_t {
+  kNone,
+  // Master weights and moments live in pinned host memory, and pass through the device in pieces
+  // while `AdamW` or `Muon` updates them. No result changes.
+  kOptimizer,
+};
+
 // No limit any more: a rank may share any number of units.
 inline constexpr int kMaxSharedUnits = 15;
 
@@ -73,6 +88,11 @@ struct Options {
   // group of one rank that keeps plain FP32 sums, and wherever gradients are reduced once and kept
   // in FP32.
   bool accumulate_in_place = false;
+  // FP32 or BF16. `AdamW` and `Muon` round BF16 masters at random, so that small updates add up.
+  // On the device, they are also the copy that a parameter of type BF16 is gathered from.
+  DType master_dtype = DType::kF32;
+  OptimizerState optimizer_state = OptimizerState::kF32;
+  Offload offload = Offload::kNone;
 };
 
 // Says what `ShardManager::Create` would refuse on a mesh with this many replicas, if anything.

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "fsdp/adamw.h"
+#include "fsdp/optim/updater.h"
 #include "fsdp/runtime.h"
 
 namespace shard8::fsdp {
@@ -29,19 +29,20 @@ absl::StatusOr<Plan> PlanShards(absl::Span<const UnitSpec> units, const PlanShap
     return absl::InvalidArgumentError("a plan needs a microbatch, and from 1 to 2^20 ranks");
   }
   ABSL_RETURN_IF_ERROR(CheckOptions(options, shape.replicas));
-  ABSL_ASSIGN_OR_RETURN(Layout placed, Layout::Create(units, shape.shards));
+  ABSL_ASSIGN_OR_RETURN(Layout placed, Layout::Create(units, shape.shards, options));
+  ABSL_RETURN_IF_ERROR(CheckMatrices(placed, shape.muon_groups));
   Runtime runtime(std::move(placed), options, Groups(), /*device=*/nullptr);
   const Layout& layout = runtime.layout();
   BufferArena& arena = runtime.arena();
   runtime.store().PlanFp8(options.fp8, arena);
-  AdamW::NewMoments(layout.gradient_count, arena);
-  arena.Count(
-      comm::Communicator::TextBufferBytes(shape.shards * shape.replicas * shape.pipeline_ranks));
+  const int data_ranks = shape.shards * shape.replicas;
+  const Updater updater(runtime, {shape.muon_groups}, data_ranks, arena);
+  arena.Count(comm::Communicator::TextBufferBytes(data_ranks * shape.pipeline_ranks));
   for (const int64_t bytes : runtime.reducer().MpiWorkspaces()) arena.Count(shape.mpi ? bytes : 0);
-  Plan plan = {.memory_bytes = arena.bytes()};
+  Plan plan = {.memory_bytes = arena.bytes(), .host_memory_bytes = arena.host_bytes()};
 
   const bool once = options.reduce != Reduce::kEveryMicrobatch;
-  const int64_t rounds = CeilDiv(shape.global_microbatches, int64_t{shape.shards} * shape.replicas);
+  const int64_t rounds = CeilDiv(shape.global_microbatches, data_ranks);
   for (const UnitLayout& unit : layout.units) {
     for (const FlatLayout& flat : unit.flats) {
       plan.gather_bytes +=
@@ -51,6 +52,10 @@ absl::StatusOr<Plan> PlanShards(absl::Span<const UnitSpec> units, const PlanShap
   plan.reduce_bytes = (once ? 1 : rounds) * layout.gradient_count * (shape.shards - 1) *
                       SizeOf(options.reduce_dtype);
   plan.replica_bytes = 2 * layout.gradient_count * kFloat * (shape.replicas - 1) / shape.replicas;
+  // A matrix goes to its owner and back, but for the owner's own part, and then to other replicas.
+  const int64_t matrix_bytes = updater.orthogonalizer().element_count() * SizeOf(DType::kBF16);
+  plan.optimizer_bytes = 2 * (matrix_bytes - matrix_bytes / shape.shards) / data_ranks +
+                         matrix_bytes / data_ranks * (shape.replicas - 1);
   return plan;
 }
 

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
@@ -17,19 +18,25 @@ struct PlanShape {
   int replicas = 1;
   int global_microbatches = 1;
   int pipeline_ranks = 1;
-  bool mpi = false;  // Whether the ranks are CPUs that communicate through MPI.
+  bool mpi = false;              // Whether the ranks are CPUs that communicate through MPI.
+  std::vector<int> muon_groups;  // For `Muon`, its `matrix_groups`. Without any, AdamW is planned.
 };
 
 // For one rank.
 struct Plan {
-  // Indexed by `Purpose`: to the byte, what the manager, its communicators and AdamW allocate. It
-  // leaves out what the streams of your passes take for kernels, and what a `reduce_hook` takes.
+  // Indexed by `Purpose`: to the byte, what the manager, its communicators and the optimizer
+  // allocate on the device. It leaves out what the streams of your passes take for kernels, and
+  // what a `reduce_hook` takes.
   std::array<int64_t, kPurposeCount> memory_bytes = {};
   // Sent in one step whose units run in their order, as a ring would send them. Later steps gather
   // less if frozen weights stay gathered.
   int64_t gather_bytes = 0;
   int64_t reduce_bytes = 0;
   int64_t replica_bytes = 0;
+  // What Muon sends to and from the owners of its matrices in a step, as a mean over the ranks.
+  int64_t optimizer_bytes = 0;
+  // Indexed by `Purpose`: what `Offload::kOptimizer` keeps in pinned host memory.
+  std::array<int64_t, kPurposeCount> host_memory_bytes = {};
 };
 
 // Thread-safe. Needs no device and no communicator, so it answers for any number of ranks.

@@ -17,8 +17,10 @@ namespace shard8::fsdp {
 struct ParamShard {
   const ParamSpec* spec = nullptr;
   int64_t offset = 0;  // Of its first element in the whole parameter.
-  View weights;        // FP32. Change them only while a `ShardWriter` is open.
-  View gradients;      // FP32, reduced, from the last finished step. Empty if frozen.
+  // Of `Options::master_dtype`, and in host memory under `Offload::kOptimizer`. Change them only
+  // while a `ShardWriter` is open.
+  View weights;
+  View gradients;  // FP32, reduced, from the last finished step. Empty if frozen.
 };
 
 // What a finished step found. It is the same on all ranks. In a pipeline, `contributions`, `used`

@@ -20,7 +20,7 @@ Runtime::Runtime(Layout layout, Options options, Groups groups, Device* device)
       options_(std::move(options)),
       groups_(std::move(groups)),
       arena_(device),
-      store_(layout_, arena_),
+      store_(layout_, options_, arena_),
       pool_(layout_, options_, groups_, store_, arena_),
       reducer_(layout_, options_, groups_, store_, arena_),
       summary_(layout_, options_, groups_, store_, arena_),
@@ -32,10 +32,10 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(const comm::Mesh& mesh,
                                                          const Options& options) {
   ABSL_RETURN_IF_ERROR(CheckMesh(mesh));
   const Groups groups = Groups::Of(mesh, options);
-  absl::StatusOr<Layout> layout = Layout::Create(units, groups.gather->size());
+  absl::StatusOr<Layout> layout = Layout::Create(units, groups.gather->size(), options);
   absl::Status status = CheckMeshFor(mesh, options, std::ssize(units));
   status.Update(layout.status());
-  ABSL_RETURN_IF_ERROR(ShareRefusal(*groups.norm, status));
+  ABSL_RETURN_IF_ERROR(ShareRefusal(*groups.norm, "the model", status));
   comm::Communicator::JoinFailures(groups.all);
   ABSL_RETURN_IF_ERROR(groups.AbortIfError(CheckSameModel(groups, *layout, options)));
   auto runtime =

@@ -29,6 +29,7 @@ class Runtime {
   Runtime(Layout layout, Options options, Groups groups, Device* device);
 
   const Layout& layout() const { return layout_; }
+  const Options& options() const { return options_; }
   const comm::Mesh& mesh() const { return groups_.mesh; }
   BufferArena& arena() { return arena_; }
   const StepResult& last_step() const { return last_step_; }

@@ -2,39 +2,31 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "fsdp/runtime.h"
+#include "fsdp/whole_transfer.h"
 
 namespace shard8::fsdp {
 namespace {
 
-// The part of the wanted elements that one rank of the shard group owns.
-struct OwnedPart {
-  comm::Rank owner;
-  View in_whole;  // Only on a rank that has the whole.
-  View in_shard;  // Only on the owner.
-};
-
-absl::StatusOr<std::vector<OwnedPart>> FindParts(Runtime& runtime, const WholeParam& what,
-                                                 View whole, bool changes_frozen) {
+// All of it but `own`.
+absl::StatusOr<WholeTransfer> CheckedTransfer(Runtime& runtime, const WholeParam& what, View whole,
+                                              bool changes_frozen) {
   const Layout& layout = runtime.layout();
   const comm::Mesh& mesh = runtime.mesh();
   if (what.param < 0 || what.param >= layout.param_count) {
     return absl::InvalidArgumentError(
         absl::StrCat("there is no parameter ", what.param, "; the model has ", layout.param_count));
   }
-  const UnitLayout& unit =
-      *--std::ranges::upper_bound(layout.units, what.param, {}, &UnitLayout::first_param);
-  const ParamLayout& param = unit.params[what.param - unit.first_param];
-  const ParamShard& shard = runtime.store().params()[what.param];
+  const ParamPlace place = layout.PlaceOf(what.param);
+  const ParamLayout& param = place.param;
   const auto invalid = [&](const auto&... problem) {
     return absl::InvalidArgumentError(
-        absl::StrCat("parameter \"", shard.spec->name, "\": ", problem...));
+        absl::StrCat("parameter \"", place.spec.name, "\": ", problem...));
   };
-  if (!shard.spec->trainable && (what.gradient || changes_frozen)) {
+  if (!place.spec.trainable && (what.gradient || changes_frozen)) {
     return invalid(
         "it is frozen, so it has no gradient, and only ShardManager::Write can change it");
   }
@@ -49,42 +41,16 @@ absl::StatusOr<std::vector<OwnedPart>> FindParts(Runtime& runtime, const WholePa
     return invalid("the view must hold ", count, " fp32 values, not ", whole.count, " ",
                    Name(whole.dtype));
   }
-  std::vector<OwnedPart> parts;
-  for (int owner = 0; owner < mesh.shard->size(); ++owner) {
-    const LocalSlice slice = SliceOf(unit.flats[param.flat], param, owner);
-    const int64_t begin = std::max(what.offset, slice.param_offset);
-    const int64_t length = std::min(what.offset + count, slice.param_offset + slice.count) - begin;
-    if (length <= 0) continue;
-    OwnedPart& part = parts.emplace_back(comm::Rank(owner));
-    if (has_whole) part.in_whole = whole.Slice(begin - what.offset, length);
-    if (part.owner != mesh.shard->rank()) continue;
-    part.in_shard =
-        (what.gradient ? shard.gradients : shard.weights).Slice(begin - shard.offset, length);
-  }
-  return parts;
+  return WholeTransfer{place, {what.offset, count}, root, has_whole ? whole : View{}};
 }
 
-absl::Status WaitOn(Stream& stream, absl::StatusOr<comm::Future> future) {
-  return future.ok() ? future->Wait(stream) : future.status();
-}
-
-// Moves the parts between the root and their owners in the root's replica.
-absl::Status ExchangeWithRoot(Stream& stream, const comm::Mesh& mesh,
-                              absl::Span<const OwnedPart> parts, int root, bool scatter,
-                              comm::Label label) {
-  using enum comm::Message::Direction;
-  const int shards = mesh.shard->size();
-  if (root / shards != mesh.data_rank() / shards) return absl::OkStatus();
-  std::vector<comm::Message> messages;
-  for (const auto& [owner, in_whole, in_shard] : parts) {
-    if (in_whole.empty() == in_shard.empty()) continue;
-    messages.push_back(in_shard.empty()
-                           ? comm::Message{scatter ? kSend : kReceive, in_whole, owner, label}
-                           : comm::Message{scatter ? kReceive : kSend, in_shard,
-                                           comm::Rank(root % shards), label});
+absl::Status MovePiece(Stream& stream, const comm::Mesh& mesh, const WholeTransfer& piece,
+                       bool has_root, bool scatter) {
+  if (has_root) {
+    return scatter ? ScatterFromRoots(stream, mesh, {piece}) : GatherToRoots(stream, mesh, {piece});
   }
-  return messages.empty() ? absl::OkStatus()
-                          : WaitOn(stream, mesh.shard->Exchange(stream, messages));
+  return scatter ? stream.Copy(piece.InWhole(mesh.shard->rank().value()), piece.own)
+                 : GatherToAll(stream, mesh, piece);
 }
 
 }  // namespace
@@ -109,24 +75,30 @@ absl::Status ShardReader::Cancel() {
 absl::Status ShardReader::Move(const WholeParam& what, View whole, bool scatter) {
   Stream& stream = *stream_;
   const comm::Mesh& mesh = runtime_->mesh();
-  ABSL_ASSIGN_OR_RETURN(const auto parts,
-                        FindParts(*runtime_, what, whole, scatter && written_ != Written::kAll));
-  const comm::Label label = runtime_->store().params()[what.param].spec->name;
-  View own;
-  for (const auto& [owner, in_whole, in_shard] : parts) {
-    if (!in_shard.empty()) own = in_shard;
-    if (!in_whole.empty() && !in_shard.empty()) {
-      ABSL_RETURN_IF_ERROR(scatter ? stream.Copy(in_whole, in_shard)
-                                   : stream.Copy(in_shard, in_whole));
+  const ShardStore& store = runtime_->store();
+  ABSL_ASSIGN_OR_RETURN(
+      const WholeTransfer all,
+      CheckedTransfer(*runtime_, what, whole, scatter && written_ != Written::kAll));
+  const ParamShard& shard = store.params()[what.param];
+  const View slice = what.gradient ? shard.gradients : shard.weights;
+  const View staging = what.gradient ? View{} : store.staging();
+  const int64_t longest = staging.empty() ? all.range.count : staging.count;
+  for (int64_t done = 0; done < all.range.count; done += longest) {
+    WholeTransfer piece = all;
+    piece.range = {all.range.offset + done, std::min(longest, all.range.count - done)};
+    if (!all.whole.empty()) piece.whole = all.whole.Slice(done, piece.range.count);
+    const Interval part = piece.PartOf(mesh.shard->rank().value());
+    const View own = part.count == 0 ? View{} : slice.Slice(part.offset - shard.offset, part.count);
+    piece.own = staging.empty() ? own : staging.First(own.count);
+    if (!staging.empty() && !scatter) {
+      ABSL_RETURN_IF_ERROR(store.kernels().Convert(stream, own, piece.own));
     }
-    if (scatter || what.root.has_value()) continue;
-    ABSL_RETURN_IF_ERROR(WaitOn(stream, mesh.shard->Broadcast(stream, in_whole, owner, label)));
+    ABSL_RETURN_IF_ERROR(MovePiece(stream, mesh, piece, what.root.has_value(), scatter));
+    if (!staging.empty() && scatter) {
+      ABSL_RETURN_IF_ERROR(store.kernels().Convert(stream, piece.own, own));
+    }
   }
-  if (!what.root.has_value()) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(ExchangeWithRoot(stream, mesh, parts, what.root->value(), scatter, label));
-  if (!scatter || mesh.replicate == nullptr || own.empty()) return absl::OkStatus();
-  const comm::Rank replica(what.root->value() / mesh.shard->size());
-  return WaitOn(stream, mesh.replicate->Broadcast(stream, own, replica, label));
+  return absl::OkStatus();
 }
 
 absl::Status ShardReader::Gather(const WholeParam& what, View whole) {

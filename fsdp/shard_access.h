@@ -68,7 +68,8 @@ class ShardWriter : public ShardReader {
  public:
   // The reverse of `Gather`: the shards of every replica take their parts of `whole`. For one of
   // `Options::shared_units`, every pipeline rank that holds it must scatter the same values. A new
-  // gradient does not change the step's norm, or which parameters count as used.
+  // gradient does not change the step's norm, or which parameters count as used. BF16 masters take
+  // the nearest values.
   absl::Status Scatter(const WholeParam& what, View whole);
 
  private:

@@ -67,6 +67,8 @@ class ShardManager {
   fp8::Scaler* fp8_scaler() const;
 
  private:
+  friend class Optimizer;
+
   explicit ShardManager(std::unique_ptr<Runtime> runtime);
 
   std::unique_ptr<Runtime> runtime_;

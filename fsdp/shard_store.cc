@@ -1,6 +1,7 @@
 #include "fsdp/shard_store.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -9,8 +10,8 @@
 namespace shard8::fsdp {
 namespace {
 
-// Elements that are initialised on the host at a time.
-constexpr int64_t kInitChunk = 1 << 20;
+// Elements that are initialised on the host, or staged for other ranks, at a time.
+constexpr int64_t kChunk = 1 << 20;
 
 // Takes `count` elements off the front of `rest`.
 View Take(View& rest, DType dtype, int64_t count) {
@@ -22,12 +23,19 @@ View Take(View& rest, DType dtype, int64_t count) {
 
 }  // namespace
 
-ShardStore::ShardStore(const Layout& layout, BufferArena& arena)
+ShardStore::ShardStore(const Layout& layout, const Options& options, BufferArena& arena)
     : layout_(layout),
-      masters_(arena.New(DType::kF32, layout.master_count, Purpose::kMasterWeights)),
+      offloaded_(options.offload != Offload::kNone),
+      masters_(
+          offloaded_
+              ? arena.NewOnHost(options.master_dtype, layout.master_count, Purpose::kMasterWeights)
+              : arena.New(options.master_dtype, layout.master_count, Purpose::kMasterWeights)),
       gradients_(arena.New(DType::kF32, layout.gradient_count, Purpose::kGradientShards)),
       casts_(arena.New(DType::kU8, layout.cast_bytes, Purpose::kCastShards)),
-      rescaled_(layout.fp8_layers.size()) {}
+      rescaled_(layout.fp8_layers.size()) {
+  if (!offloaded_ && options.master_dtype == DType::kF32) return;
+  staging_ = arena.New(DType::kF32, std::min(kChunk, layout.largest_param), Purpose::kWorkspace);
+}
 
 void ShardStore::PlanFp8(const fp8::ScalerOptions& options, BufferArena& arena) const {
   std::vector<fp8::WeightSlice> shapes;
@@ -43,7 +51,9 @@ absl::Status ShardStore::Start(Stream& stream, comm::Communicator& ranks,
                                const fp8::ScalerOptions& fp8) {
   ranks_ = &ranks;
   ABSL_ASSIGN_OR_RETURN(kernels_, KernelsFor(stream.device()));
-  for (const View view : {masters_, gradients_, casts_}) ABSL_RETURN_IF_ERROR(stream.Zero(view));
+  for (const View view : {offloaded_ ? View{} : masters_, gradients_, casts_}) {
+    ABSL_RETURN_IF_ERROR(stream.Zero(view));
+  }
   if (const std::vector<fp8::WeightSlice> slices = PlaceParams(); !slices.empty()) {
     ABSL_ASSIGN_OR_RETURN(scaler_, fp8::Scaler::Create(stream, layout_.fp8_layers, fp8));
     ABSL_ASSIGN_OR_RETURN(fp8_weights_, fp8::ShardedWeights::Create(stream, *scaler_, slices));
@@ -59,11 +69,11 @@ std::vector<fp8::WeightSlice> ShardStore::PlaceParams() {
   for (const UnitLayout& unit : layout_.units) {
     std::vector<FlatShard>& shards = flats_.emplace_back();
     for (const FlatLayout& flat : unit.flats) {
-      const View master = Take(masters, DType::kF32, flat.shard_count);
+      const View master = Take(masters, masters.dtype, flat.shard_count);
       shards.push_back(
           {.master = master,
            .gradients = Take(gradients, DType::kF32, flat.trainable ? flat.shard_count : 0),
-           .wire = flat.dtype == DType::kF32 ? master : Take(casts, flat.dtype, flat.shard_count)});
+           .wire = flat.has_cast ? Take(casts, flat.dtype, flat.shard_count) : master});
     }
     for (size_t i = 0; i < unit.params.size(); ++i) {
       const ParamLayout& param = unit.params[i];
@@ -75,6 +85,7 @@ std::vector<fp8::WeightSlice> ShardStore::PlaceParams() {
                          .offset = slice.param_offset,
                          .weights = of(shard.master),
                          .gradients = spec.trainable ? of(shard.gradients) : View{}});
+      ++shard.params;
       if (!spec.quantized()) continue;
       shard.fp8_layers.push_back(param.fp8_layer);
       fp8_slices.push_back(
@@ -88,16 +99,18 @@ absl::Status ShardStore::Initialize(Stream& stream) {
   int64_t longest = 0;
   for (const ParamShard& param : params_) longest = std::max(longest, param.weights.count);
   ABSL_ASSIGN_OR_RETURN(const Buffer staging,
-                        stream.device().AllocateHost(DType::kF32, std::min(kInitChunk, longest)));
+                        stream.device().AllocateHost(DType::kF32, std::min(kChunk, longest)));
   for (const ParamShard& param : params_) {
-    for (int64_t done = 0; done < param.weights.count; done += kInitChunk) {
-      const View values = staging.view().First(std::min(kInitChunk, param.weights.count - done));
+    for (int64_t done = 0; done < param.weights.count; done += kChunk) {
+      const View values = staging.view().First(std::min(kChunk, param.weights.count - done));
       const absl::Status status =
           param.spec->init(param.offset + done, absl::MakeSpan(values.as<float>(), values.count));
       if (!status.ok()) {
         return Within(absl::StrCat("cannot initialise \"", param.spec->name, "\""), status);
       }
-      ABSL_RETURN_IF_ERROR(stream.Copy(values, param.weights.Slice(done, values.count)));
+      const View to = param.weights.Slice(done, values.count);
+      ABSL_RETURN_IF_ERROR(to.dtype == values.dtype ? stream.Copy(values, to)
+                                                    : kernels_->Convert(stream, values, to));
       ABSL_RETURN_IF_ERROR(stream.Synchronize());
     }
   }
@@ -126,6 +139,7 @@ void ShardStore::MarkWritten(Written written) {
           std::ranges::any_of(shard.fp8_layers, [&](int layer) { return rescaled_[layer]; })) {
         shard.version = version_;
       }
+      if (std::exchange(shard.params_cast_ahead, 0) == shard.params) shard.cast_ahead_of = version_;
     }
   }
   rescaled_.assign(rescaled_.size(), false);
@@ -137,10 +151,10 @@ absl::Status ShardStore::Refresh(Stream& stream) {
   std::vector<int> stale_layers;
   for (const std::vector<FlatShard>& unit : flats_) {
     for (const FlatShard& shard : unit) {
-      if (shard.version <= cast_version_) continue;
+      if (shard.version <= std::max(cast_version_, shard.cast_ahead_of)) continue;
       stale_layers.insert(stale_layers.end(), shard.fp8_layers.begin(), shard.fp8_layers.end());
-      if (SizeOf(shard.wire.dtype) != 2) continue;
-      ABSL_RETURN_IF_ERROR(kernels_->DivideAndCast(stream, shard.master, 1, shard.wire));
+      if (shard.wire.data == shard.master.data || IsFp8(shard.wire.dtype)) continue;
+      ABSL_RETURN_IF_ERROR(kernels_->Convert(stream, shard.master, shard.wire));
     }
   }
   if (!stale_layers.empty()) {
@@ -148,6 +162,22 @@ absl::Status ShardStore::Refresh(Stream& stream) {
   }
   cast_version_ = version_;
   return MarkUse(stream);
+}
+
+absl::Status ShardStore::CastAhead(Stream& stream, int param, int64_t first, View masters) {
+  const ParamPlace place = layout_.PlaceOf(param);
+  FlatShard& shard = flats_[place.unit][place.param.flat];
+  if (const int layer = place.param.fp8_layer; layer >= 0) {
+    if (!fp8_weights_->CastsInPieces(layer)) return absl::OkStatus();
+    ABSL_RETURN_IF_ERROR(fp8_weights_->CastPiece(stream, layer, first, masters));
+  }
+  const LocalSlice slice = SliceOf(place.flat, place.param, ranks_->rank().value());
+  if (!IsFp8(shard.wire.dtype)) {
+    ABSL_RETURN_IF_ERROR(kernels_->Convert(
+        stream, masters, shard.wire.Slice(slice.shard_offset + first, masters.count)));
+  }
+  if (first + masters.count == slice.count) ++shard.params_cast_ahead;
+  return absl::OkStatus();
 }
 
 }  // namespace shard8::fsdp

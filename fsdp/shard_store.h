@@ -13,6 +13,7 @@
 #include "fsdp/fence.h"
 #include "fsdp/kernels.h"
 #include "fsdp/layout.h"
+#include "fsdp/options.h"
 #include "fsdp/results.h"
 
 namespace shard8::fsdp {
@@ -27,13 +28,16 @@ struct FlatShard {
   View wire;                    // What a gather sends: `master` itself, or its cast.
   std::vector<int> fp8_layers;  // Those whose weights are in it.
   int64_t version = 1;          // The store's, when this flat was last written.
+  int64_t cast_ahead_of = 0;    // The version that `CastAhead` last covered all of.
+  int params = 0;
+  int params_cast_ahead = 0;  // During the current write.
 };
 
 // This rank's master weights, their gradients, and the casts that travel. The version counts
 // writes. A copy of a flat is stale if it was made at an earlier version than the flat's.
 class ShardStore {
  public:
-  ShardStore(const Layout& layout, BufferArena& arena);
+  ShardStore(const Layout& layout, const Options& options, BufferArena& arena);
   // Counts the FP8 state, which `Start` allocates.
   void PlanFp8(const fp8::ScalerOptions& options, BufferArena& arena) const;
   absl::Status Start(Stream& stream, comm::Communicator& ranks, const fp8::ScalerOptions& fp8);
@@ -42,6 +46,9 @@ class ShardStore {
   const FlatShard& flat(int unit, int flat) const { return flats_[unit][flat]; }
   const std::vector<ParamShard>& params() const { return params_; }
   View all_gradients() const { return gradients_; }
+  // FP32 device memory for masters on their way to or from other ranks. It is empty if the masters
+  // are such memory themselves.
+  View staging() const { return staging_; }
   int64_t version() const { return version_; }
   bool IsWrittenSince(int unit, int64_t version) const;
 
@@ -61,12 +68,18 @@ class ShardStore {
   // Collective. Casts the flats that have changed, and orders `stream` after the casts.
   absl::Status Refresh(Stream& stream);
 
+  // Saves `Refresh` a trip to offloaded masters. While a parameter is written, this casts a copy on
+  // the device of its new masters, from the slice's element `first` on. All ranks give all pieces
+  // of a parameter in order, and an empty slice has one.
+  absl::Status CastAhead(Stream& stream, int param, int64_t first, View masters);
+
  private:
   std::vector<fp8::WeightSlice> PlaceParams();
   absl::Status Initialize(Stream& stream);
 
   const Layout& layout_;
-  View masters_, gradients_, casts_;
+  const bool offloaded_;
+  View masters_, gradients_, casts_, staging_;
   const Kernels* kernels_ = nullptr;
   comm::Communicator* ranks_ = nullptr;
   std::vector<std::vector<FlatShard>> flats_;

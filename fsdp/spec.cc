@@ -20,9 +20,7 @@ Initializer Constant(float value) {
 }
 
 Initializer Normal(uint64_t seed, std::string_view name, float stddev) {
-  uint64_t key = SplitMix(seed, 0);
-  for (const char letter : name) key = SplitMix(key, static_cast<uint8_t>(letter));
-  return [key, stddev](int64_t offset, absl::Span<float> values) {
+  return [key = SeedOfName(seed, name), stddev](int64_t offset, absl::Span<float> values) {
     for (float& value : values) {
       // The Box-Muller transform, on the two halves of one output.
       const uint64_t bits = SplitMix(key, offset++);

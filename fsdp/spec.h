@@ -35,8 +35,8 @@ Initializer Normal(uint64_t seed, std::string_view name, float stddev);
 struct ParamSpec {
   std::string name;  // Unique in the model.
   std::vector<int64_t> shape;
-  // What the parameter is gathered and used as; its master copy is always FP32. E4M3 makes it the
-  // weight of an FP8 linear layer, and needs a shape that `fp8::SupportsWeight`.
+  // What the parameter is gathered and used as; `Options::master_dtype` is that of its master copy.
+  // E4M3 makes it the weight of an FP8 linear layer, and needs a shape that `fp8::SupportsWeight`.
   DType dtype = DType::kF32;
   bool trainable = true;
   int group = 0;  // For the optimizer.

@@ -12,10 +12,15 @@ namespace shard8::fsdp {
 // it into `view`. It is a plain value.
 struct StateTensor {
   enum class Kind : uint8_t {
-    // Device memory with one element for each of this rank's `ParamShard::weights`.
+    // Device memory, or that of `Device::AllocateHost`, with one element for each of this rank's
+    // `ParamShard::weights`.
     kSharded,
     // Ordinary host memory that is the same on all ranks, such as a step count.
     kWholeOnHost,
+    // Not public. Like `kSharded`, for narrow values, which a checkpoint holds as FP32.
+    kNarrowBF16,
+    kNarrowSigned,
+    kNarrowUnsigned,
   };
 
   int param = 0;  // An index into `ShardManager::params`.
@@ -23,6 +28,7 @@ struct StateTensor {
   std::string name;
   View view;
   Kind kind = Kind::kSharded;
+  View block_bases;  // Not public. Of an 8-bit moment.
 };
 
 }  // namespace shard8::fsdp

@@ -45,6 +45,11 @@ std::vector<fsdp::UnitSpec> LlamaUnits(const LlamaConfig& config, Precision prec
         .group = kMatrixGroup,
         .init = fsdp::Normal(seed, name, static_cast<float>(config.initializer_range))};
   };
+  const auto table = [&](const std::string& name) {
+    fsdp::ParamSpec spec = matrix(name, config.vocab_size, hidden, wide);
+    spec.group = kTableGroup;
+    return spec;
+  };
   const auto norm = [&](std::string name) {
     return fsdp::ParamSpec{.name = std::move(name),
                            .shape = {hidden},
@@ -54,9 +59,8 @@ std::vector<fsdp::UnitSpec> LlamaUnits(const LlamaConfig& config, Precision prec
   };
 
   std::vector<fsdp::UnitSpec> units;
-  units.push_back({.name = "embed_tokens",
-                   .params = {matrix("model.embed_tokens.weight", config.vocab_size, hidden, wide)},
-                   .inputs = 0});
+  units.push_back(
+      {.name = "embed_tokens", .params = {table("model.embed_tokens.weight")}, .inputs = 0});
   for (int64_t layer = 0; layer < config.num_hidden_layers; ++layer) {
     const auto name = [&](std::string_view part) {
       return absl::StrCat("model.layers.", layer, ".", part, ".weight");
@@ -78,16 +82,15 @@ std::vector<fsdp::UnitSpec> LlamaUnits(const LlamaConfig& config, Precision prec
   }
   // The head's backward follows its forward at once, so resharding between them would gain nothing.
   units.push_back({.name = "head",
-                   .params = {norm("model.norm.weight"),
-                              matrix("lm_head.weight", config.vocab_size, hidden, wide)},
+                   .params = {norm("model.norm.weight"), table("lm_head.weight")},
                    .reshard_after_forward = false});
   if (config.tie_word_embeddings) {
     units.back().params.pop_back();
-    fsdp::UnitSpec& table = units.front();
-    table.params.front().uses = 2;
-    table.inputs = 1;  // The head's.
-    table.reshard_after_forward = false;
-    table.tied = true;
+    fsdp::UnitSpec& shared = units.front();
+    shared.params.front().uses = 2;
+    shared.inputs = 1;  // The head's.
+    shared.reshard_after_forward = false;
+    shared.tied = true;
   }
   return units;
 }

@@ -43,9 +43,11 @@ struct LlamaOptions {
 inline constexpr auto kQkvLayers = std::to_array<std::string_view>({"q_proj", "k_proj", "v_proj"});
 inline constexpr auto kGateAndUpLayers = std::to_array<std::string_view>({"gate_proj", "up_proj"});
 
-// Optimizer groups.
+// Optimizer groups: the blocks' matrices, the norms, and the embedding with the head.
 inline constexpr int kMatrixGroup = 0;
 inline constexpr int kVectorGroup = 1;
+inline constexpr int kTableGroup = 2;
+inline constexpr int kGroupCount = 3;
 
 // The embedding, each block, and the final norm with the head. Parameters have Hugging Face's names
 // and shapes, and start from random values. You may then give

@@ -10,6 +10,7 @@ shard8_library(
         "transpose-inl.h",
     ],
     implementation_deps = [
+        ":dither",
         "//device/cpu:kernel_support",
         "//fp8:kernels",
     ],
@@ -18,4 +19,14 @@ shard8_library(
     linkstatic = True,  # Only weak references reach it, so as a shared library it would be dropped.
     visibility = ["//fp8:__pkg__"],
     alwayslink = True,
+)
+
+shard8_library(
+    name = "dither",
+    textual_hdrs = ["dither-inl.h"],
+    visibility = ["//fsdp/optim/cpu:__pkg__"],
+    deps = [
+        "//device/cpu:kernel_support",
+        "//fp8:kernels",
+    ],
 )

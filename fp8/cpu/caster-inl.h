@@ -14,6 +14,7 @@
 #include <mutex>
 
 #include "device/cpu/simd-inl.h"
+#include "fp8/cpu/dither-inl.h"
 #include "fp8/kernels.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -55,19 +56,10 @@ HWY_INLINE uint32_t AmaxOf(const T* from, int64_t count) {
   return M::AsFloatBits(hn::ReduceMax(M::kD, largest));
 }
 
-// `Dither::Mix`.
-HWY_INLINE Words Mix(Words bits) {
-  bits = hn::Mul(hn::Xor(bits, hn::ShiftRight<16>(bits)), SplatBits(Dither::kFirstFactor));
-  bits = hn::Mul(hn::Xor(bits, hn::ShiftRight<13>(bits)), SplatBits(Dither::kSecondFactor));
-  return hn::Xor(bits, hn::ShiftRight<16>(bits));
-}
-
 // `Dither::Round`, for magnitudes within the format's range.
 HWY_INLINE Floats RoundAtRandom(const Dither& dither, Floats magnitude, int64_t index,
                                 DType format) {
-  const Words indices =
-      hn::Add(hn::Iota(kU, 0), SplatBits(static_cast<uint32_t>(index) + dither.offset));
-  const Words random = hn::ShiftRight<8>(Mix(hn::Xor(Mix(indices), SplatBits(dither.mask))));
+  const Words random = hn::ShiftRight<8>(RandomWords(dither, index));
   const Floats uniform =
       hn::Mul(hn::ConvertTo(kF, hn::BitCast(hn::ScalableTag<int32_t>(), random)), Splat(0x1p-24F));
   const Floats binade = hn::And(magnitude, hn::BitCast(kF, SplatBits(kExponentBits)));

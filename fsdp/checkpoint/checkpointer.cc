@@ -8,6 +8,7 @@
 #include <system_error>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -17,6 +18,7 @@
 #include "fsdp/checkpoint/load.h"
 #include "fsdp/checkpoint/shared_state.h"
 #include "io/consensus.h"
+#include "io/safetensors.h"
 
 namespace shard8::fsdp {
 namespace {
@@ -25,9 +27,10 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kMaxStep = int64_t{1} << 62;
 
-// `to_host` makes a chunk of a view readable.
+// `to_host` makes a chunk of a slice readable.
 absl::Status WriteContents(const fs::path& path, const Contents& contents,
-                           absl::FunctionRef<absl::StatusOr<View>(View)> to_host) {
+                           absl::FunctionRef<absl::StatusOr<Stored>(const Stored&)> to_host) {
+  std::vector<uint32_t> widened;
   return WriteRankFile(
       path, contents.slices,
       [&](const std::string& key, int64_t begin,
@@ -36,9 +39,16 @@ absl::Status WriteContents(const fs::path& path, const Contents& contents,
           return std::string_view{copy->second}.substr(begin, bytes);
         }
         const LiveSlice& live = contents.live.at(key);
-        const View whole = live.view.Reinterpret(DType::kU8);
-        ABSL_ASSIGN_OR_RETURN(const View chunk, to_host(whole.Slice(begin, bytes)));
-        const std::string_view values(chunk.as<char>(), bytes);
+        const int64_t width = io::WidthOf(live.slice.dtype);
+        ABSL_ASSIGN_OR_RETURN(const Stored chunk,
+                              to_host(live.memory.Slice(begin / width, bytes / width)));
+        const void* data = chunk.values.data;
+        if (IsNarrow(live.kind)) {
+          widened.resize(chunk.values.count);
+          WidenStored(live.kind, chunk, absl::MakeSpan(widened));
+          data = widened.data();
+        }
+        const std::string_view values(static_cast<const char*>(data), bytes);
         ABSL_RETURN_IF_ERROR(Within("cannot save a checkpoint",
                                     CheckFinite(live, values, absl::StatusCode::kInvalidArgument)));
         return values;
@@ -102,9 +112,9 @@ absl::Status Checkpointer::State::Prepare(Stream& stream, const Progress& progre
 
 absl::Status Checkpointer::State::WriteNow(Stream& stream, const fs::path& path,
                                            const Contents& contents) const {
-  return WriteContents(path, contents, [&](View chunk) -> absl::StatusOr<View> {
-    const View host = staging.view().First(chunk.count);
-    ABSL_RETURN_IF_ERROR(stream.Copy(chunk, host));
+  return WriteContents(path, contents, [&](const Stored& chunk) -> absl::StatusOr<Stored> {
+    const Stored host = chunk.At(staging.view().data);
+    ABSL_RETURN_IF_ERROR(chunk.CopyTo(stream, host));
     ABSL_RETURN_IF_ERROR(stream.Synchronize());
     return host;
   });
@@ -112,25 +122,24 @@ absl::Status Checkpointer::State::WriteNow(Stream& stream, const fs::path& path,
 
 absl::Status Checkpointer::State::StartWriting(Stream& stream, fs::path path, Contents contents) {
   int64_t bytes = 0;
-  for (const auto& [key, live] : contents.live) bytes += live.view.bytes();
+  for (const auto& [key, live] : contents.live) bytes += live.memory.CopyBytes();
   if (snapshot.view().count < bytes) {
     snapshot = {};
     ABSL_ASSIGN_OR_RETURN(snapshot, stream.device().AllocateHost(DType::kU8, bytes));
   }
   int64_t used = 0;
   for (auto& [key, live] : contents.live) {
-    View& view = live.view;
-    const View copy = snapshot.view().Slice(used, view.bytes());
-    ABSL_RETURN_IF_ERROR(stream.Copy(view, copy));
-    used += copy.count;
-    view = copy;
+    const Stored copy = live.memory.At(snapshot.view().Slice(used, 0).data);
+    ABSL_RETURN_IF_ERROR(live.memory.CopyTo(stream, copy));
+    used += copy.CopyBytes();
+    live.memory = copy;
   }
   ABSL_RETURN_IF_ERROR(stream.Synchronize());
 
   auto write = [this, path = std::move(path),
                 contents = std::move(contents)](const std::stop_token& stop) {
     try {
-      written = WriteContents(path, contents, [&](View chunk) -> absl::StatusOr<View> {
+      written = WriteContents(path, contents, [&](const Stored& chunk) -> absl::StatusOr<Stored> {
         if (stop.stop_requested()) return absl::CancelledError("the save was abandoned");
         return chunk;
       });

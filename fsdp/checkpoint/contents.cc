@@ -32,6 +32,12 @@ absl::Status Check(const StateTensor& tensor, absl::Span<const ParamShard> param
     return view.count > 0 ? absl::OkStatus() : invalid("is empty");
   }
   const int64_t count = params[tensor.param].weights.count;
+  const bool coded = IsNarrow(tensor.kind) && tensor.kind != StateTensor::Kind::kNarrowBF16;
+  if (IsNarrow(tensor.kind) &&
+      (view.dtype != (coded ? DType::kU8 : DType::kBF16) ||
+       tensor.block_bases.bytes() != (coded ? Stored::BaseBytes(count) : 0))) {
+    return invalid("has a kind that is only for the moments of shard8's own optimizers");
+  }
   if (view.count == count) return absl::OkStatus();
   return invalid("has ", view.count, " elements, but this rank's weights have ", count);
 }
@@ -39,33 +45,39 @@ absl::Status Check(const StateTensor& tensor, absl::Span<const ParamShard> param
 absl::Status AddSlices(const ModelPart& part, std::vector<LiveSlice>& slices) {
   const absl::Span<const ParamShard> params = part.shards->params();
   const comm::Mesh& mesh = part.shards->mesh();
-  const auto add_sharded = [&](std::string key, const ParamShard& param, View view, int turn) {
+  const auto key_of = [&](const StateTensor& tensor) {
+    return absl::StrCat(tensor.name, "/", params[tensor.param].spec->name);
+  };
+  const auto add_sharded = [&](const StateTensor& tensor) {
+    const ParamShard& param = params[tensor.param];
+    const bool narrow = IsNarrow(tensor.kind);
     // Replicas hold the same slices, and take turns.
     const comm::Communicator* replicas = mesh.replicate;
-    slices.push_back(
-        {.key = std::move(key),
-         .slice = {io::StoredName(view.dtype), param.spec->shape, param.offset, view.count},
-         .view = view,
-         .writes = replicas == nullptr || turn % replicas->size() == replicas->rank().value()});
+    slices.push_back({.key = key_of(tensor),
+                      .slice = {io::StoredName(narrow ? DType::kF32 : tensor.view.dtype),
+                                param.spec->shape, param.offset, tensor.view.count},
+                      .memory = {tensor.view, narrow ? tensor.block_bases : View{}},
+                      .kind = tensor.kind,
+                      .writes = replicas == nullptr ||
+                                tensor.param % replicas->size() == replicas->rank().value()});
   };
   for (int i = 0; i < std::ssize(params); ++i) {
-    add_sharded(absl::StrCat(kWeightsPrefix, params[i].spec->name), params[i], params[i].weights,
-                i);
+    using enum StateTensor::Kind;
+    const View weights = params[i].weights;
+    add_sharded({i, "weights", weights, weights.dtype == DType::kBF16 ? kNarrowBF16 : kSharded});
     slices.back().trains = params[i].spec->trainable;
   }
   for (const StateTensor& tensor : part.state) {
     ABSL_RETURN_IF_ERROR(Check(tensor, params));
-    const ParamShard& param = params[tensor.param];
-    std::string key = absl::StrCat(tensor.name, "/", param.spec->name);
-    const View view = tensor.view;
-    if (tensor.kind == StateTensor::Kind::kSharded) {
-      add_sharded(std::move(key), param, view, tensor.param);
+    if (tensor.kind != StateTensor::Kind::kWholeOnHost) {
+      add_sharded(tensor);
       continue;
     }
-    slices.push_back({.key = std::move(key),
+    const View view = tensor.view;
+    slices.push_back({.key = key_of(tensor),
                       .slice = {io::StoredName(view.dtype), {view.count}, 0, view.count},
-                      .view = view,
-                      .on_host = true,
+                      .memory = {view},
+                      .kind = tensor.kind,
                       .writes = mesh.data_rank() == 0,
                       .holders = mesh.data_size()});
   }
@@ -121,9 +133,10 @@ absl::StatusOr<Contents> Contents::Collect(Stream& stream, absl::Span<const Mode
                                            const OpenParts& open) {
   Contents contents;
   for (const LiveSlice& live : open.slices) {
-    if (!live.writes || live.view.empty()) continue;
-    if (live.on_host) {
-      contents.AddWhole(live.key, live.slice.dtype, live.view.data, live.view.bytes());
+    const View values = live.memory.values;
+    if (!live.writes || values.empty()) continue;
+    if (live.on_host()) {
+      contents.AddWhole(live.key, live.slice.dtype, values.data, values.bytes());
     } else {
       contents.slices[live.key] = live.slice;
       contents.live[live.key] = live;

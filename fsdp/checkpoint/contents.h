@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "fsdp/checkpoint/checkpointer.h"
+#include "fsdp/checkpoint/narrow.h"
 #include "fsdp/checkpoint/rank_file.h"
 #include "io/consensus.h"
 
@@ -25,11 +26,13 @@ inline constexpr std::string_view kCallerKey = "caller/state";
 struct LiveSlice {
   std::string key;
   Slice slice;
-  View view;
-  bool on_host = false;
+  Stored memory;
+  StateTensor::Kind kind = StateTensor::Kind::kSharded;
   bool writes = false;  // Whether this rank saves it, of all in its mesh that hold it.
   bool trains = false;  // Whether it is a trainable weight.
   int holders = 0;      // Of one on the host: how many ranks its mesh has.
+
+  bool on_host() const { return kind == StateTensor::Kind::kWholeOnHost; }
 };
 
 // An error with this code if the bytes are of a weight that trains, and not all finite. A frozen

@@ -1,6 +1,7 @@
 #include "fsdp/checkpoint/load.h"
 
 #include <algorithm>
+#include <cstring>
 #include <set>
 #include <string>
 #include <utility>
@@ -27,6 +28,23 @@ absl::Status OtherModel(const CheckpointReader& reader, std::string_view key,
                    io::Quoted(key.substr(kWeightsPrefix.size())), " ", problem...));
 }
 
+// Tells shard8's own optimizers apart, by their step counts.
+absl::Status CheckSameOptimizer(const CheckpointReader& reader, std::string_view key) {
+  const std::string_view param = key.substr(key.find('/') + 1);
+  for (const auto& [saved, wanted] : {std::pair("adamw", "muon"), {"muon", "adamw"}}) {
+    if (!key.starts_with(absl::StrCat(wanted, ".")) ||
+        !reader.manifest().tensors.contains(absl::StrCat(saved, ".step/", param)) ||
+        reader.manifest().tensors.contains(absl::StrCat(wanted, ".step/", param))) {
+      continue;
+    }
+    return absl::FailedPreconditionError(
+        absl::StrCat(reader.folder().string(), " was saved with another optimizer: ", saved,
+                     " trained ", io::Quoted(param), " there, and ", wanted,
+                     " does here. Resume with ", saved, ", or start a new run from the weights"));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckFits(const CheckpointReader& reader, const LiveSlice& live) {
   const auto& tensors = reader.manifest().tensors;
   const auto saved = tensors.find(live.key);
@@ -40,6 +58,7 @@ absl::Status CheckFits(const CheckpointReader& reader, const LiveSlice& live) {
                            io::Describe(live.slice.dtype, live.slice.shape), " here");
   }
   if (live.key.starts_with(kWeightsPrefix)) return OtherModel(reader, live.key, problem);
+  ABSL_RETURN_IF_ERROR(CheckSameOptimizer(reader, live.key));
   return absl::FailedPreconditionError(absl::StrCat(
       reader.folder().string(), " was saved with another optimizer or other frozen parameters: ",
       io::Quoted(live.key), " ", problem));
@@ -107,19 +126,46 @@ absl::StatusOr<HostState> Verify(CheckpointReader& reader, const comm::Communica
   return state;
 }
 
+absl::Status LoadPlain(Stream& stream, View staging, CheckpointReader& reader,
+                       const LiveSlice& live) {
+  int64_t done = 0;
+  const auto put = [&](std::string_view bytes) -> absl::Status {
+    const View to = live.memory.values.Reinterpret(DType::kU8).Slice(done, std::ssize(bytes));
+    done += to.count;
+    std::ranges::copy(bytes, (live.on_host() ? to : staging).as<char>());
+    if (live.on_host()) return absl::OkStatus();
+    ABSL_RETURN_IF_ERROR(stream.Copy(staging.First(to.count), to));
+    return stream.Synchronize();
+  };
+  return reader.Read(live.key, live.slice.offset, live.slice.count, put);
+}
+
+// The saved slices may end within a block, whose start then waits for its rest.
+absl::Status LoadNarrow(Stream& stream, View staging, CheckpointReader& reader,
+                        const LiveSlice& live) {
+  int64_t done = 0;
+  std::vector<uint32_t> floats;
+  const auto put = [&](std::string_view bytes) -> absl::Status {
+    const size_t waiting = floats.size();
+    floats.resize(waiting + bytes.size() / sizeof(uint32_t));
+    std::memcpy(floats.data() + waiting, bytes.data(), bytes.size());
+    int64_t count = std::ssize(floats);
+    if (done + count < live.slice.count) count -= count % kMomentBlock;
+    const Stored to = live.memory.Slice(std::exchange(done, done + count), count);
+    const Stored staged = to.At(staging.data);
+    NarrowToStored(live.kind, absl::MakeSpan(floats).first(count), staged);
+    floats.erase(floats.begin(), floats.begin() + count);
+    ABSL_RETURN_IF_ERROR(staged.CopyTo(stream, to));
+    return stream.Synchronize();
+  };
+  return reader.Read(live.key, live.slice.offset, live.slice.count, put);
+}
+
 absl::Status Apply(Stream& stream, View staging, CheckpointReader& reader, const HostState& state,
                    OpenParts& open) {
   for (const LiveSlice& live : open.slices) {
-    int64_t done = 0;
-    const auto put = [&](std::string_view bytes) -> absl::Status {
-      const View to = live.view.Reinterpret(DType::kU8).Slice(done, std::ssize(bytes));
-      done += to.count;
-      std::ranges::copy(bytes, (live.on_host ? to : staging).as<char>());
-      if (live.on_host) return absl::OkStatus();
-      ABSL_RETURN_IF_ERROR(stream.Copy(staging.First(to.count), to));
-      return stream.Synchronize();
-    };
-    ABSL_RETURN_IF_ERROR(reader.Read(live.key, live.slice.offset, live.slice.count, put));
+    ABSL_RETURN_IF_ERROR(
+        (IsNarrow(live.kind) ? LoadNarrow : LoadPlain)(stream, staging, reader, live));
   }
   for (const auto& [scaler, saved] : state.scalers) {
     ABSL_RETURN_IF_ERROR(scaler->LoadState(stream, saved));

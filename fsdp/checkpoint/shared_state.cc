@@ -16,9 +16,8 @@ absl::Status CheckSharedState(Stream& stream, io::Consensus& consensus, const Pr
                               const OpenParts& open) {
   std::map<std::string_view, std::string_view> shared = {{kCallerKey, progress.caller_state}};
   for (const LiveSlice& live : open.slices) {
-    if (!live.on_host || live.holders != consensus.ranks().size()) continue;
-    shared[live.key] =
-        std::string_view(static_cast<const char*>(live.view.data), live.view.bytes());
+    if (!live.on_host() || live.holders != consensus.ranks().size()) continue;
+    shared[live.key] = std::string_view(live.memory.values.as<char>(), live.memory.values.bytes());
   }
   uint64_t most = shared.size();
   ABSL_RETURN_IF_ERROR(consensus.Largest(stream, {&most, 1}));

@@ -102,26 +102,6 @@ class VectorKernels final : public Kernels {
     *sum = static_cast<float>(std::accumulate(sums.begin(), sums.end(), 0.0));
     return absl::OkStatus();
   }
-
-  absl::Status AdamW(Stream& stream, const AdamWArgs& args) const override {
-    ForElements(stream, args.weights.count, [args](int64_t i, int64_t n) SHARD8_LAMBDA {
-      const Floats g = hn::Mul(Load(args.gradients + i, n), Splat(args.gradient_scale));
-      const Floats old_mean = Load(args.means + i, n);
-      const Floats mean =
-          hn::Add(old_mean, hn::Mul(Splat(args.one_minus_beta1), hn::Sub(g, old_mean)));
-      const Floats square = hn::Add(hn::Mul(Splat(args.beta2), Load(args.squares + i, n)),
-                                    hn::Mul(hn::Mul(Splat(args.one_minus_beta2), g), g));
-      const Floats denominator =
-          hn::Add(hn::Mul(hn::Sqrt(square), Splat(args.square_correction)), Splat(args.epsilon));
-      float* weight = args.weights.as<float>() + i;
-      Store(hn::Sub(hn::Mul(Load(weight, n), Splat(args.decay)),
-                    hn::Div(hn::Mul(Splat(args.step_size), mean), denominator)),
-            weight, n);
-      Store(mean, args.means + i, n);
-      Store(square, args.squares + i, n);
-    });
-    return absl::OkStatus();
-  }
 };
 
 const Kernels* GetKernels() {

@@ -73,31 +73,6 @@ struct BinSquaresByBlock {
   uint64_t* bins;
 };
 
-// The operations and their order are those of the CPU kernel, so the bits are too.
-struct AdamWOp {
-  template <int N>
-  __device__ void At(int64_t i) const {
-    float* weights = static_cast<float*>(args.weights.data);
-    const Floats<N> gradient = Load<N>(args.gradients + i);
-    Floats<N> mean = Load<N>(args.means + i);
-    Floats<N> square = Load<N>(args.squares + i);
-    Floats<N> weight = Load<N>(weights + i);
-#pragma unroll
-    for (int j = 0; j < N; ++j) {
-      const float g = gradient[j] * args.gradient_scale;
-      mean[j] += args.one_minus_beta1 * (g - mean[j]);
-      square[j] = args.beta2 * square[j] + args.one_minus_beta2 * g * g;
-      const float denominator = sqrtf(square[j]) * args.square_correction + args.epsilon;
-      weight[j] = weight[j] * args.decay - args.step_size * mean[j] / denominator;
-    }
-    Store(mean, args.means + i);
-    Store(square, args.squares + i);
-    Store(weight, weights + i);
-  }
-
-  AdamWArgs args;
-};
-
 struct SumSquaresByBlock {
   template <int N>
   __device__ float SquaresAt(int64_t i) const {
@@ -174,10 +149,6 @@ class GpuKernels final : public Kernels {
         Launch(stream, blocks,
                SumSquaresByBlock{values.as<float>(), values.count, divisor, sums.as<double>()}));
     return Launch(stream, 1, SumBlocks{sums.as<double>(), blocks, sum});
-  }
-
-  absl::Status AdamW(Stream& stream, const AdamWArgs& args) const override {
-    return LaunchElementwise<4>(stream, args.weights.count, /*packed=*/true, AdamWOp{args});
   }
 };
 

@@ -36,6 +36,11 @@ struct ShardedModel::State {
     TORCH_CHECK(mesh.shard->device().kind() == DeviceKind::kCpu, "the communicator is on ",
                 mesh.shard->device().description(),
                 ", but the libtorch adapter supports only CPUs");
+    TORCH_CHECK(options.master_dtype == DType::kF32 &&
+                    options.optimizer_state == OptimizerState::kF32 &&
+                    options.offload == Offload::kNone,
+                "master_dtype, optimizer_state and offload are for shard8's own optimizers, and "
+                "the libtorch adapter steps libtorch's");
     std::vector<UnitSpec> specs;
     for (const internal::FoundUnit& unit : inventory.units) {
       for (ParamSpec& param : specs.emplace_back(unit.spec).params) {

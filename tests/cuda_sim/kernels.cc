@@ -9,6 +9,7 @@
 #include "fp8/cuda/blocks.cu"
 #include "fp8/cuda/kernels.cu"
 #include "fsdp/cuda/kernels.cu"
+#include "fsdp/optim/cuda/kernels.cu"
 #include "models/cuda/attention.cu"
 #include "models/cuda/embedding.cu"
 #include "models/cuda/kernels.cu"

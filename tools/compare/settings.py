@@ -24,7 +24,18 @@ _IGNORED = (
     *_RESOLVED_BY_FP8,
 )
 # How a shard8 without these flags ran.
-_BEFORE_THE_FLAG: Settings = {"reduce": "", "reduce_dtype": "fp32", "tune_products": False}
+_BEFORE_THE_FLAG: Settings = {
+    "reduce": "",
+    "reduce_dtype": "fp32",
+    "tune_products": False,
+    "optimizer": "adamw",
+    "adam_beta1": 0.9,
+    "adam_beta2": 0.95,
+    "adam_epsilon": 1e-8,
+    "optimizer_state": "fp32",
+    "master_dtype": "fp32",
+    "offload": "none",
+}
 
 
 @dataclass

@@ -36,7 +36,7 @@ SHARD8_FLAG(int64_t, global_batch, 16, Range(1, kMaxSize), kPlanned,
 SHARD8_END_GROUP
 
 SHARD8_GROUP(OptimizerOptions, "Optimizer")
-SHARD8_FLAG(double, lr, 1e-3, Range(0.0, kMaxRate), 0, "The peak learning rate of AdamW")
+SHARD8_FLAG(double, lr, 1e-3, Range(0.0, kMaxRate), 0, "The peak learning rate")
 SHARD8_FLAG(std::string, lr_schedule, "constant", OneOf({"constant", "cosine"}), 0,
             "constant, or cosine down to zero")
 SHARD8_FLAG(int64_t, warmup_steps, 0, Range(0, kMaxSteps), 0,
@@ -45,6 +45,18 @@ SHARD8_FLAG(double, weight_decay, 0.1, Range(0.0, kMaxRate), 0,
             "Applies to matrices, not to vectors")
 SHARD8_FLAG(double, clip_norm, 1, Range(0.0, kMaxRate), 0,
             "The largest gradient norm; 0 turns clipping off")
+SHARD8_FLAG(std::string, optimizer, "adamw", OneOf({"adamw", "muon"}), kPlanned,
+            "adamw, or muon for the blocks' matrices and AdamW for the rest")
+SHARD8_FLAG(double, adam_beta1, 0.9, Fraction(), 0, "The decay of AdamW's first moment")
+SHARD8_FLAG(double, adam_beta2, 0.95, Fraction(), 0, "The decay of AdamW's second moment")
+SHARD8_FLAG(double, adam_epsilon, 1e-8, Range(1 / kMaxRate, kMaxRate), 0,
+            "What AdamW adds to the root of the second moment")
+SHARD8_FLAG(std::string, optimizer_state, "fp32", OneOf({"fp32", "bf16", "8bit"}), kPlanned,
+            "What the optimizer's moments are kept as: fp32, bf16 or 8bit")
+SHARD8_FLAG(std::string, master_dtype, "fp32", OneOf({"fp32", "bf16"}), kPlanned,
+            "What master weights are kept as: fp32, or bf16 with stochastic rounding")
+SHARD8_FLAG(std::string, offload, "none", OneOf({"none", "optimizer"}), kPlanned | kSameTraining,
+            "none, or optimizer to keep master weights and moments in host memory")
 SHARD8_END_GROUP
 
 // The recipe, the history and the margin win over `fp8_config`, but not over its rules.
@@ -97,7 +109,7 @@ SHARD8_END_GROUP
 SHARD8_GROUP(OutputOptions, "Output and checkpoints")
 SHARD8_FLAG(std::string, out, "", Any(), kPath,
             "The run's folder. By default, a new one under runs/")
-SHARD8_FLAG(int64_t, checkpoint_every, 0, Range(0, kMaxSteps), kSameTraining,
+SHARD8_FLAG(int64_t, checkpoint_every, 0, Range(0, kMaxSteps), kPlanned | kSameTraining,
             "Save a checkpoint after every so many steps and after the last; with 0, only when "
             "interrupted")
 SHARD8_FLAG(bool, resume, false, Any(), 0,

@@ -32,6 +32,12 @@ auto Range(auto min, auto max) {
   };
 }
 
+auto Fraction() {
+  return [](double value) {
+    return value >= 0 && value < 1 ? "" : absl::StrCat("at least 0 and below 1, not ", value);
+  };
+}
+
 auto OneOf(absl::Span<const std::string_view> choices) {
   return [=](std::string_view value) {
     return std::ranges::count(choices, value) > 0
@@ -127,12 +133,19 @@ int ThreadsOf(const RankOptions& options) {
 }
 
 fsdp::Options ShardOptionsOf(const Options& options) {
-  return {.reduce = options.reduce == "once_per_step" ? fsdp::Reduce::kOncePerStep
-                                                      : fsdp::Reduce::kEveryMicrobatch,
-          .reduce_dtype = options.reduce_dtype == "bf16" ? DType::kBF16 : DType::kF32,
-          .reproducible = options.reproducible,
-          .fp8 = {.statistics = options.fp8_stats, .seed = options.seed},
-          .accumulate_in_place = true};
+  using enum fsdp::OptimizerState;
+  return {
+      .reduce = options.reduce == "once_per_step" ? fsdp::Reduce::kOncePerStep
+                                                  : fsdp::Reduce::kEveryMicrobatch,
+      .reduce_dtype = options.reduce_dtype == "bf16" ? DType::kBF16 : DType::kF32,
+      .reproducible = options.reproducible,
+      .fp8 = {.statistics = options.fp8_stats, .seed = options.seed},
+      .accumulate_in_place = true,
+      .master_dtype = options.master_dtype == "bf16" ? DType::kBF16 : DType::kF32,
+      .optimizer_state = options.optimizer_state == "8bit"   ? k8Bit
+                         : options.optimizer_state == "bf16" ? kBF16
+                                                             : kF32,
+      .offload = options.offload == "optimizer" ? fsdp::Offload::kOptimizer : fsdp::Offload::kNone};
 }
 
 double LearningRate(const OptimizerOptions& options, int64_t step, int64_t steps) {

@@ -21,6 +21,18 @@ int64_t RoundSize(const BatchOptions& options) {
 
 }  // namespace
 
+fsdp::MuonOptions OptimizerOf(const Options& options) {
+  fsdp::MuonOptions muon = {.adamw = {.beta1 = options.adam_beta1,
+                                      .beta2 = options.adam_beta2,
+                                      .epsilon = options.adam_epsilon,
+                                      .clip_norm = options.clip_norm,
+                                      .seed = options.seed}};
+  muon.adamw.groups.assign(models::kGroupCount, {.weight_decay = options.weight_decay});
+  muon.adamw.groups[models::kVectorGroup].weight_decay = 0;
+  if (options.optimizer == "muon") muon.matrix_groups = {models::kMatrixGroup};
+  return muon;
+}
+
 RankTrainer::Buffers::Buffers(const BatchOptions& batch, int data_ranks, BufferArena& arena)
     : tokens(arena.New(DType::kU32, CeilDiv(MicrobatchesOf(batch), data_ranks) * RoundSize(batch),
                        Purpose::kActivations)),
@@ -57,9 +69,11 @@ absl::Status RankTrainer::Allocate(const Job& job, const absl::Status& cudnn_usa
   sharding.trace = trace_;
   ABSL_ASSIGN_OR_RETURN(
       model_, models::Llama::Create(job.model, groups_->mesh(), *stream_, sharding, cudnn_usable));
-  fsdp::AdamWOptions adamw = {.clip_norm = options.clip_norm, .groups = {{}, {}}};
-  adamw.groups[models::kMatrixGroup].weight_decay = options.weight_decay;
-  ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::AdamW::Create(model_->shards(), adamw));
+  if (const fsdp::MuonOptions muon = OptimizerOf(options); muon.matrix_groups.empty()) {
+    ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::AdamW::Create(model_->shards(), muon.adamw));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::Muon::Create(model_->shards(), muon));
+  }
   return absl::OkStatus();
 }
 

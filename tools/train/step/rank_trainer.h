@@ -10,14 +10,17 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "comm/communicator.h"
-#include "fsdp/adamw.h"
 #include "fsdp/checkpoint/checkpointer.h"
+#include "fsdp/muon.h"
 #include "fsdp/shard_manager.h"
 #include "models/llama.h"
 #include "tools/train/job/job.h"
 #include "tools/train/output/records.h"
 
 namespace shard8::train {
+
+// Under --optimizer=adamw, it has no `matrix_groups`.
+fsdp::MuonOptions OptimizerOf(const Options& options);
 
 // Not thread-safe. The job, the communicator and any trace must outlive it. Calls are collective.
 //
@@ -100,7 +103,7 @@ class RankTrainer {
   std::unique_ptr<Stream> stream_;
   Buffer host_tokens_, host_results_, host_flags_;
   std::unique_ptr<models::Llama> model_;
-  std::unique_ptr<fsdp::AdamW> optimizer_;
+  std::unique_ptr<fsdp::Optimizer> optimizer_;
   int64_t shift_ = 0;
 };
 

@@ -1,0 +1,268 @@
+#include "fsdp/optim/kernels.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#include "device/cpu/targets.h"
+#include "device/cpu/workers.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "fsdp/optim/cpu/kernels.cc"
+#include "hwy/foreach_target.h"
+// Per-target headers come after foreach_target.h.
+#include "device/cpu/simd-inl.h"
+#include "fp8/cpu/dither-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shard8::fsdp::HWY_NAMESPACE {
+namespace {
+
+using namespace fp8::HWY_NAMESPACE;
+
+template <typename Code>
+HWY_INLINE Words LevelsOf(Words bits) {
+  return hn::ShiftRight<Code::kDropped>(hn::And(bits, SplatBits(kMagnitudeBits)));
+}
+
+// `Code::RoundAtRandom`.
+template <typename Code>
+HWY_INLINE Words RoundAtRandom(Floats values, const fp8::Dither& dither, int64_t index) {
+  const Words bits = hn::BitCast(kU, values);
+  const Words sum = hn::Add(hn::And(bits, SplatBits(kMagnitudeBits)),
+                            hn::ShiftRight<32 - Code::kDropped>(RandomWords(dither, index)));
+  const Words rounded =
+      hn::And(hn::Min(sum, SplatBits(kMagnitudeBits)), SplatBits(~0U << Code::kDropped));
+  return hn::OrAnd(rounded, bits, SplatBits(~kMagnitudeBits));
+}
+
+// The next three give access to the block of a `Stored` that starts at `first`. Indices count from
+// there. `Finish` follows the block's last `Put`.
+class FloatBlock {
+ public:
+  HWY_INLINE FloatBlock(const Stored& stored, int64_t first)
+      : values_(stored.values.as<float>() + first) {}
+
+  HWY_INLINE Floats Get(int64_t i, int64_t n) const { return Load(values_ + i, n); }
+  HWY_INLINE void Put(Floats values, int64_t i, int64_t n) { Store(values, values_ + i, n); }
+  HWY_INLINE void Finish(int64_t /*count*/) {}
+
+ private:
+  float* values_;
+};
+
+class Bf16Block {
+ public:
+  HWY_INLINE Bf16Block(const Stored& stored, int64_t first)
+      : values_(stored.values.as<Bf16>() + first), dither_(stored.dither), first_(first) {}
+
+  HWY_INLINE Floats Get(int64_t i, int64_t n) const { return Load(values_ + i, n); }
+  HWY_INLINE void Put(Floats values, int64_t i, int64_t n) {
+    const Words bits = RoundAtRandom<Bf16Code>(values, dither_, first_ + i);
+    StoreLanes(hn::TruncateTo(kU16, hn::ShiftRight<16>(bits)), kU16, values_ + i, n);
+  }
+  HWY_INLINE void Finish(int64_t /*count*/) {}
+
+ private:
+  Bf16* values_;
+  fp8::Dither dither_;
+  int64_t first_;
+};
+
+template <typename Code>
+class CodedBlock {
+ public:
+  HWY_INLINE CodedBlock(const Stored& stored, int64_t first)
+      : codes_(stored.values.as<uint8_t>() + first),
+        base_(stored.bases.as<uint16_t>() + first / kMomentBlock),
+        old_base_(*base_),
+        dither_(stored.dither),
+        first_(first),
+        largest_(hn::Zero(kU)) {}
+
+  // `Code::Decode`.
+  HWY_INLINE Floats Get(int64_t i, int64_t n) const {
+    const Words code = hn::PromoteTo(kU, LoadLanes(kU8, codes_ + i, n));
+    const Words above = hn::And(code, SplatBits(Code::kLargest));
+    const Words magnitude =
+        hn::IfThenZeroElse(hn::Eq(above, hn::Zero(kU)),
+                           hn::ShiftLeft<Code::kDropped>(hn::Add(above, SplatBits(old_base_))));
+    return hn::BitCast(kF, hn::Or(magnitude, hn::ShiftLeft<24>(hn::Xor(code, above))));
+  }
+
+  // Lanes past `n` were loaded as zeros, and so are zeros here.
+  HWY_INLINE void Put(Floats values, int64_t i, int64_t /*n*/) {
+    const Words bits = RoundAtRandom<Code>(values, dither_, first_ + i);
+    largest_ = hn::Max(largest_, LevelsOf<Code>(bits));
+    hn::StoreU(bits, kU, &rounded_[i]);
+  }
+
+  // `Code::Encode`.
+  HWY_INLINE void Finish(int64_t count) {
+    *base_ = Code::BaseFor(hn::ReduceMax(kU, largest_));
+    const Words base = SplatBits(*base_);
+    ForVectors(count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+      const Words bits = hn::LoadU(kU, &rounded_[i]);
+      const Words level = LevelsOf<Code>(bits);
+      const Words above = hn::Sub(hn::Max(level, base), base);
+      const Words code = Code::kSigned ? hn::OrAnd(above, hn::ShiftRight<24>(bits), SplatBits(0x80))
+                                       : hn::Max(above, hn::Min(level, SplatBits(1)));
+      StoreLanes(hn::U8FromU32(code), kU8, codes_ + i, n);
+    });
+  }
+
+ private:
+  uint8_t* codes_;
+  uint16_t* base_;
+  uint32_t old_base_;
+  fp8::Dither dither_;
+  int64_t first_;
+  Words largest_;
+  std::array<uint32_t, kMomentBlock> rounded_;
+};
+
+// These call `body` with the `std::type_identity` of the blocks of weights, or of means and
+// squares.
+template <typename Body>
+HWY_INLINE void WithWeightBlocks(const Stored& weights, const Body& body) {
+  if (weights.values.dtype == DType::kBF16) return body(std::type_identity<Bf16Block>());
+  body(std::type_identity<FloatBlock>());
+}
+
+template <typename Body>
+HWY_INLINE void WithMomentBlocks(const Stored& means, const Body& body) {
+  if (means.values.dtype != DType::kU8) {
+    return WithWeightBlocks(means, [&](auto type) SHARD8_LAMBDA { body(type, type); });
+  }
+  body(std::type_identity<CodedBlock<MeanCode>>(), std::type_identity<CodedBlock<SquareCode>>());
+}
+
+// Calls `body(first, count)` for each block, on the stream's threads.
+template <typename Body>
+HWY_INLINE void ForBlocks(Stream& stream, int64_t count, const Body& body) {
+  static_assert(cpu::kGrain % kMomentBlock == 0);
+  cpu::Workers::Of(stream).For(count, cpu::kGrain, [&](cpu::Range range) HWY_ATTR {
+    const Body local = body;  // No store can alias this copy, so its fields stay in registers.
+    for (int64_t first = range.begin; first < range.end; first += kMomentBlock) {
+      local(first, std::min(kMomentBlock, range.end - first));
+    }
+  });
+}
+
+template <typename Weights, typename Means, typename Squares>
+void RunAdamW(Stream& stream, const AdamWArgs& args) {
+  ForBlocks(stream, args.weights.values.count, [args](int64_t first, int64_t count) SHARD8_LAMBDA {
+    Weights weights(args.weights, first);
+    Means means(args.means, first);
+    Squares squares(args.squares, first);
+    ForVectors(count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+      const Floats g = hn::Mul(Load(args.gradients + first + i, n), Splat(args.gradient_scale));
+      const Floats old_mean = means.Get(i, n);
+      const Floats mean =
+          hn::Add(old_mean, hn::Mul(Splat(args.one_minus_beta1), hn::Sub(g, old_mean)));
+      const Floats square = hn::Add(hn::Mul(Splat(args.beta2), squares.Get(i, n)),
+                                    hn::Mul(hn::Mul(Splat(args.one_minus_beta2), g), g));
+      const Floats denominator =
+          hn::Add(hn::Mul(hn::Sqrt(square), Splat(args.square_correction)), Splat(args.epsilon));
+      weights.Put(hn::Sub(hn::Mul(weights.Get(i, n), Splat(args.decay)),
+                          hn::Div(hn::Mul(Splat(args.step_size), mean), denominator)),
+                  i, n);
+      means.Put(mean, i, n);
+      squares.Put(square, i, n);
+    });
+    means.Finish(count);
+    squares.Finish(count);
+  });
+}
+
+template <typename Means>
+void RunMomentum(Stream& stream, const MomentumArgs& args) {
+  ForBlocks(stream, args.means.values.count, [args](int64_t first, int64_t count) SHARD8_LAMBDA {
+    Means means(args.means, first);
+    ForVectors(count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+      const Floats g = hn::Mul(Load(args.gradients + first + i, n), Splat(args.gradient_scale));
+      const Floats old_mean = means.Get(i, n);
+      const Floats mean =
+          hn::Add(old_mean, hn::Mul(Splat(args.one_minus_beta), hn::Sub(g, old_mean)));
+      Store(hn::Add(g, hn::Mul(Splat(args.beta), hn::Sub(mean, g))),
+            args.update.as<Bf16>() + first + i, n);
+      means.Put(mean, i, n);
+    });
+    means.Finish(count);
+  });
+}
+
+template <typename Weights>
+void RunDescent(Stream& stream, const DescentArgs& args) {
+  ForElements(stream, args.weights.values.count, [args](int64_t i, int64_t n) SHARD8_LAMBDA {
+    Weights weights(args.weights, 0);
+    weights.Put(hn::Sub(hn::Mul(weights.Get(i, n), Splat(args.decay)),
+                        hn::Mul(Splat(args.step_size), Load(args.update.as<Bf16>() + i, n))),
+                i, n);
+  });
+}
+
+class VectorOptimizerKernels final : public OptimizerKernels {
+ public:
+  absl::Status AdamW(Stream& stream, const AdamWArgs& args) const override {
+    WithWeightBlocks(args.weights, [&]<typename W>(std::type_identity<W>) SHARD8_LAMBDA {
+      WithMomentBlocks(args.means,
+                       [&]<typename M, typename S>(std::type_identity<M>, std::type_identity<S>)
+                           SHARD8_LAMBDA { RunAdamW<W, M, S>(stream, args); });
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status Momentum(Stream& stream, const MomentumArgs& args) const override {
+    WithMomentBlocks(args.means, [&]<typename M>(std::type_identity<M>, auto /*squares*/)
+                                     SHARD8_LAMBDA { RunMomentum<M>(stream, args); });
+    return absl::OkStatus();
+  }
+
+  absl::Status Descend(Stream& stream, const DescentArgs& args) const override {
+    WithWeightBlocks(args.weights, [&]<typename W>(std::type_identity<W>)
+                                       SHARD8_LAMBDA { RunDescent<W>(stream, args); });
+    return absl::OkStatus();
+  }
+
+  absl::Status Normalize(Stream& stream, View x, const float* squares,
+                         float epsilon) const override {
+    const float norm = std::max(hn::GetLane(RoundToBf16(Splat(std::sqrt(*squares)))), epsilon);
+    ForElements(stream, x.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+      Store(hn::Div(Load(x.as<Bf16>() + i, n), Splat(norm)), x.as<Bf16>() + i, n);
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status Combine(Stream& stream, float a, View x, float b, const float* y,
+                       View to) const override {
+    ForElements(stream, x.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+      Store(
+          hn::Add(hn::Mul(Splat(a), Load(x.as<Bf16>() + i, n)), hn::Mul(Splat(b), Load(y + i, n))),
+          to.as<Bf16>() + i, n);
+    });
+    return absl::OkStatus();
+  }
+};
+
+const OptimizerKernels* GetOptimizerKernels() {
+  static const VectorOptimizerKernels kKernels;
+  return &kKernels;
+}
+
+}  // namespace
+}  // namespace shard8::fsdp::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shard8::fsdp {
+
+HWY_EXPORT(GetOptimizerKernels);
+const OptimizerKernels* CpuOptimizerKernels() {
+  return HWY_DYNAMIC_DISPATCH(GetOptimizerKernels)();
+}
+
+}  // namespace shard8::fsdp
+#endif

@@ -1,0 +1,221 @@
+#include "fsdp/optim/updater.h"
+
+#include <algorithm>
+#include <cmath>
+#include <string>
+#include <utility>
+
+#include "absl/container/inlined_vector.h"
+#include "absl/status/status_macros.h"
+#include "device/split_mix.h"
+
+namespace shard8::fsdp {
+namespace {
+
+// With this, Muon's updates have about the root mean square of AdamW's.
+constexpr double kAdamWMagnitude = 0.2;
+
+float AsFloat(double value) { return static_cast<float>(value); }
+
+DType MomentType(OptimizerState state) {
+  if (state == OptimizerState::k8Bit) return DType::kU8;
+  return state == OptimizerState::kBF16 ? DType::kBF16 : DType::kF32;
+}
+
+// The most elements that any rank needs for the squares, which only AdamW's parameters have.
+int64_t SquareCount(const Layout& layout, absl::Span<const int> matrix_groups) {
+  int64_t total = 0;
+  for (const UnitLayout& unit : layout.units) {
+    std::vector<int64_t> counts(unit.flats.size());
+    for (size_t i = 0; i < unit.params.size(); ++i) {
+      const ParamSpec& spec = unit.spec.params[i];
+      const ParamLayout& param = unit.params[i];
+      if (!spec.trainable || TakesMuon(spec, matrix_groups)) continue;
+      counts[param.flat] += RoundUp(param.count, unit.flats[param.flat].alignment);
+    }
+    for (size_t i = 0; i < counts.size(); ++i)
+      total += std::min(counts[i], unit.flats[i].shard_count);
+  }
+  return total;
+}
+
+int64_t LongestTrainedSlice(const Layout& layout) {
+  int64_t longest = 0;
+  for (const UnitLayout& unit : layout.units) {
+    for (const ParamLayout& param : unit.params) {
+      const FlatLayout& flat = unit.flats[param.flat];
+      if (flat.trainable) longest = std::max(longest, std::min(param.count, flat.shard_count));
+    }
+  }
+  return longest;
+}
+
+StateTensor MomentTensor(int param, std::string name, const Stored& moments, bool is_signed) {
+  using enum StateTensor::Kind;
+  StateTensor tensor = {param, std::move(name), moments.values, kSharded, moments.bases};
+  if (moments.values.dtype == DType::kBF16) tensor.kind = kNarrowBF16;
+  if (moments.values.dtype == DType::kU8) tensor.kind = is_signed ? kNarrowSigned : kNarrowUnsigned;
+  return tensor;
+}
+
+}  // namespace
+
+Updater::Updater(Runtime& runtime, MuonOptions options, int data_ranks, BufferArena& arena)
+    : runtime_(runtime),
+      options_(std::move(options)),
+      orthogonalizer_(runtime.layout(), options_.matrix_groups, data_ranks, arena) {
+  const Layout& layout = runtime.layout();
+  means_ = NewMoments(layout.gradient_count, arena);
+  squares_ = NewMoments(SquareCount(layout, options_.matrix_groups), arena);
+  if (runtime.options().offload == Offload::kNone) return;
+  const DType moments = MomentType(runtime.options().optimizer_state);
+  streamer_.emplace(absl::Span<const DType>({runtime.options().master_dtype, moments, moments}),
+                    LongestTrainedSlice(layout), arena);
+}
+
+Stored Updater::NewMoments(int64_t count, BufferArena& arena) const {
+  const auto take = [&](DType dtype, int64_t length) {
+    return runtime_.options().offload == Offload::kNone
+               ? arena.New(dtype, length, Purpose::kOptimizerState)
+               : arena.NewOnHost(dtype, length, Purpose::kOptimizerState);
+  };
+  const DType dtype = MomentType(runtime_.options().optimizer_state);
+  return {take(dtype, count), take(DType::kU8, dtype == DType::kU8 ? Stored::BaseBytes(count) : 0)};
+}
+
+absl::Status Updater::Start(BufferArena arena) {
+  Device& device = runtime_.mesh().shard->device();
+  ABSL_ASSIGN_OR_RETURN(kernels_, OptimizerKernelsFor(device));
+  ABSL_ASSIGN_OR_RETURN(const auto stream, device.CreateStream());
+  ABSL_ASSIGN_OR_RETURN(buffers_, std::move(arena).TakeZeroed(*stream));
+  ABSL_RETURN_IF_ERROR(streamer_ ? streamer_->Start(device) : absl::OkStatus());
+  int64_t means = 0, squares = 0;
+  states_.resize(runtime_.layout().param_count);
+  for (int i = 0; i < std::ssize(states_); ++i) {
+    const ParamShard& param = runtime_.store().params()[i];
+    if (!param.spec->trainable) continue;
+    const int64_t count = param.weights.count;
+    const int64_t padded = RoundUp(count, runtime_.layout().PlaceOf(i).flat.alignment);
+    ParamState& state = states_[i];
+    state.muon = TakesMuon(*param.spec, options_.matrix_groups);
+    state.seed = SeedOfName(~options_.adamw.seed, param.spec->name);  // Not the initial weights'.
+    state.means = means_.Slice(std::exchange(means, means + padded), count);
+    if (!state.muon)
+      state.squares = squares_.Slice(std::exchange(squares, squares + padded), count);
+  }
+  return stream->Synchronize();
+}
+
+Stored Updater::Keyed(int param, Tensor tensor) const {
+  const ParamState& state = states_[param];
+  const ParamShard& shard = runtime_.store().params()[param];
+  Stored stored = tensor == kWeights ? Stored{shard.weights}
+                  : tensor == kMeans ? state.means
+                                     : state.squares;
+  const uint64_t key = SplitMix(SplitMix(state.seed, state.steps), tensor);
+  stored.dither = {.offset = static_cast<uint32_t>(key + shard.offset),
+                   .mask = static_cast<uint32_t>(key >> 32)};
+  return stored;
+}
+
+absl::Status Updater::Visit(Stream& stream, int param, std::initializer_list<Tensor> tensors,
+                            Streamer::Update update) {
+  absl::InlinedVector<Stored, 3> slices;
+  for (const Tensor tensor : tensors) slices.push_back(Keyed(param, tensor));
+  if (!streamer_) return slices.front().values.empty() ? absl::OkStatus() : update(0, slices);
+  return streamer_->Pass(stream, slices, [&](int64_t first, absl::Span<const Stored> pieces) {
+    const absl::Status status = update(first, pieces);
+    if (!status.ok() || *tensors.begin() != kWeights) return status;
+    return runtime_.store().CastAhead(stream, param, first, pieces.front().values);
+  });
+}
+
+absl::Status Updater::StepAdamW(Stream& stream, int param, double lr, float clip) {
+  const AdamWOptions& adamw = options_.adamw;
+  if (const int64_t steps = states_[param].steps; corrections_.steps != steps) {
+    const auto power = static_cast<double>(steps);
+    corrections_ = {steps, 1 - std::pow(adamw.beta1, power),
+                    std::sqrt(1 - std::pow(adamw.beta2, power))};
+  }
+  const ParamShard& shard = runtime_.store().params()[param];
+  const AdamWOptions::Group& group = adamw.groups[shard.spec->group];
+  const double rate = lr * group.lr_factor;
+  return Visit(stream, param, {kWeights, kMeans, kSquares},
+               [&](int64_t first, absl::Span<const Stored> pieces) {
+                 return kernels_->AdamW(stream,
+                                        {.weights = pieces[0],
+                                         .means = pieces[1],
+                                         .squares = pieces[2],
+                                         .gradients = shard.gradients.as<float>() + first,
+                                         .gradient_scale = clip,
+                                         .one_minus_beta1 = AsFloat(1 - adamw.beta1),
+                                         .beta2 = AsFloat(adamw.beta2),
+                                         .one_minus_beta2 = AsFloat(1 - adamw.beta2),
+                                         .decay = AsFloat(1 - rate * group.weight_decay),
+                                         .step_size = AsFloat(rate / corrections_.mean),
+                                         .square_correction = AsFloat(1 / corrections_.root_square),
+                                         .epsilon = AsFloat(adamw.epsilon)});
+               });
+}
+
+absl::Status Updater::StepMomentum(Stream& stream, int param, float clip, View update) {
+  const ParamShard& shard = runtime_.store().params()[param];
+  return Visit(stream, param, {kMeans}, [&](int64_t first, absl::Span<const Stored> pieces) {
+    return kernels_->Momentum(stream, {.means = pieces[0],
+                                       .gradients = shard.gradients.as<float>() + first,
+                                       .update = update.Slice(first, pieces[0].values.count),
+                                       .gradient_scale = clip,
+                                       .beta = AsFloat(options_.momentum),
+                                       .one_minus_beta = AsFloat(1 - options_.momentum)});
+  });
+}
+
+absl::Status Updater::Descend(Stream& stream, int param, double lr, View update) {
+  const ParamSpec& spec = *runtime_.store().params()[param].spec;
+  const AdamWOptions::Group& group = options_.adamw.groups[spec.group];
+  const double rate = lr * group.lr_factor;
+  const double factor =
+      kAdamWMagnitude * std::sqrt(static_cast<double>(std::ranges::max(spec.shape)));
+  return Visit(stream, param, {kWeights}, [&](int64_t first, absl::Span<const Stored> pieces) {
+    return kernels_->Descend(stream, {.weights = pieces[0],
+                                      .update = update.Slice(first, pieces[0].values.count),
+                                      .decay = AsFloat(1 - rate * group.weight_decay),
+                                      .step_size = AsFloat(rate * factor)});
+  });
+}
+
+absl::Status Updater::Step(Stream& stream, double lr) {
+  const StepResult& result = runtime_.last_step();
+  const double clip_norm = options_.adamw.clip_norm;
+  const float clip = clip_norm > 0 ? result.ClipFactor(AsFloat(clip_norm)) : 1;
+  ABSL_RETURN_IF_ERROR(streamer_ ? streamer_->Begin(stream) : absl::OkStatus());
+  for (int i = 0; i < std::ssize(states_); ++i) {
+    if (!result.used[i]) continue;
+    ++states_[i].steps;
+    ABSL_RETURN_IF_ERROR(states_[i].muon ? absl::OkStatus() : StepAdamW(stream, i, lr, clip));
+  }
+  ABSL_RETURN_IF_ERROR(orthogonalizer_.Run(
+      stream, runtime_.mesh(), result.used,
+      [&](int param, View update) { return StepMomentum(stream, param, clip, update); },
+      [&](int param, View update) { return Descend(stream, param, lr, update); }));
+  return streamer_ ? streamer_->End(stream) : absl::OkStatus();
+}
+
+std::vector<StateTensor> Updater::State() {
+  std::vector<StateTensor> tensors;
+  for (int i = 0; i < std::ssize(states_); ++i) {
+    if (!runtime_.store().params()[i].spec->trainable) continue;
+    ParamState& state = states_[i];
+    tensors.push_back(MomentTensor(i, state.muon ? "muon.momentum_buffer" : "adamw.exp_avg",
+                                   state.means, /*is_signed=*/true));
+    if (!state.muon)
+      tensors.push_back(MomentTensor(i, "adamw.exp_avg_sq", state.squares, /*is_signed=*/false));
+    tensors.push_back({i,
+                       state.muon ? "muon.step" : "adamw.step",
+                       {&state.steps, DType::kU64, 1},
+                       StateTensor::Kind::kWholeOnHost});
+  }
+  return tensors;
+}
+
+}  // namespace shard8::fsdp
