@@ -1,7 +1,9 @@
+#include <optional>
 #include <string>
 
 #include "absl/flags/flag.h"
 #include "absl/status/status_macros.h"
+#include "tools/plan/verdict.h"
 #include "tools/program/program.h"
 #include "tools/train/flags.h"
 #include "tools/train/step/run_plan.h"
@@ -10,6 +12,10 @@ ABSL_FLAG(bool, json, false, "Print JSON instead of a table");
 ABSL_FLAG(bool, mpi, false,
           "Plan for CPU ranks under mpirun, whose reductions need a workspace. For several hosts, "
           "also give --threads");
+ABSL_FLAG(
+    std::optional<std::string>, device_memory, std::nullopt,
+    "The memory of one rank's device, as in 80GiB. Says whether the run fits, and if not, which "
+    "flags would make it. --device then defaults to cuda");
 
 namespace {
 
@@ -17,12 +23,22 @@ absl::StatusOr<std::string> Run(int argc, char** argv) {
   const shard8::program::Usage usage = {
       "Predicts the memory and traffic of a training run. It takes all flags of train, and shows "
       "here\nthose that change a plan.",
-      "plan --model=config.json --device=cuda --ranks=512 --recompute"};
+      "plan --model=config.json --ranks=8 --device_memory=80GiB"};
   ABSL_ASSIGN_OR_RETURN(const auto phases,
                         shard8::train::ParseFlags(argc, argv, usage, shard8::train::kPlanned));
-  ABSL_ASSIGN_OR_RETURN(const auto plan,
-                        shard8::train::PlanRun(phases.back(), absl::GetFlag(FLAGS_mpi)));
-  return absl::GetFlag(FLAGS_json) ? AsJson(plan) : AsTable(plan);
+  shard8::train::Options options = phases.back();
+  const bool json = absl::GetFlag(FLAGS_json), mpi = absl::GetFlag(FLAGS_mpi);
+  const std::optional<std::string> memory = absl::GetFlag(FLAGS_device_memory);
+  if (!memory.has_value()) {
+    ABSL_ASSIGN_OR_RETURN(const auto plan, shard8::train::PlanRun(options, mpi));
+    return json ? AsJson(plan).dump(2) + "\n" : AsTable(plan);
+  }
+  if (!options.given.contains("device") && !options.given.contains("config") && !mpi) {
+    options.device = "cuda";
+  }
+  ABSL_ASSIGN_OR_RETURN(const int64_t bytes, shard8::plan::ParseSize(*memory));
+  ABSL_ASSIGN_OR_RETURN(const auto verdict, shard8::plan::Judge(options, bytes, mpi));
+  return json ? AsJson(verdict).dump(2) + "\n" : AsText(verdict);
 }
 
 }  // namespace

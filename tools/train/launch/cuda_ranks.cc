@@ -8,6 +8,7 @@
 #include "comm/threads/threads.h"
 #include "device/cuda/cuda_device.h"
 #include "tools/train/launch/local_ranks.h"
+#include "tools/train/options/machine.h"
 
 namespace shard8::train {
 
@@ -20,7 +21,8 @@ absl::StatusOr<LocalRanks> CreateCudaRanks(const LaunchOptions& options) {
         count, gpus));
   }
   const bool one_gpu = gpus == 1 || count == 1;
-  LocalRanks ranks = {.bytes_per_rank = INT64_MAX};
+  LocalRanks ranks = {.bytes_per_rank = INT64_MAX,
+                      .host_bytes_per_rank = UsableMemoryBytes() / count};
   for (int rank = 0; rank < count; ++rank) {
     ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(),
                           cuda::CreateDevice({.ordinal = one_gpu ? 0 : rank,
@@ -44,8 +46,8 @@ absl::StatusOr<LocalRanks> JoinCudaRanks(const LaunchOptions& options, const Lau
         "rank %d is process %d on its host, which has %d GPUs; start one process for each",
         launcher.rank, launcher.local_rank, gpus));
   }
-  LocalRanks ranks = {.placement =
-                          absl::StrFormat("started by %s, each on its own", launcher.name)};
+  LocalRanks ranks = {.placement = absl::StrFormat("started by %s, each on its own", launcher.name),
+                      .host_bytes_per_rank = UsableMemoryBytes() / launcher.local_size};
   ABSL_ASSIGN_OR_RETURN(ranks.devices.emplace_back(),
                         cuda::CreateDevice({.ordinal = gpus > 1 ? launcher.local_rank : 0,
                                             .tune_products = options.tune_products}));

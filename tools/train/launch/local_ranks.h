@@ -32,6 +32,7 @@ struct LocalRanks {
 
   std::string placement = "each on";  // Goes before the device's description.
   int64_t bytes_per_rank = 0;
+  int64_t host_bytes_per_rank = 0;  // Of ranks on GPUs.
   bool on_mpi = false;
   std::vector<std::unique_ptr<Device>> devices;
   std::vector<std::unique_ptr<comm::Communicator>> communicators;

@@ -59,6 +59,7 @@ absl::Status RankRun::Run(absl::Span<const comm::Fact> facts, const LocalRanks& 
 absl::Status RankRun::SetUp(absl::Span<const comm::Fact> facts, const LocalRanks& local) {
   ABSL_RETURN_IF_ERROR(ranks_.CheckAgreement(facts));
   ABSL_RETURN_IF_ERROR(CheckRecipes(job_, ranks_.device()));
+  ABSL_RETURN_IF_ERROR(CheckHostMemory(job_, local.host_bytes_per_rank));
   absl::Status cudnn_usable;
   if (absl::Status fits = CheckMemory(job_, local.bytes_per_rank, local.on_mpi); !fits.ok()) {
     if (!FitsWithTiles(job_, local.bytes_per_rank)) return fits;

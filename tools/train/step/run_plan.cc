@@ -1,5 +1,6 @@
 #include "tools/train/step/run_plan.h"
 
+#include <array>
 #include <numeric>
 #include <string_view>
 #include <utility>
@@ -10,7 +11,6 @@
 #include "absl/strings/str_replace.h"
 #include "io/consensus.h"
 #include "models/hugging_face/export.h"
-#include "nlohmann/json.hpp"
 #include "tools/program/installation.h"
 #include "tools/train/step/rank_trainer.h"
 
@@ -31,22 +31,36 @@ Rows MemoryRows(const RunPlan& plan) {
   return rows;
 }
 
-Rows WireRows(const RunPlan& plan) {
-  return {{"gathers", plan.rank.gather_bytes},
-          {"reductions", plan.rank.reduce_bytes},
-          {"across replicas", plan.rank.replica_bytes},
-          {"between stages", plan.stage_bytes},
-          {"total", plan.wire_bytes()}};
+constexpr std::array kKeptInCheckpoints = {Purpose::kMasterWeights, Purpose::kOptimizerState};
+
+Rows HostRows(const RunPlan& plan) {
+  Rows rows;
+  for (const Purpose purpose : kKeptInCheckpoints) {
+    rows.emplace_back(Name(purpose), plan.rank.host_memory_bytes[static_cast<int>(purpose)]);
+  }
+  rows.emplace_back("checkpoint copy", plan.checkpoint_bytes);
+  rows.emplace_back("total", plan.host_memory_bytes());
+  return rows;
 }
 
-double InMebibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 20); }
+Rows WireRows(const RunPlan& plan) {
+  return {{"gathers", plan.rank.gather_bytes},          {"reductions", plan.rank.reduce_bytes},
+          {"across replicas", plan.rank.replica_bytes}, {"between stages", plan.stage_bytes},
+          {"optimizer", plan.rank.optimizer_bytes},     {"total", plan.wire_bytes()}};
+}
 
 std::string AsLines(const Rows& rows) {
   std::string lines;
   for (const auto& [name, bytes] : rows) {
-    absl::StrAppendFormat(&lines, "  %-17s%12.1f MiB\n", name, InMebibytes(bytes));
+    absl::StrAppendFormat(&lines, "  %-17s%16s\n", name, SizeText(bytes));
   }
   return lines;
+}
+
+std::string MemoryText(const RunPlan& plan) {
+  std::string text = "Memory per rank:\n" + AsLines(MemoryRows(plan));
+  if (plan.host_memory_bytes() > 0) text += "Host memory per rank:\n" + AsLines(HostRows(plan));
+  return text;
 }
 
 // `placement` is null without a pipeline.
@@ -57,7 +71,8 @@ absl::StatusOr<RunPlan> PlanRank(const Options& options, const models::LlamaSpec
                                  .replicas = options.replicas,
                                  .global_microbatches = static_cast<int>(MicrobatchesOf(options)),
                                  .pipeline_ranks = options.pipeline_ranks,
-                                 .mpi = on_mpi && on_cpu};
+                                 .mpi = on_mpi && on_cpu,
+                                 .muon_groups = OptimizerOf(options).matrix_groups};
   RunPlan plan = {.parameters = model.config.parameter_count(),
                   .stage_bytes = placement ? placement->sent_bytes() : 0,
                   .note = DescribeIdleRanks(options)};
@@ -73,6 +88,12 @@ absl::StatusOr<RunPlan> PlanRank(const Options& options, const models::LlamaSpec
   for (int purpose = 0; purpose < kPurposeCount; ++purpose) {
     plan.rank.memory_bytes[purpose] += arena.bytes()[purpose];
   }
+  for (const Purpose purpose : kKeptInCheckpoints) {
+    const auto i = static_cast<int>(purpose);
+    if (options.checkpoint_every == 0) break;
+    plan.checkpoint_bytes +=
+        (plan.rank.memory_bytes[i] + plan.rank.host_memory_bytes[i]) / options.replicas;
+  }
   return plan;
 }
 
@@ -83,7 +104,7 @@ absl::StatusOr<RunPlan> PlanModel(const Options& options, const models::LlamaSpe
     return absl::InvalidArgumentError("parameters times microbatches per rank exceed 10^17");
   }
   if (!model.pipeline.has_value()) return PlanRank(options, model, nullptr, on_mpi);
-  RunPlan largest;
+  RunPlan largest, largest_on_host;
   for (int rank = 0; rank < options.pipeline_ranks; ++rank) {
     ABSL_ASSIGN_OR_RETURN(
         const auto placement,
@@ -91,23 +112,31 @@ absl::StatusOr<RunPlan> PlanModel(const Options& options, const models::LlamaSpe
                                     comm::Rank(rank), ShardOptionsOf(options)));
     ABSL_ASSIGN_OR_RETURN(const RunPlan plan, PlanRank(options, model, &placement, on_mpi));
     if (plan.memory_bytes() > largest.memory_bytes()) largest = plan;
+    if (plan.host_memory_bytes() > largest_on_host.host_memory_bytes()) largest_on_host = plan;
   }
+  largest.rank.host_memory_bytes = largest_on_host.rank.host_memory_bytes;
+  largest.checkpoint_bytes = largest_on_host.checkpoint_bytes;
   return largest;
-}
-
-// The copy that a checkpoint is written from. It is in host memory, which only a CPU trains in.
-int64_t SnapshotBytes(const Options& options, const RunPlan& plan) {
-  if (options.device != "cpu" || options.checkpoint_every == 0) return 0;
-  const auto& bytes = plan.rank.memory_bytes;
-  return (bytes[static_cast<int>(Purpose::kMasterWeights)] +
-          bytes[static_cast<int>(Purpose::kOptimizerState)]) /
-         options.replicas;
 }
 
 }  // namespace
 
 int64_t RunPlan::memory_bytes() const {
   return std::accumulate(rank.memory_bytes.begin(), rank.memory_bytes.end(), int64_t{0});
+}
+
+int64_t RunPlan::host_memory_bytes() const {
+  return std::accumulate(rank.host_memory_bytes.begin(), rank.host_memory_bytes.end(),
+                         checkpoint_bytes);
+}
+
+int64_t ReservedBytes(const RankOptions& options) {
+  constexpr int64_t kForCuda = int64_t{2} << 30;
+  constexpr int64_t kForCommunicator = 512 << 20;
+  if (options.device == "cpu") return 0;
+  // Each axis splits a communicator in two ways.
+  const int axes = (options.replicas > 1 ? 1 : 0) + (options.pipeline_ranks > 1 ? 1 : 0);
+  return kForCuda + (options.ranks > 1 ? (1 + 2 * axes) * kForCommunicator : 0);
 }
 
 absl::StatusOr<RunPlan> PlanRun(const Options& options, bool on_mpi) {
@@ -118,18 +147,28 @@ absl::StatusOr<RunPlan> PlanRun(const Options& options, bool on_mpi) {
 
 absl::Status CheckMemory(const Job& job, int64_t bytes_available_per_rank, bool on_mpi) {
   ABSL_ASSIGN_OR_RETURN(const RunPlan plan, PlanModel(job.options, job.model, on_mpi));
-  const int64_t snapshot = SnapshotBytes(job.options, plan);
-  if (plan.memory_bytes() + snapshot <= bytes_available_per_rank) return absl::OkStatus();
-  Rows rows = MemoryRows(plan);
-  if (snapshot > 0) rows.emplace_back("and a checkpoint", snapshot);
+  const int64_t needed = NeededBytes(job.options, plan);
+  if (needed <= bytes_available_per_rank) return absl::OkStatus();
   return absl::ResourceExhaustedError(absl::StrFormat(
-      "this run would be out of memory: with %d parameters and --ranks=%d, a rank needs %.1f MiB "
-      "and has %.1f MiB\n%s"
-      "Ranks on more machines or GPUs, or --freeze, shrink the shards. --recompute, or a smaller "
-      "--microbatch_size or --seq_len, shrinks the activations. To try such flags, pass them to\n  "
-      "%s",
-      plan.parameters, job.options.ranks, InMebibytes(plan.memory_bytes() + snapshot),
-      InMebibytes(bytes_available_per_rank), AsLines(rows), program::CommandFor("plan")));
+      "this run would be out of memory: with %d parameters and --ranks=%d, a rank needs %s and has "
+      "%s\n%s"
+      "For the changes of flags that would fit, pass this run's flags to\n  %s --device=%s "
+      "--ranks=%d --device_memory=%dMiB",
+      plan.parameters, job.options.ranks, SizeText(needed), SizeText(bytes_available_per_rank),
+      MemoryText(plan), program::CommandFor("plan"), job.options.device, job.options.ranks,
+      (bytes_available_per_rank + ReservedBytes(job.options)) >> 20));
+}
+
+absl::Status CheckHostMemory(const Job& job, int64_t bytes_available_per_rank) {
+  if (job.options.device == "cpu" || job.options.offload == "none") return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const RunPlan plan, PlanModel(job.options, job.model, /*on_mpi=*/false));
+  if (plan.host_memory_bytes() <= bytes_available_per_rank) return absl::OkStatus();
+  return absl::ResourceExhaustedError(
+      absl::StrFormat("this run would be out of host memory: with --offload=optimizer a rank needs "
+                      "%s, and its share of the host is %s\n%s"
+                      "--optimizer_state, --master_dtype, --freeze and more hosts shrink that.",
+                      SizeText(plan.host_memory_bytes()), SizeText(bytes_available_per_rank),
+                      AsLines(HostRows(plan))));
 }
 
 bool FitsWithTiles(const Job& job, int64_t bytes_available_per_rank) {
@@ -138,22 +177,29 @@ bool FitsWithTiles(const Job& job, int64_t bytes_available_per_rank) {
   return plan.ok() && plan->memory_bytes() <= bytes_available_per_rank;
 }
 
+std::string SizeText(int64_t bytes) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  return mebibytes < 1024 ? absl::StrFormat("%.1f MiB", mebibytes)
+                          : absl::StrFormat("%.2f GiB", mebibytes / 1024);
+}
+
 std::string AsTable(const RunPlan& plan) {
-  return absl::StrFormat("Parameters: %d\nMemory per rank:\n%sSent per rank and step:\n%s%s",
-                         plan.parameters, AsLines(MemoryRows(plan)), AsLines(WireRows(plan)),
+  return absl::StrFormat("Parameters: %d\n%sSent per rank and step:\n%s%s", plan.parameters,
+                         MemoryText(plan), AsLines(WireRows(plan)),
                          plan.note.empty() ? "" : "Note: " + plan.note + "\n");
 }
 
-std::string AsJson(const RunPlan& plan) {
+nlohmann::ordered_json AsJson(const RunPlan& plan) {
   nlohmann::ordered_json json = {{"parameters", plan.parameters}};
-  for (const auto& [title, rows] :
-       {std::pair("memory_bytes", MemoryRows(plan)), {"wire_bytes", WireRows(plan)}}) {
+  for (const auto& [title, rows] : {std::pair("memory_bytes", MemoryRows(plan)),
+                                    {"host_memory_bytes", HostRows(plan)},
+                                    {"wire_bytes", WireRows(plan)}}) {
     for (const auto& [name, bytes] : rows) {
       json[title][absl::StrReplaceAll(name, {{" ", "_"}})] = bytes;
     }
   }
   if (!plan.note.empty()) json["note"] = plan.note;
-  return json.dump(2) + "\n";
+  return json;
 }
 
 }  // namespace shard8::train
