@@ -30,12 +30,14 @@ shard8_library(
             "kernels.h",
             "optim/encoding.h",
             "optim/kernels.h",
+            "optim/streamer.*",
         ],
     ),
     hdrs = PUBLIC_HEADERS,
     deps = [
         ":kernels",
         ":optimizer_kernels",
+        ":streamer",
         "//comm",
         "//device",
         "//device:arena",
@@ -82,6 +84,18 @@ shard8_library(
         "//device",
         "//device:back_ends",
         "//fp8:kernels",
+        "//third_party:absl",
+    ],
+)
+
+shard8_library(
+    name = "streamer",
+    srcs = ["optim/streamer.cc"],
+    hdrs = ["optim/streamer.h"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        ":optimizer_kernels",
+        "//device:arena",
         "//third_party:absl",
     ],
 )

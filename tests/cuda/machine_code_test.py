@@ -36,7 +36,12 @@ HOT = {
     "AccumulateOp<float, float>": (2, 1),
     "AccumulateOp<Bf16, float>": (2, 1),
     "SumSquaresByBlock": (1, 1),
-    "AdamWOp": (4, 3),
+    "AccumulateOp<float, Bf16>": (1, 1),
+    "AdamWOp<FloatPacks, FloatPacks, FloatPacks>": (4, 3),
+    "AdamWOp<Bf16Packs, Bf16Packs, Bf16Packs>": (4, 3),
+    "MomentumOp<FloatPacks>": (2, 2),
+    "DescentOp<FloatPacks>": (2, 1),
+    "CombineOp": (2, 1),
 }
 
 
@@ -50,7 +55,9 @@ def read_binary(flag):
     text = subprocess.check_output([f"{build}/bin/x86_64-conda-linux-gnu-c++filt"], input=text)
     plain = re.sub(r"(\w+|\(anonymous namespace\))::", "", text.decode()).replace(" >", ">")
     parts = re.split(r"Function :? ?void Entry<(.*)>\(.*", plain)
-    names = (re.sub(r"^Elementwise<\d+, (.*)>$", r"\1", name) for name in parts[1::2])
+    names = (
+        re.sub(r"^(?:Elementwise<\d+, |ForEachPack<)(.*)>$", r"\1", name) for name in parts[1::2]
+    )
     return dict(zip(names, parts[2::2], strict=True))
 
 

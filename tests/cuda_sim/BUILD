@@ -131,6 +131,7 @@ suites(
             srcs = [
                 "benchmarks_test.cc",
                 "cudnn_test.cc",
+                "offload_test.cc",
                 "overlap_test.cc",
                 "planted_faults_test.cc",
                 "scale_modes_test.cc",
@@ -143,6 +144,7 @@ suites(
     deps = [
         ":stand_ins",
         "//comm/nccl:unlinked",
+        "//fsdp:streamer",
         "//tests/cuda:bare_product",
         "//tests/cuda:contracts",
         "//tests/cuda:on_gpus",

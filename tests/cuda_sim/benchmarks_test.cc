@@ -32,6 +32,16 @@ TEST_CASE("The GPU benchmarks run to their end") {
   CHECK(figures.contains("long_attention_cudnn_error"));
 }
 
+TEST_CASE("The 7B benchmark says so if the GPU is too small for it") {
+  nlohmann::json figures;
+  CHECK_FALSE(gpu_check::MeasureLargeLlama(
+      {}, [&](const std::string& /*text*/, const nlohmann::json& more) { figures.update(more); }));
+  CHECK(figures["7b_parameters"] == 7'615'487'488);
+  CHECK(figures["7b_tokens_per_step"] == 4 * 8 * 1024);
+  CHECK(figures["7b_narrow_skipped"].get<std::string>().find("needs 68.") != std::string::npos);
+  CHECK(figures.contains("7b_offload_skipped"));
+}
+
 TEST_CASE("The benchmarks' Llama shrinks to fit the GPU, in its microbatch first") {
   const auto fit = [](int64_t gibibytes) {
     const gpu_check::Sizes sizes = gpu_check::FitToMemory({}, gibibytes << 30);

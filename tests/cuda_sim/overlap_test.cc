@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "catch2/catch_test_macros.hpp"
+#include "catch2/generators/catch_generators.hpp"
 #include "device/cuda/cuda_device.h"
 #include "tests/cuda_sim/sim.h"
 #include "tests/fsdp/toy.h"
@@ -18,15 +19,22 @@ TEST_CASE("A steady step creates no memory, stream or event, and waits for the G
   options.precision = "fp8";
   options.fp8_stats = true;
   options.global_batch = 3;
+  options.offload = GENERATE("none", "optimizer");
+  if (GENERATE(false, true)) {
+    options.optimizer = "muon";
+    options.optimizer_state = "8bit";
+  }
   const train::Job job = Must(train::Job::Load(options));
   OnRanks(2, [&](Rank& rank) {
     const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
     Must(trainer->Step(0));
+    // Muon's transfers follow a step's end, so the second step is the first to need all events.
+    const int steady = options.optimizer == "muon" ? 2 : 1;
     for (int step = 1; step < 4; ++step) {
       const sim::Counts before = sim::ThreadCounts();
       Must(trainer->Step(step));
       Expect(sim::ThreadCounts().allocations == before.allocations);
-      Expect(sim::ThreadCounts().streams_and_events == before.streams_and_events);
+      Expect(step < steady || sim::ThreadCounts().streams_and_events == before.streams_and_events);
       Expect(sim::ThreadCounts().host_waits == before.host_waits + 1);
     }
   });

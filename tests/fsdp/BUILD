@@ -23,10 +23,12 @@ suites(
                 "adamw_test.cc",
                 "agreement_test.cc",
                 "fp8_weights_test.cc",
+                "muon_test.cc",
                 "policies_test.cc",
                 "random_models_test.cc",
                 "reduction_test.cc",
                 "residency_test.cc",
+                "storage_test.cc",
                 "trigger_test.cc",
             ],
             back_ends = [
@@ -47,6 +49,10 @@ suites(
             tags = ["concurrency"],
         ),
         suite(
+            name = "narrow",
+            srcs = ["narrow_test.cc"],
+        ),
+        suite(
             name = "long_run",
             srcs = ["long_run_test.cc"],
             back_ends = ["cpu"],
@@ -56,6 +62,7 @@ suites(
         ":toy",
         "//device:split_mix",
         "//fsdp",
+        "//fsdp:optimizer_kernels",
         "//tests/fp8:probes",
     ],
 )

@@ -86,7 +86,12 @@ Floats Toy::Assemble(int param, View slice) const {
   const std::vector<int64_t>& shape = shard.spec->shape;
   const View whole =
       rank_.Put(Floats(std::accumulate(shape.begin(), shape.end(), 1, std::multiplies())));
-  Must(rank_.stream().Copy(slice, whole.Slice(shard.offset, slice.count)));
+  const View own = whole.Slice(shard.offset, slice.count);
+  if (slice.dtype == own.dtype) {
+    Must(rank_.stream().Copy(slice, own));
+  } else {
+    rank_.Set(own, rank_.Get(slice));
+  }
   Must(rank_.Complete(mesh().shard->AllReduceInPlace(rank_.stream(), whole, comm::ReduceOp::kSum)));
   return rank_.Get(whole);
 }

@@ -19,6 +19,7 @@ STAGES = [
     "training",
     "benchmarks",
     "pytorch",
+    "7b",
     "parity",
     "suites",
     "borrowing",
@@ -107,8 +108,8 @@ class OnTheSimulator(Case):
         small = "--seq_len=16 --microbatch_size=2 --global_batch=4 --steps=12 --lr=0.02"
         inputs = f'"--model={FIXTURES}/even" "--data={FIXTURES}/text.txt"'
         self.program("train", f'exec "{HERE}/tests/gpu_check/train" "$@" {inputs} {small}')
-        output = self.check("pytorch", "contracts", "training", "kernels")
-        self.assertIn("these passed: contracts, kernels, training, benchmarks\n", output)
+        output = self.check("pytorch", "contracts", "training", "kernels", "7b")
+        self.assertIn("these passed: contracts, kernels, training, benchmarks, 7b\n", output)
         self.assertIn("H100 target 0.80", output)
         report = self.report()
         self.assertEqual([gpu["name"] for gpu in report["gpus"]], ["Simulated GPU (sm_90)"])
@@ -118,6 +119,8 @@ class OnTheSimulator(Case):
         self.assertEqual(stages["training"]["figures"]["steps"], 12)
         self.assertGreater(stages["benchmarks"]["figures"]["llama_fp8_tokens_per_s"], 0)
         self.assertEqual(stages["benchmarks"]["figures"]["llama"]["config"]["hidden_size"], 32)
+        for mode in ("narrow", "offload"):
+            self.assertGreater(stages["7b"]["figures"][f"7b_{mode}_tokens_per_s"], 0)
         self.assertIn("has no PyTorch", stages["pytorch"]["reason"])
 
 
@@ -188,7 +191,7 @@ class WithMocks(Case):
         self.assertNotIn("PASSED", output)
         programs = [call.split()[0].removeprefix("gpu_") for call in self.calls()]
         self.assertEqual(
-            programs, ["benchmarks", *["tests"] * 2, "train", "benchmarks", *["tests"] * 3]
+            programs, ["benchmarks", *["tests"] * 2, "train", *["benchmarks"] * 2, *["tests"] * 3]
         )
         self.assertEqual(len(set(self.calls())), len(self.calls()))
         self.assertEqual(self.results()["nccl"], "skipped")

@@ -165,3 +165,19 @@ sh_test(
     ],
     tags = ["cuda"],
 )
+
+sh_test(
+    name = "verdict_test",
+    size = "small",
+    srcs = ["//tests/support:run_python.sh"],
+    args = [
+        "$(rootpath @shard8_compare//:prefix)",
+        "$(rootpath verdict_test.py)",
+    ],
+    data = [
+        "verdict_test.py",
+        "//tools/plan",
+        "@shard8_compare//:prefix",
+    ],
+    tags = ["no_asan"],
+)

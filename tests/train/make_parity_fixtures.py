@@ -3,7 +3,8 @@
     tools/env --name=pytorch python tests/train/make_parity_fixtures.py
 
 Each folder is a Hugging Face model with an expected.json: the flags of //tools/train, and the loss
-and gradient norm of each step of a plain, unsharded run.
+and gradient norm of each step of a plain, unsharded run. One also has a muon.json, for the same
+run with Muon.
 """
 
 import json
@@ -131,23 +132,42 @@ def make_model(case: Case) -> LlamaForCausalLM:
     return model
 
 
-def train(model: LlamaForCausalLM, text: str, flags: Flags) -> list[dict[str, float]]:
-    sequences = torch.tensor(list(text.encode())).unfold(0, flags.seq_len + 1, flags.seq_len)
+def make_optimizers(
+    model: LlamaForCausalLM, flags: Flags, muon: bool
+) -> list[torch.optim.Optimizer]:
+    matrices = {p for name, p in model.named_parameters() if muon and "_proj" in name}
     groups = [
         {"params": [p], "weight_decay": flags.weight_decay if p.ndim > 1 else 0.0}
         for p in model.parameters()
+        if p not in matrices
     ]
-    optimizer = torch.optim.AdamW(groups, lr=flags.lr, betas=(0.9, 0.95), eps=1e-8)
+    adamw = torch.optim.AdamW(groups, lr=flags.lr, betas=(0.9, 0.95), eps=1e-8)
+    if not muon:
+        return [adamw]
+    return [
+        adamw,
+        torch.optim.Muon(
+            list(matrices), flags.lr, flags.weight_decay, adjust_lr_fn="match_rms_adamw"
+        ),
+    ]
+
+
+def train(
+    model: LlamaForCausalLM, text: str, flags: Flags, muon: bool = False
+) -> list[dict[str, float]]:
+    sequences = torch.tensor(list(text.encode())).unfold(0, flags.seq_len + 1, flags.seq_len)
+    optimizers = make_optimizers(model, flags, muon)
     steps = []
     for step in range(flags.steps):
         first = step * flags.global_batch
         batch = sequences[torch.arange(first, first + flags.global_batch) % len(sequences)]
         logits = model(batch[:, :-1]).logits
         loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch[:, 1:])
-        optimizer.zero_grad()
+        model.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), flags.clip_norm)
-        optimizer.step()
+        for optimizer in optimizers:
+            optimizer.step()
         steps.append({"loss": loss.item(), "grad_norm": norm.item()})
     return steps
 
@@ -164,6 +184,13 @@ def main() -> None:
         save_file(weights, folder / "model.safetensors")
         expected = {"flags": asdict(case.flags), "steps": train(model, text, case.flags)}
         (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+        if case.name == "odd":
+            flags = replace(case.flags, lr=0.02, weight_decay=0.5)
+            expected = {
+                "flags": asdict(flags),
+                "steps": train(make_model(case), text, flags, muon=True),
+            }
+            (folder / "muon.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 
 if __name__ == "__main__":

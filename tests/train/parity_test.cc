@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <cmath>
 #include <string>
 #include <utility>
 
@@ -19,6 +21,39 @@ TEST_CASE("FP32 training matches PyTorch at any rank count") {
   const Run run(options);
   CHECK(run.status().ok());
   ExpectSameCurve(run.Lines(), FixtureSteps(name), 1e-4, 1e-4);
+}
+
+// The matrices are 30 x 21, 10 x 21, 21 x 30, 29 x 21 and 21 x 29.
+TEST_CASE("Muon follows PyTorch's, on tall and wide matrices that are cut in mid-row") {
+  train::Options options = FixtureOptions("odd", "muon");
+  options.optimizer = "muon";
+  options.ranks = GENERATE(1, 3, 4);
+  options.replicas = options.ranks == 4 ? 2 : 1;
+  CAPTURE(options.ranks);
+  const auto largest_gap = [&] {
+    const std::vector<nlohmann::json> lines = Run(options).Lines(),
+                                      expected = FixtureSteps("odd", "muon");
+    REQUIRE(lines.size() == expected.size());
+    double gap = 0;
+    for (size_t i = 0; i < lines.size(); ++i) {
+      gap = std::max(gap,
+                     std::abs(lines[i]["loss"].get<double>() - expected[i]["loss"].get<double>()));
+    }
+    return gap;
+  };
+  CHECK(largest_gap() < 2e-3);
+  if (options.ranks != 3) return;
+  const train::Job job = Must(train::Job::Load(options));
+  OnRanks(3, [&](Rank& rank) {
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    Expect(rank.index() != 1 ||
+           std::ranges::any_of(trainer->shards().params(), [](const fsdp::ParamShard& param) {
+             return param.spec->group == models::kMatrixGroup &&
+                    param.offset % param.spec->shape[1] != 0;
+           }));
+  });
+  options.optimizer = "adamw";
+  CHECK(largest_gap() > 2e-2);
 }
 
 TEST_CASE("Tied and frozen weights, and hybrid sharding, match PyTorch") {
@@ -66,9 +101,12 @@ TEST_CASE("Llama 3's RoPE scaling matches PyTorch, and the fixture notices each 
   }
 }
 
-TEST_CASE("The fixtures notice weight decay and clipping", "[cpu]") {
+TEST_CASE("The fixtures notice weight decay, clipping, and AdamW's betas and epsilon", "[cpu]") {
   train::Options options = FixtureOptions("odd");
-  (GENERATE(true, false) ? options.weight_decay : options.clip_norm) = 0;
+  const auto flag = GENERATE(&train::Options::weight_decay, &train::Options::clip_norm,
+                             &train::Options::adam_beta1, &train::Options::adam_beta2,
+                             &train::Options::adam_epsilon);
+  options.*flag = flag == &train::Options::adam_epsilon ? 1e-4 : 0;
   const std::vector<nlohmann::json> lines = Run(options).Lines();
   CHECK_THROWS(ExpectSameCurve(lines, FixtureSteps("odd"), 1e-4, 1e-4));
 }

@@ -51,6 +51,23 @@ void ExpectFp8Like(const std::vector<json>& actual, const std::vector<json>& exp
   ExpectSameCurve(actual, expected, 1e-3, 1e-2);
 }
 
+// The two runs' gradients differ in their last bits, so now and then a value rounds the other way.
+TEST_CASE(
+    "A pipeline with replicas and a tied table follows one rank under the optimizer's flags") {
+  const TempFolder folder;
+  train::Options options = Plain(folder, /*tied=*/true);
+  static_cast<train::OptimizerOptions&>(options) = OptimizerModes(options).back();
+  options.freeze = "1.mlp.up";
+  options.precision = "fp8";
+  options.steps = 3;
+  train::Options piped = Piped(options, "1f1b", 2, InFull() ? 4 : 2);
+  piped.replicas = 2;
+  const std::vector<json> offloaded = Run(piped).Lines();
+  ExpectFp8Like(offloaded, Run(options).Lines());
+  piped.offload = "none";
+  ExpectSameCurve(Run(piped).Lines(), offloaded, 0, 0);
+}
+
 TEST_CASE("Every generator trains to the unpipelined loss and norm") {
   const TempFolder folder;
   train::Options options = Plain(folder, /*tied=*/GENERATE(false, true));

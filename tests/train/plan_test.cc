@@ -88,6 +88,34 @@ TEST_CASE("A plan equals every rank's peak and each purpose's share, and matches
   });
 }
 
+TEST_CASE("A plan equals the device's and the host's memory under each of the optimizer's flags") {
+  const size_t mode = GENERATE(range<size_t>(0, OptimizerModes({}).size()));
+  CAPTURE(mode);
+  const TempFolder folder;
+  train::Options options = FixtureOptions(mode % 2 == 0 ? "frozen" : "odd");
+  static_cast<train::OptimizerOptions&>(options) = OptimizerModes(options)[mode];
+  options.precision = mode == 4 ? "fp32" : "fp8";
+  options.ranks = 3;
+  options.seq_len = 8;
+  options.export_model = mode == 6;
+  options.attention = "tiled";  // cuDNN refuses the odd model, which then needs less than its plan.
+  const train::RunPlan plan = Must(train::PlanRun(options, back_end::IsMpi()));
+  const train::Job job = Must(train::Job::Load(options));
+  CHECK((plan.host_memory_bytes() > 0) == (options.offload != "none"));
+  OnRanks(options.ranks, [&](Rank& rank) {
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    const MemoryStats memory = Exercise(job, *trainer, rank, folder);
+    ExpectBytes(plan.memory_bytes(), memory.peak_bytes);
+    for (const Purpose purpose :
+         {Purpose::kMasterWeights, Purpose::kOptimizerState, Purpose::kCastShards}) {
+      const auto i = static_cast<int>(purpose);
+      ExpectBytes(plan.rank.memory_bytes[i], memory.bytes_by_purpose[i]);
+      ExpectBytes(plan.rank.host_memory_bytes[i],
+                  rank.device().host_memory_stats().bytes_by_purpose[i]);
+    }
+  });
+}
+
 TEST_CASE("A plan holds whichever kernel needs the most scratch") {
   struct Case {
     int vocab, hidden, intermediate, seq_len;
@@ -167,7 +195,8 @@ TEST_CASE("A job is refused with its plan's figures just when it would not fit")
       "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64,
       "num_key_value_heads": 8})");
   ExpectError(train::CheckMemory(Must(train::Job::Load(options)), int64_t{80} << 30),
-              {"70553706496 parameters", "has 81920.0 MiB", "master weights       134570.5 MiB"});
+              {"70553706496 parameters", "has 80.00 GiB", "master weights         131.42 GiB",
+               "--device_memory="});
 }
 
 TEST_CASE("A 1.5B model in FP8, with 16 sequences of 1,024, needs at most 54 GiB of one GPU") {
@@ -203,7 +232,7 @@ TEST_CASE("A plan answers for a 405B-parameter Llama on 16,384 ranks") {
   options.microbatch_size = 1;
   const train::RunPlan plan = Must(train::PlanRun(options));
   CHECK(plan.parameters == 405'853'388'800);
-  const auto json = nlohmann::json::parse(train::AsJson(plan));
+  const auto json = train::AsJson(plan);
   ExpectClose({json["memory_bytes"]["master_weights"]}, {405.85e9F * 4 / 16384}, 0.005);
   ExpectClose({json["wire_bytes"]["reductions"]}, {405.85e9F * 4}, 0.005);
   CHECK(train::AsTable(plan).find("optimizer state") != std::string::npos);

@@ -15,10 +15,10 @@
 namespace shard8::testing {
 namespace {
 
-// Every loss and gradient norm, and the bits of every final weight.
+// Every loss, gradient norm and amax, and the bits of every final weight.
 struct Outcome {
   std::vector<double> metrics;
-  std::map<std::string, std::vector<uint32_t>> weights;
+  std::map<std::string, std::vector<uint8_t>> weights;
 
   friend bool operator==(const Outcome&, const Outcome&) = default;
 };
@@ -36,15 +36,17 @@ Outcome Train(const train::Options& options, int ranks, bool fuse_casts = true) 
       Expect(!metrics.skipped);
       if (rank.index() == 0) {
         outcome.metrics.insert(outcome.metrics.end(), {metrics.loss, metrics.grad_norm});
+        for (const fp8::SlotReport& report : metrics.fp8) outcome.metrics.push_back(report.amax);
       }
     }
     Must(trainer->NextLogits({0}));  // Waits for the optimizer.
     for (const fsdp::ParamShard& param : trainer->shards().params()) {
-      const std::vector<uint32_t> slice = rank.GetRaw<uint32_t>(param.weights);
+      const std::vector<uint8_t> slice = rank.GetRaw<uint8_t>(param.weights);
+      const int64_t offset = param.offset * SizeOf(param.weights.dtype);
       const std::lock_guard lock(mutex);
-      std::vector<uint32_t>& whole = outcome.weights[param.spec->name];
-      whole.resize(std::max(whole.size(), param.offset + slice.size()));
-      std::ranges::copy(slice, whole.begin() + param.offset);
+      std::vector<uint8_t>& whole = outcome.weights[param.spec->name];
+      whole.resize(std::max(whole.size(), offset + slice.size()));
+      std::ranges::copy(slice, whole.begin() + offset);
     }
   });
   return outcome;
@@ -76,6 +78,35 @@ TEST_CASE("Reproducible mode holds under every recipe, and with stochastic round
   CHECK((Train(options, 2) == alone));
   options.recompute = true;
   CHECK((Train(options, 3) == alone));
+}
+
+TEST_CASE("Reproducible mode holds on 1, 3 and 5 ranks under each of the optimizer's flags") {
+  const int mode = GENERATE(range(0, static_cast<int>(OptimizerModes({}).size())));
+  CAPTURE(mode);
+  // The first has shards that would cut blocks of 256, and the second FP8 and frozen weights.
+  train::Options options = FixtureOptions(mode % 2 == 1 ? "odd" : "frozen");
+  if (mode % 2 == 0) options.precision = "fp8";
+  options.seq_len = 9;
+  static_cast<train::OptimizerOptions&>(options) = OptimizerModes(options)[mode];
+  options.reproducible = true;
+  const Outcome alone = Train(options, 1);
+  CHECK((Train(options, 3) == alone));
+  CHECK((Train(options, 5) == alone));
+}
+
+TEST_CASE("Offload changes no bit of a run, under every recipe") {
+  const TempFolder folder;
+  const size_t recipe = GENERATE(range<size_t>(0, Fp8Configs().size()));
+  CAPTURE(recipe);
+  train::Options options = Fp8Options("even", folder, Fp8Configs()[recipe]);
+  options.global_batch = 2;
+  options.freeze = recipe % 2 == 0 ? "" : "up_proj";
+  options.master_dtype = recipe % 3 == 1 ? "bf16" : "fp32";
+  options.optimizer = recipe == 5 ? "muon" : "adamw";
+  options.fp8_stats = true;
+  const Outcome on_device = Train(options, 2);
+  options.offload = "optimizer";
+  CHECK((Train(options, 2) == on_device));
 }
 
 TEST_CASE(

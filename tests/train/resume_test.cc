@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "catch2/catch_test_macros.hpp"
+#include "catch2/generators/catch_generators_range.hpp"
 #include "tests/support/file_size_limit.h"
 #include "tests/train/run.h"
 
@@ -69,6 +70,27 @@ TEST_CASE("In FP8, a run saved on 2 ranks and resumed on 3 continues bit for bit
     CHECK(fs::exists(broken.path() / "earlier/run.json"));
     CHECK(fs::exists(broken.path() / "earlier/model/model.safetensors"));
   }
+}
+
+TEST_CASE(
+    "Under each of the optimizer's flags, a run saved on 2 ranks continues on 3 bit for bit") {
+  const size_t mode = GENERATE(range<size_t>(0, OptimizerModes({}).size()));
+  CAPTURE(mode);
+  const TempFolder whole, broken;
+  train::Options options = Quick(whole, 4);
+  static_cast<train::OptimizerOptions&>(options) = OptimizerModes(options)[mode];
+  options.precision = "fp8";
+  options.export_model = true;
+  const Run unbroken(options);
+  options.out = broken.path();
+  options.steps = options.checkpoint_every = 2;
+  Must(Run(options).status());
+  options.steps = 4;
+  options.ranks = 3;
+  options.resume = true;
+  CHECK(Curve(Run(options)) == Curve(unbroken));
+  CHECK((ReadFile(broken.path() / "model/model.safetensors") ==
+         ReadFile(whole.path() / "model/model.safetensors")));
 }
 
 TEST_CASE("One rank's wish to stop saves that step on all, without --checkpoint_every") {

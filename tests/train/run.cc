@@ -17,8 +17,8 @@ constexpr std::string_view kFixtures = "tests/train/parity/";
 // The first step, one with the first update, and one whose update had moments to start from.
 constexpr int kFewSteps = 3;
 
-json Expected(std::string_view name) {
-  json expected = json::parse(ReadFile(absl::StrCat(kFixtures, name, "/expected.json")));
+json Expected(std::string_view name, std::string_view run) {
+  json expected = json::parse(ReadFile(absl::StrCat(kFixtures, name, "/", run, ".json")));
   if (back_end::IsSlow()) {
     expected["flags"]["steps"] = kFewSteps;
     expected["steps"].get_ref<json::array_t&>().resize(kFewSteps);
@@ -28,8 +28,8 @@ json Expected(std::string_view name) {
 
 }  // namespace
 
-train::Options FixtureOptions(std::string_view name) {
-  const json flags = Expected(name)["flags"];
+train::Options FixtureOptions(std::string_view name, std::string_view run) {
+  const json flags = Expected(name, run)["flags"];
   return {train::InputOptions{.model = absl::StrCat(kFixtures, name),
                               .data = absl::StrCat(kFixtures, "text.txt"),
                               .shuffle = false,
@@ -45,7 +45,9 @@ train::Options FixtureOptions(std::string_view name) {
           train::RankOptions{.device = std::string(back_end::DeviceFlag()), .threads = 1}};
 }
 
-std::vector<json> FixtureSteps(std::string_view name) { return Expected(name)["steps"]; }
+std::vector<json> FixtureSteps(std::string_view name, std::string_view run) {
+  return Expected(name, run)["steps"];
+}
 
 train::Options Fp8Options(std::string_view name, const TempFolder& folder, json config) {
   train::Options options = FixtureOptions(name);
@@ -66,6 +68,16 @@ std::vector<json> Fp8Configs() {
       {"match": "1.self_attn.[kv]", "recipe": "blockwise"}, {"match": "gate", "recipe": "rowwise"},
       {"match": "1.mlp.up", "recipe": "mxfp8", "emulate": true}]})"));
   return configs;
+}
+
+std::vector<train::OptimizerOptions> OptimizerModes(const train::OptimizerOptions& base) {
+  std::vector<train::OptimizerOptions> modes(7, base);
+  modes[0].optimizer_state = "bf16";
+  modes[1].optimizer_state = modes[5].optimizer_state = modes[6].optimizer_state = "8bit";
+  modes[2].master_dtype = modes[5].master_dtype = modes[6].master_dtype = "bf16";
+  modes[3].offload = modes[6].offload = "optimizer";
+  modes[4].optimizer = modes[6].optimizer = "muon";
+  return modes;
 }
 
 Run::Run(train::Options options) {

@@ -15,14 +15,17 @@ namespace shard8::testing {
 
 // The flags with which PyTorch trained a model of tests/train/parity, and what it got. A slow
 // back end gets only the first steps.
-train::Options FixtureOptions(std::string_view name);
-std::vector<nlohmann::json> FixtureSteps(std::string_view name);
+train::Options FixtureOptions(std::string_view name, std::string_view run = "expected");
+std::vector<nlohmann::json> FixtureSteps(std::string_view name, std::string_view run = "expected");
 
 // The same in FP8, with this --fp8_config in `folder`. On a GPU, mxfp8 is emulated unless it says.
 train::Options Fp8Options(std::string_view name, const TempFolder& folder, nlohmann::json config);
 
 // Each recipe, and then a mix of recipes and options that differs between blocks.
 std::vector<nlohmann::json> Fp8Configs();
+
+// Each of the optimizer's flags alone, and then in combinations.
+std::vector<train::OptimizerOptions> OptimizerModes(const train::OptimizerOptions& base);
 
 // A finished call of the trainer. Unless the options name a folder, it has one of its own.
 class Run {

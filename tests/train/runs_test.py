@@ -312,7 +312,7 @@ class HelpTest(unittest.TestCase):
         train, plan = (
             set(re.findall(r"^  --(\w+)=", self.help_of(t), re.M)) for t in (TRAIN, PLAN)
         )
-        self.assertEqual(plan - train, {"json", "mpi"})
+        self.assertEqual(plan - train, {"json", "mpi", "device_memory"})
         self.assertLessEqual({"lr", "data", "out", "timeout"}, train - plan)
         self.assertLessEqual({"model", "ranks", "recompute"}, plan)
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -11,6 +12,7 @@
 #include "device/split_mix.h"
 #include "models/hugging_face/config.h"
 #include "tests/support/expect.h"
+#include "tools/train/options/machine.h"
 #include "tools/train/step/rank_trainer.h"
 #include "tools/train/step/run_plan.h"
 
@@ -122,6 +124,41 @@ void RunBenchmarks(const Sizes& wanted, Report report) {
   const double with_head = SpeedOf(job).tokens_per_s;
   report(absl::StrFormat("  FP8 with an FP8 head: %.0f tokens/s", with_head),
          {{"llama_fp8_head_tokens_per_s", with_head}});
+}
+
+bool MeasureLargeLlama(const Sizes& sizes, Report report) {
+  Sizes large = sizes;
+  large.llama = sizes.large;
+  large.microbatch_size = CeilDiv(sizes.microbatch_size, 2);
+  report(absl::StrFormat(
+             "Llama of %.2fB parameters in FP8, %d microbatches of %d x %d tokens, recomputed",
+             1e-9 * static_cast<double>(large.llama.parameter_count()), kMicrobatches,
+             large.microbatch_size, large.seq_len),
+         {{"7b_parameters", large.llama.parameter_count()},
+          {"7b_tokens_per_step", kMicrobatches * large.microbatch_size * large.seq_len}});
+  bool measured = false;
+  for (const std::string way : {"narrow", "offload"}) {
+    train::Job job = LlamaJob(large, "fp8");
+    job.options.recompute = job.model.options.recompute = true;
+    if (way == "narrow") {
+      job.options.master_dtype = "bf16";
+      job.options.optimizer_state = "8bit";
+    } else {
+      job.options.offload = "optimizer";
+    }
+    absl::Status fits = train::CheckMemory(job, Must(cuda::FreeMemoryBytes(0)));
+    fits.Update(train::CheckHostMemory(job, train::UsableMemoryBytes()));
+    if (!fits.ok()) {
+      const std::string_view reason = fits.message().substr(0, fits.message().find('\n'));
+      report(absl::StrFormat("  %s: %s", way, reason), {{"7b_" + way + "_skipped", reason}});
+      continue;
+    }
+    const double rate = SpeedOf(job).tokens_per_s;
+    report(absl::StrFormat("  %s: %.0f tokens/s (llmq publishes 19200 for an H100)", way, rate),
+           {{"7b_" + way + "_tokens_per_s", rate}});
+    measured = true;
+  }
+  return measured;
 }
 
 }  // namespace shard8::gpu_check

@@ -17,6 +17,7 @@
 #include "tests/support/expect.h"
 
 ABSL_FLAG(bool, probe, false, "Only describe the GPUs and NVIDIA's libraries");
+ABSL_FLAG(bool, large, false, "Only train the 7B Llama");
 ABSL_FLAG(std::string, figures, "/dev/null", "A file for what is printed, as lines of JSON");
 
 namespace shard8::gpu_check {
@@ -68,7 +69,10 @@ int Main(int argc, char** argv, const Sizes& sizes) try {
     std::cerr << probed.message() << '\n';
     return absl::IsFailedPrecondition(probed) ? kNoUsableGpu : EXIT_FAILURE;
   }
-  if (!absl::GetFlag(FLAGS_probe)) RunBenchmarks(sizes, report);
+  if (absl::GetFlag(FLAGS_probe)) return EXIT_SUCCESS;
+  if (absl::GetFlag(FLAGS_large))
+    return MeasureLargeLlama(sizes, report) ? EXIT_SUCCESS : kNoUsableGpu;
+  RunBenchmarks(sizes, report);
   return EXIT_SUCCESS;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

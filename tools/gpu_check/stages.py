@@ -30,6 +30,7 @@ FILES = {
         "kernels",
         "fusion",
         "adamw",
+        "narrow",
         "against_cpu",
     ],
     "parity": ["parity", "recipe_runs", "training", "head"],
@@ -147,6 +148,11 @@ def _benchmark_figures(machine: Machine) -> Figures:
     return _merged_lines(machine.scratch / "benchmarks.jsonl")
 
 
+def _large(machine: Machine) -> Command:
+    figures = machine.scratch / "7b.jsonl"
+    return Command(["bin/gpu_benchmarks", "--large", f"--figures={figures}"], machine.env)
+
+
 def _pytorch(machine: Machine) -> Command:
     ours = _benchmark_figures(machine)
     if "llama_bf16_tokens_per_s" not in ours:
@@ -187,6 +193,13 @@ STAGES = [
         lambda machine: _merged_lines(machine.scratch / "peer.jsonl"),
         needs="benchmarks",
         runs_shard8=False,
+    ),
+    Stage(
+        "7b",
+        "the speed of a 7B Llama on one GPU, with narrow state and with offload",
+        1 / 3,
+        _large,
+        lambda machine: _merged_lines(machine.scratch / "7b.jsonl"),
     ),
     Stage(
         "parity", "training against PyTorch and the CPU", 1 / 4, lambda m: _tests(m, only("parity"))

@@ -14,6 +14,7 @@ suites(
             name = "checkpoint",
             srcs = [
                 "checkpoint_test.cc",
+                "conversion_test.cc",
                 "failures_test.cc",
                 "marked_model.cc",
                 "marked_model.h",

@@ -1,0 +1,94 @@
+"""The planner's answer to whether a run fits."""
+
+import json
+import os
+import subprocess
+import unittest
+from pathlib import Path
+
+GIB = 1 << 30
+SEVEN_B = {
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+}
+NARROW = ["--optimizer_state=8bit", "--master_dtype=bf16"]
+
+
+class Verdicts(unittest.TestCase):
+    def text(self, *flags, code=0):
+        model = Path(os.environ["TEST_TMPDIR"], "7b.json")
+        model.write_text(json.dumps(SEVEN_B))
+        sizes = ["--ranks=1", "--seq_len=1024", "--microbatch_size=8", "--global_batch=8"]
+        command = ["tools/plan/plan", f"--model={model}", *sizes, *flags]
+        done = subprocess.run(command, capture_output=True, text=True)
+        self.assertEqual(done.returncode, code, done.stderr)
+        return done.stdout + done.stderr
+
+    def plan(self, *flags):
+        return json.loads(self.text("--json", *flags))
+
+    def test_7b_fits_one_gpu_with_narrow_state_or_with_offload(self):
+        for flags, most, host in ((NARROW, 72, 0), (["--offload=optimizer"], 54, 12)):
+            plan = self.plan("--recompute", "--device_memory=80GiB", *flags)
+            self.assertLessEqual(plan["memory_bytes"]["total"], most * GIB)
+            self.assertAlmostEqual(plan["host_memory_bytes"]["total"] / plan["parameters"], host, 3)
+            self.assertEqual((plan["fits"], plan["alternatives"]), (True, []))
+
+    def test_the_verdict_turns_where_the_allowance_no_longer_fits(self):
+        for ranks, allowance in ((1, 2 * GIB), (8, 2.5 * GIB)):
+            plan = self.plan("--device=cuda", f"--ranks={ranks}")
+            self.assertNotIn("fits", plan)
+            mebibytes = (plan["memory_bytes"]["total"] + allowance) / 2**20
+            for size, fits in ((mebibytes, True), (mebibytes - 0.001, False)):
+                self.assertEqual(
+                    self.plan(f"--ranks={ranks}", f"--device_memory={size}MiB")["fits"], fits
+                )
+
+    def test_each_alternative_fits_and_needs_all_of_its_flags(self):
+        for given in (
+            ["--device_memory=80GiB"],
+            ["--device_memory=24GiB"],
+            ["--device_memory=40GiB", "--ranks=8", "--replicas=2", "--reduce=once_per_step"],
+            ["--device_memory=60GiB", "--ranks=2", "--pipeline_ranks=2", "--optimizer=muon"],
+            ["--device_memory=100GiB", "--device=cpu", "--threads=4"],
+        ):
+            plan = self.plan(*given)
+            self.assertFalse(plan["fits"])
+            self.assertTrue(plan["alternatives"], given)
+            for alternative in plan["alternatives"]:
+                flags = alternative["flags"]
+                changed = self.plan(*given, *flags)
+                self.assertTrue(changed["fits"])
+                self.assertEqual(changed["needed_bytes"], alternative["needed_bytes"])
+                for spared in flags:
+                    self.assertFalse(self.plan(*given, *(set(flags) - {spared}))["fits"], spared)
+
+    def test_narrow_state_comes_before_offload_and_more_gpus(self):
+        flags = ["--recompute", "--device_memory=80GiB"]
+        offered = [alternative["flags"] for alternative in self.plan(*flags)["alternatives"]]
+        self.assertEqual(offered, [NARROW, ["--offload=optimizer"], ["--ranks=2"]])
+        self.assertRegex(
+            self.text(*flags), r"does not fit: a rank needs 12\d.\d\d GiB of 80.00 GiB"
+        )
+        self.assertIn("Try a smaller --seq_len", self.text("--device_memory=2GiB"))
+
+    def test_offload_saves_a_cpu_nothing(self):
+        plan = self.plan(
+            "--recompute", "--device=cpu", "--offload=optimizer", "--device_memory=80GiB"
+        )
+        self.assertLess(plan["memory_bytes"]["total"], 54 * GIB)
+        self.assertFalse(plan["fits"])
+
+    def test_a_size_needs_a_unit(self):
+        for size, count in (("80gib", 80 * GIB), (" 0.5 TiB ", 512 * GIB), ("80GB", 80 * 10**9)):
+            self.assertEqual(self.plan(f"--device_memory={size}")["device_memory_bytes"], count)
+        for size in ("80", "80G", "GiB", "-1GiB", "0GiB", "nanGiB", "1e30GiB", "1,5GiB"):
+            self.assertIn("as in 80GiB", self.text(f"--device_memory={size}", code=1))
+
+
+if __name__ == "__main__":
+    unittest.main()
