@@ -32,6 +32,7 @@ shard8_library(
         "//fsdp",
     ] + deps,
 ) for name, deps in {
+    "muon": [],
     "pipeline_stages": ["//pipeline"],
     "reduction_hook": [],
     "resumable_sgd": ["//fsdp/checkpoint"],

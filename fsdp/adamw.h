@@ -1,7 +1,6 @@
 #ifndef SHARD8_FSDP_ADAMW_H_
 #define SHARD8_FSDP_ADAMW_H_
 
-#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -25,9 +24,6 @@ struct AdamWOptions {
   double clip_norm = 0;
   // Indexed by `ParamSpec::group`.
   std::vector<Group> groups = {Group{}};
-  // For rounding narrow masters and moments. With it, a random number depends only on a parameter's
-  // name, its number of steps and the element's index.
-  uint64_t seed = 0;
 };
 
 // Not thread-safe. The manager must outlive it.

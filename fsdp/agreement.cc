@@ -82,6 +82,7 @@ absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Op
   add("master_dtype", Name(options.master_dtype));
   add("optimizer_state", static_cast<int>(options.optimizer_state));
   add("offload", static_cast<int>(options.offload));
+  add("rounding_seed", options.rounding_seed);
   add("fp8.statistics", options.fp8.statistics);
   add("fp8.seed", options.fp8.seed);
   return groups.amax->CheckAgreement(facts);

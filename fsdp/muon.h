@@ -15,7 +15,7 @@ namespace shard8::fsdp {
 struct MuonOptions {
   // The values of `ParamSpec::group` that Muon takes. Their trainable parameters must be matrices.
   std::vector<int> matrix_groups;
-  // For all other parameters. Its clipping, groups and seed apply to the matrices too.
+  // For all other parameters. Its clipping and groups apply to the matrices too.
   AdamWOptions adamw;
   double momentum = 0.95;
 };

@@ -1,6 +1,7 @@
 #ifndef SHARD8_FSDP_OPTIMIZER_H_
 #define SHARD8_FSDP_OPTIMIZER_H_
 
+#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -20,6 +21,8 @@ struct MuonOptions;
 // from this: it needs only the manager.
 class Optimizer {
  public:
+  Optimizer(Optimizer&& other) noexcept;
+  Optimizer& operator=(Optimizer&& other) noexcept;
   virtual ~Optimizer();
 
   // Collective, once after each finished step. It changes nothing if that step was not finite, and

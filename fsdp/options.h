@@ -30,7 +30,7 @@ enum class Reduce : uint8_t {
 enum class OptimizerState : uint8_t {
   kF32,
   kBF16,
-  k8Bit,  // With two more bytes for each block of 256 of a parameter's elements.
+  k8Bit,  // With four more bytes for each block of 256 of a parameter's elements.
 };
 
 enum class Offload : uint8_t {
@@ -93,6 +93,9 @@ struct Options {
   DType master_dtype = DType::kF32;
   OptimizerState optimizer_state = OptimizerState::kF32;
   Offload offload = Offload::kNone;
+  // For rounding narrow masters and moments. Beside it, a random number depends only on a
+  // parameter's name, its number of steps and the element's index.
+  uint64_t rounding_seed = 0;
 };
 
 // Says what `ShardManager::Create` would refuse on a mesh with this many replicas, if anything.

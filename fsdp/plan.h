@@ -18,8 +18,9 @@ struct PlanShape {
   int replicas = 1;
   int global_microbatches = 1;
   int pipeline_ranks = 1;
-  bool mpi = false;              // Whether the ranks are CPUs that communicate through MPI.
-  std::vector<int> muon_groups;  // For `Muon`, its `matrix_groups`. Without any, AdamW is planned.
+  bool mpi = false;  // Whether the ranks are CPUs that communicate through MPI.
+  std::vector<int> muon_groups =
+      {};  // For `Muon`, its `matrix_groups`. Without any, AdamW is planned.
 };
 
 // For one rank.

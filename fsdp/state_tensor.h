@@ -28,7 +28,7 @@ struct StateTensor {
   std::string name;
   View view;
   Kind kind = Kind::kSharded;
-  View block_bases;  // Not public. Of an 8-bit moment.
+  View block_bases = {};  // Not public. Of an 8-bit moment.
 };
 
 }  // namespace shard8::fsdp

@@ -30,7 +30,7 @@ constexpr int64_t kMaxStep = int64_t{1} << 62;
 // `to_host` makes a chunk of a slice readable.
 absl::Status WriteContents(const fs::path& path, const Contents& contents,
                            absl::FunctionRef<absl::StatusOr<Stored>(const Stored&)> to_host) {
-  std::vector<uint32_t> widened;
+  std::vector<float> widened;
   return WriteRankFile(
       path, contents.slices,
       [&](const std::string& key, int64_t begin,

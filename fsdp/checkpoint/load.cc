@@ -144,10 +144,10 @@ absl::Status LoadPlain(Stream& stream, View staging, CheckpointReader& reader,
 absl::Status LoadNarrow(Stream& stream, View staging, CheckpointReader& reader,
                         const LiveSlice& live) {
   int64_t done = 0;
-  std::vector<uint32_t> floats;
+  std::vector<float> floats;
   const auto put = [&](std::string_view bytes) -> absl::Status {
     const size_t waiting = floats.size();
-    floats.resize(waiting + bytes.size() / sizeof(uint32_t));
+    floats.resize(waiting + bytes.size() / sizeof(float));
     std::memcpy(floats.data() + waiting, bytes.data(), bytes.size());
     int64_t count = std::ssize(floats);
     if (done + count < live.slice.count) count -= count % kMomentBlock;

@@ -4,8 +4,6 @@
 #ifndef SHARD8_FSDP_CHECKPOINT_NARROW_H_
 #define SHARD8_FSDP_CHECKPOINT_NARROW_H_
 
-#include <cstdint>
-
 #include "absl/types/span.h"
 #include "fsdp/optim/kernels.h"
 #include "fsdp/state_tensor.h"
@@ -16,10 +14,10 @@ inline bool IsNarrow(StateTensor::Kind kind) {
   return kind != StateTensor::Kind::kSharded && kind != StateTensor::Kind::kWholeOnHost;
 }
 
-// Both take the bits of as many floats as there are narrow values.
-void WidenStored(StateTensor::Kind kind, const Stored& from, absl::Span<uint32_t> to);
+// Both take as many floats as there are narrow values.
+void WidenStored(StateTensor::Kind kind, const Stored& from, absl::Span<float> to);
 // Rounds to nearest. Values that `WidenStored` gave for this kind come back as they were.
-void NarrowToStored(StateTensor::Kind kind, absl::Span<const uint32_t> from, const Stored& to);
+void NarrowToStored(StateTensor::Kind kind, absl::Span<const float> from, const Stored& to);
 
 }  // namespace shard8::fsdp
 

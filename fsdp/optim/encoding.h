@@ -1,81 +1,99 @@
-// Narrow masters and moments, as arithmetic on the bits of floats. GPU kernels and checkpoints use
-// these functions, and the CPU's kernels do the same on vectors.
+// How narrow masters and moments stand for floats. GPU kernels and checkpoints use these functions,
+// and the CPU's kernels do the same on vectors.
+//
+// `Encode` rounds up with a probability of the share of the gap that a value has covered, given
+// uniform `random` bits. Decoding is exact, and what was decoded survives another encoding whatever
+// those bits are. So a checkpoint holds these values as FP32, and loses nothing.
 
 #ifndef SHARD8_FSDP_OPTIM_ENCODING_H_
 #define SHARD8_FSDP_OPTIM_ENCODING_H_
 
+#include <cmath>
 #include <cstdint>
 
 #include "device/host_device.h"
+#include "fp8/rounding.h"
 
 namespace shard8::fsdp {
 
 inline constexpr int64_t kMomentBlock = 256;
-inline constexpr uint32_t kMagnitudeBits = 0x7FFFFFFF;
+inline constexpr uint32_t kAllButSign = 0x7FFFFFFF;
+// In place of random bits, this rounds to nearest.
+inline constexpr uint32_t kHalfway = 0x80000000;
 
-// The floats that have only the first `kMantissa` bits of their mantissa. The *level* of such a
-// float is its magnitude's bits without the dropped ones, so neighbours have neighbouring levels.
-template <int kMantissa>
-struct ShortFloat {
-  static constexpr int kDropped = 23 - kMantissa;
+SHARD8_HOST_DEVICE inline uint32_t MagnitudeOf(float value) {
+  return fp8::ToBits(value) & kAllButSign;
+}
 
-  // Rounds up with a probability of the share of the gap that the value has covered.
-  SHARD8_HOST_DEVICE static uint32_t RoundAtRandom(uint32_t bits, uint32_t random) {
-    return AddAndTruncate(bits, random >> (32 - kDropped));
+// A magnitude's bits without the last `kDropped`, so that neighbours differ by one. A NaN's must
+// not carry into the sign.
+template <int kDropped>
+SHARD8_HOST_DEVICE uint32_t LevelOf(uint32_t magnitude, uint32_t random) {
+  const uint32_t sum = magnitude + (random >> (32 - kDropped));
+  return (sum < kAllButSign ? sum : kAllButSign) >> kDropped;
+}
+
+struct Bf16Code {
+  SHARD8_HOST_DEVICE static uint16_t Encode(float value, uint32_t random) {
+    return (fp8::ToBits(value) >> 31 << 15) | LevelOf<16>(MagnitudeOf(value), random);
   }
 
-  // Ties go to the even level.
-  static uint32_t RoundToNearest(uint32_t bits) {
-    return AddAndTruncate(bits, (1U << (kDropped - 1)) - 1 + (Level(bits) & 1));
+  // Ties go to even, as in every cast of a weight.
+  static uint16_t Nearest(float value) {
+    return Encode(value, (0x7FFF + (fp8::ToBits(value) >> 16 & 1)) << 16);
   }
 
-  SHARD8_HOST_DEVICE static uint32_t Level(uint32_t bits) {
-    return (bits & kMagnitudeBits) >> kDropped;
+  static float Decode(uint32_t code) { return fp8::FromBits(code << 16); }
+};
+
+// The next two give a byte to each value of a block, and a *base* to the block, which follows from
+// its largest `MagnitudeOf`. docs/optimizers.md has the losses for which they were chosen.
+
+// A sign and a number of equal steps. The base is the step's bits.
+struct MeanCode {
+  static constexpr uint32_t kLargest = 127;
+
+  // A step has 17 significant bits, so its multiples are exact. It is rounded down, so the largest
+  // value gets the largest code, from which the same step follows again.
+  SHARD8_HOST_DEVICE static uint32_t BaseFor(uint32_t largest) {
+    constexpr uint32_t kSmallestNormal = 1 << 23;
+    const uint32_t step = fp8::ToBits(fp8::FromBits(largest) / kLargest) & ~kLargest;
+    return step > kSmallestNormal ? step : kSmallestNormal;
   }
 
- private:
-  // A NaN's magnitude must not carry into the sign.
-  SHARD8_HOST_DEVICE static uint32_t AddAndTruncate(uint32_t bits, uint32_t addend) {
-    const uint32_t sum = (bits & kMagnitudeBits) + addend;
-    return (bits & ~kMagnitudeBits) |
-           ((sum < kMagnitudeBits ? sum : kMagnitudeBits) >> kDropped << kDropped);
+  SHARD8_HOST_DEVICE static uint8_t Encode(float value, uint32_t base, uint32_t random) {
+    const float steps = fabsf(value) / fp8::FromBits(base);
+    const auto fixed = static_cast<uint32_t>((steps < kLargest ? steps : kLargest) * 0x1p16F);
+    return (fp8::ToBits(value) >> 31 << 7) | (fixed + (random >> 16)) >> 16;
+  }
+
+  SHARD8_HOST_DEVICE static float Decode(uint32_t code, uint32_t base) {
+    const float magnitude = static_cast<float>(code & kLargest) * fp8::FromBits(base);
+    return fp8::FromBits(fp8::ToBits(magnitude) | code >> 7 << 31);
   }
 };
 
-using Bf16Code = ShortFloat<7>;
+// A float with no sign and three bits of mantissa, as a number of levels above the base. Code 0 is
+// zero. A value that is too small for the block gets code 1, since AdamW divides by it.
+struct SquareCode {
+  static constexpr uint32_t kLargest = 255;
+  static constexpr int kDropped = 20;
 
-// Eight bits for each of a block of short floats. A code counts levels from the block's *base*,
-// which puts the largest value at the largest code. Code 0 is zero.
-//
-// Decoding is exact, and encoding what was decoded gives the same codes. So a checkpoint holds
-// these as FP32 and loses nothing.
-template <int kMantissa, bool kIsSigned>
-struct BlockCode : ShortFloat<kMantissa> {
-  static constexpr bool kSigned = kIsSigned;
-  static constexpr uint32_t kLargest = kSigned ? 127 : 255;
-
-  SHARD8_HOST_DEVICE static uint32_t BaseFor(uint32_t largest_level) {
-    return largest_level > kLargest ? largest_level - kLargest : 0;
+  SHARD8_HOST_DEVICE static uint32_t BaseFor(uint32_t largest) {
+    const uint32_t top = LevelOf<kDropped>(largest, ~0U);
+    return top > kLargest ? top - kLargest : 0;
   }
 
-  // For a value that is rounded already. One that is too small for the block becomes zero if it is
-  // signed. If not, it becomes the smallest code, since AdamW divides by it.
-  SHARD8_HOST_DEVICE static uint8_t Encode(uint32_t bits, uint32_t base) {
-    const uint32_t level = BlockCode::Level(bits);
-    const uint32_t smallest = !kSigned && level > 0 ? 1 : 0;
-    return (level > base ? level - base : smallest) | (kSigned ? bits >> 31 << 7 : 0);
+  SHARD8_HOST_DEVICE static uint8_t Encode(float value, uint32_t base, uint32_t random) {
+    const uint32_t level = LevelOf<kDropped>(MagnitudeOf(value), random);
+    if (level > base) return level - base;
+    return level > 0 ? 1 : 0;
   }
 
-  SHARD8_HOST_DEVICE static uint32_t Decode(uint32_t code, uint32_t base) {
-    const uint32_t above = code & kLargest;
-    return (above == 0 ? 0 : (base + above) << BlockCode::kDropped) |
-           (kSigned ? code >> 7 << 31 : 0);
+  SHARD8_HOST_DEVICE static float Decode(uint32_t code, uint32_t base) {
+    return fp8::FromBits(code == 0 ? 0 : (base + code) << kDropped);
   }
 };
-
-// docs/optimizers.md has the losses for which these widths were chosen.
-using MeanCode = BlockCode<3, true>;
-using SquareCode = BlockCode<3, false>;
 
 }  // namespace shard8::fsdp
 

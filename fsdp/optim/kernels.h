@@ -40,11 +40,11 @@ struct Stored {
   }
 
   static constexpr int64_t BaseBytes(int64_t count) {
-    return CeilDiv(count, kMomentBlock) * int64_t{sizeof(uint16_t)};
+    return CeilDiv(count, kMomentBlock) * int64_t{sizeof(uint32_t)};
   }
 
-  View values;         // FP32, BF16, or U8 for a `BlockCode`.
-  View bases;          // The bytes of a `uint16_t` for each block of a `BlockCode`.
+  View values;         // FP32, BF16, or U8 for a `MeanCode` or a `SquareCode`.
+  View bases;          // The bytes of a `uint32_t` for each block of those two.
   fp8::Dither dither;  // Its index 0 is the first of these values.
 };
 

@@ -54,7 +54,8 @@ absl::Status CheckOptimizer(const MuonOptions& muon, absl::Span<const ParamShard
 }  // namespace
 
 Optimizer::Optimizer() = default;
-
+Optimizer::Optimizer(Optimizer&& other) noexcept = default;
+Optimizer& Optimizer::operator=(Optimizer&& other) noexcept = default;
 Optimizer::~Optimizer() = default;
 
 absl::Status Optimizer::Start(ShardManager& shards, const MuonOptions& options) {

@@ -98,7 +98,8 @@ absl::Status Updater::Start(BufferArena arena) {
     const int64_t padded = RoundUp(count, runtime_.layout().PlaceOf(i).flat.alignment);
     ParamState& state = states_[i];
     state.muon = TakesMuon(*param.spec, options_.matrix_groups);
-    state.seed = SeedOfName(~options_.adamw.seed, param.spec->name);  // Not the initial weights'.
+    // The complement keeps it apart from that of the initial weights.
+    state.seed = SeedOfName(~runtime_.options().rounding_seed, param.spec->name);
     state.means = means_.Slice(std::exchange(means, means + padded), count);
     if (!state.muon)
       state.squares = squares_.Slice(std::exchange(squares, squares + padded), count);

@@ -2,6 +2,7 @@ load("//tests:suite.bzl", "suite", "suites")
 
 EXAMPLES = [
     "//examples:custom_model",
+    "//examples:muon",
     "//examples:percentile_recipe",
     "//examples:pipeline_stages",
     "//examples:reduction_hook",

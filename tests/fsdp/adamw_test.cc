@@ -1,6 +1,7 @@
 #include "fsdp/adamw.h"
 
 #include <cmath>
+#include <utility>
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
@@ -72,11 +73,11 @@ TEST_CASE("AdamW matches a serial one, with clipping, groups and an unused param
 TEST_CASE("A non-finite gradient on one rank makes all ranks skip the step") {
   OnRanks(2, [](Rank& rank) {
     const Toy toy(rank, Stack(1, 200));
-    const auto optimizer = Must(fsdp::AdamW::Create(toy.shards()));
+    fsdp::AdamW optimizer = std::move(*Must(fsdp::AdamW::Create(toy.shards())));  // It can move.
     fsdp::Step step = toy.Begin();
     toy.RunRound(step, 0, rank.index() == 1 ? INFINITY : 1);
     Expect(!toy.Finish(step).finite);
-    Must(optimizer->Step(rank.stream(), kRate));
+    Must(optimizer.Step(rank.stream(), kRate));
     ExpectEqual(toy.Weights(0), Counting(200));
   });
 }

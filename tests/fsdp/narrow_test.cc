@@ -20,6 +20,17 @@ namespace {
 
 using fsdp::kMomentBlock;
 
+// One block, after encoding and decoding with these random bits for each index.
+template <typename Code>
+Floats Recoded(absl::Span<const float> block, const auto& random) {
+  const uint32_t base =
+      Code::BaseFor(fsdp::MagnitudeOf(std::ranges::max(block, {}, fsdp::MagnitudeOf)));
+  Floats values(block.size());
+  for (size_t i = 0; i < block.size(); ++i)
+    values[i] = Code::Decode(Code::Encode(block[i], base, random(i)), base);
+  return values;
+}
+
 // A tensor on the device, and what the scalar functions say that it should hold.
 template <typename Code>
 class Shadowed {
@@ -45,40 +56,30 @@ class Shadowed {
   Floats Values() const {
     if (stored_.values.dtype != DType::kU8) return bench_.Get(stored_.values);
     const auto codes = bench_.GetRaw<uint8_t>(stored_.values);
-    const auto bases = bench_.GetRaw<uint16_t>(stored_.bases);
+    const auto bases = bench_.GetRaw<uint32_t>(stored_.bases);
     Floats values(codes.size());
     for (size_t i = 0; i < codes.size(); ++i) {
-      values[i] = std::bit_cast<float>(Code::Decode(codes[i], bases[i / kMomentBlock]));
+      values[i] = Code::Decode(codes[i], bases[i / kMomentBlock]);
     }
     return values;
   }
 
   void RoundAndCompare(Where where = Where::current()) {
-    if (stored_.values.dtype == DType::kBF16) Round<fsdp::Bf16Code>();
-    if (stored_.values.dtype == DType::kU8) {
-      Round<Code>();
-      for (size_t first = 0; first < expected_.size(); first += kMomentBlock) {
-        const auto block = absl::MakeSpan(expected_).subspan(first, kMomentBlock);
-        const float largest = std::ranges::max(block, {}, [](float x) { return std::abs(x); });
-        const uint32_t base = Code::BaseFor(Code::Level(std::bit_cast<uint32_t>(largest)));
-        for (float& value : block) {
-          value = std::bit_cast<float>(
-              Code::Decode(Code::Encode(std::bit_cast<uint32_t>(value), base), base));
-        }
+    const fp8::Dither& dither = stored_.dither;
+    const DType dtype = stored_.values.dtype;
+    for (int64_t i = 0; i < std::ssize(expected_); ++i) {
+      if (dtype == DType::kBF16) {
+        expected_[i] = Decode(dtype, fsdp::Bf16Code::Encode(expected_[i], dither.Random(i)));
+      } else if (dtype == DType::kU8 && i % kMomentBlock == 0) {
+        std::ranges::copy(Recoded<Code>(absl::MakeSpan(expected_).subspan(i, kMomentBlock),
+                                        [&](int64_t j) { return dither.Random(i + j); }),
+                          &expected_[i]);
       }
     }
     ExpectEqual(Values(), expected_, where);
   }
 
  private:
-  template <typename Short>
-  void Round() {
-    for (int64_t i = 0; i < std::ssize(expected_); ++i) {
-      expected_[i] = std::bit_cast<float>(
-          Short::RoundAtRandom(std::bit_cast<uint32_t>(expected_[i]), stored_.dither.Random(i)));
-    }
-  }
-
   Bench& bench_;
   fsdp::Stored stored_;
   Floats expected_;
@@ -104,40 +105,58 @@ double MeanOf(const Floats& values) {
   return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
 
-TEST_CASE("Random rounding gives one of a value's two neighbours, and on average the value") {
-  for (const float value : WildGradient(200, 1)) {
-    int exponent = 0;
-    std::frexp(value, &exponent);
-    const double gap = std::ldexp(1, exponent - 8);
-    double sum = 0;
-    constexpr uint32_t kDraws = 1024;
-    for (uint32_t draw = 0; draw < kDraws; ++draw) {
-      const auto rounded = std::bit_cast<float>(
-          fsdp::Bf16Code::RoundAtRandom(std::bit_cast<uint32_t>(value), draw << 22));
-      Expect(rounded == std::floor(value / gap) * gap || rounded == std::ceil(value / gap) * gap);
-      sum += rounded;
-    }
-    CHECK(std::abs(sum / kDraws - value) <= gap / kDraws);
-    CHECK(fsdp::Bf16Code::RoundToNearest(std::bit_cast<uint32_t>(value)) >> 16 ==
-          Encode(DType::kBF16, value));
+// Over evenly spread random bits, `round` gives only the multiples of `gap` around `value`, and on
+// average the value.
+void ExpectUnbiased(double value, double gap, const auto& round, Where where = Where::current()) {
+  constexpr uint32_t kDraws = 256;
+  double sum = 0;
+  for (uint32_t draw = 0; draw < kDraws; ++draw) {
+    const float rounded = round(draw << 24);
+    Expect(rounded == std::floor(value / gap) * gap || rounded == std::ceil(value / gap) * gap,
+           where);
+    sum += rounded;
   }
-  // The first is the NaN that a GPU computes.
-  CHECK(std::isnan(std::bit_cast<float>(fsdp::Bf16Code::RoundAtRandom(0x7FFFFFFF, ~0U))));
-  CHECK(fsdp::Bf16Code::RoundAtRandom(0xFF800000, ~0U) == 0xFF800000);
+  Expect(std::abs(sum / kDraws - value) <= 2 * gap / kDraws, where);
 }
 
-TEST_CASE("A mean that is too small for its block becomes zero, and a square never does") {
-  const auto through = []<typename Code>(Code, float value) {
-    const uint32_t base = Code::BaseFor(Code::Level(std::bit_cast<uint32_t>(1.0F)));
-    return std::bit_cast<float>(
-        Code::Decode(Code::Encode(std::bit_cast<uint32_t>(value), base), base));
-  };
-  for (const float kept : {1.0F, 0x1.ep-1F, 0x1p-15F, 0.0F}) {
-    CHECK(through(fsdp::MeanCode(), -kept) == -kept);
-    CHECK(through(fsdp::SquareCode(), kept * 0x1p-16F) == kept * 0x1p-16F);
+TEST_CASE("Random rounding gives one of a value's two neighbours, and on average the value") {
+  for (const float value : WildGradient(100, 1)) {
+    const int exponent = value == 0 ? 0 : std::ilogb(value);
+    ExpectUnbiased(value, std::ldexp(1, exponent - 7), [&](uint32_t random) {
+      return Decode(DType::kBF16, fsdp::Bf16Code::Encode(value, random));
+    });
+    ExpectUnbiased(value, 1.0 / 32, [&](uint32_t random) {
+      return Recoded<fsdp::MeanCode>({value, -127.0F / 32}, [&](int) { return random; })[0];
+    });
+    ExpectUnbiased(std::abs(value), std::ldexp(1, exponent - 3), [&](uint32_t random) {
+      return Recoded<fsdp::SquareCode>({std::abs(value), 4}, [&](int) { return random; })[0];
+    });
+    CHECK(fsdp::Bf16Code::Nearest(value) == Encode(DType::kBF16, value));
   }
-  CHECK(through(fsdp::MeanCode(), 0x1p-16F) == 0);
-  CHECK(through(fsdp::SquareCode(), 0x1p-90F) == 0x1.4p-32F);
+  CHECK(fsdp::Bf16Code::Nearest(0x1.01p0F) == 0x3F80);
+  CHECK(fsdp::Bf16Code::Nearest(0x1.03p0F) == 0x3F82);
+  // The NaN that a GPU computes.
+  CHECK(fsdp::Bf16Code::Encode(std::bit_cast<float>(0x7FFFFFFF), ~0U) == 0x7FFF);
+  CHECK(fsdp::Bf16Code::Encode(-INFINITY, ~0U) == 0xFF80);
+}
+
+TEST_CASE("A square that is too small for its block never becomes zero") {
+  ExpectEqual(Recoded<fsdp::SquareCode>({1, 0x1p-31F, 0x1p-90F, 0}, [](int) { return 0U; }),
+              {1, 0x1p-31F, 0x1.4p-32F, 0});
+}
+
+TEST_CASE("Decoded moments survive another encoding, at any magnitude") {
+  const auto survives = []<typename Code>(Code, const Floats& block, uint32_t seed) {
+    const auto random = [&](int i) { return static_cast<uint32_t>(SplitMix(seed, i)); };
+    const Floats once = Recoded<Code>(block, random);
+    return Recoded<Code>(once, [](int) { return 0U; }) == once &&
+           Recoded<Code>(once, [](int) { return ~0U; }) == once;
+  };
+  for (int seed = 0; seed < Trials(20'000); ++seed) {
+    Floats block = Random(3, seed);
+    for (int i = 0; i < 3; ++i) block[i] = std::ldexp(block[i], seed % 265 - 145 - i * (seed % 23));
+    Expect(survives(fsdp::MeanCode(), block, seed) && survives(fsdp::SquareCode(), block, seed));
+  }
 }
 
 TEST_CASE("The optimizers' kernels give the bits of scalar code, with every type of storage") {
@@ -178,7 +197,7 @@ TEST_CASE("The optimizers' kernels give the bits of scalar code, with every type
   }
 }
 
-// Rounded to nearest, neither type would move at all.
+// Rounded to nearest, BF16 moments and 8-bit squares would not move at all.
 TEST_CASE("Narrow moments decay at a beta of 0.999") {
   constexpr int64_t kCount = 2048;
   constexpr int kSteps = 100;
@@ -192,12 +211,15 @@ TEST_CASE("Narrow moments decay at a beta of 0.999") {
                        {weights.Next(0), means.Next(1), squares.Next(2), gradient.as<float>(), 1,
                         1 - beta, beta, 1 - beta, 1, 0, 1, 1}));
   };
-  step(bench.Put(Floats(kCount, 1)), 0);
+  // Gradients of 1 and 0.5 give means of 0.75, and squares of 0.625.
+  Floats first(kCount, 1);
+  for (int64_t i = 0; i < kCount; i += 2) first[i] = 0.5F;
+  step(bench.Put(first), 0);
   const View zeros = bench.Put(Floats(kCount));
   for (int i = 0; i < kSteps; ++i) step(zeros, 0.999F);
-  // They fall by 0.095. An 8-bit mean of 2,048 of them has a standard deviation of 0.002.
-  CHECK(std::abs(MeanOf(means.Values()) - std::pow(0.999, kSteps)) < 0.007);
-  CHECK(std::abs(MeanOf(squares.Values()) - std::pow(0.999, kSteps)) < 0.007);
+  // They fall by 9.5%. The mean of the 8-bit squares has a standard deviation of about 0.2%.
+  CHECK(std::abs(MeanOf(means.Values()) / 0.75 - std::pow(0.999, kSteps)) < 0.007);
+  CHECK(std::abs(MeanOf(squares.Values()) / 0.625 - std::pow(0.999, kSteps)) < 0.007);
 }
 
 }  // namespace

@@ -44,8 +44,8 @@ TEST_CASE("The rounding of BF16 masters depends on the seed and on the parameter
   std::vector<fsdp::UnitSpec> units = Stack(2, 300);
   OnRanks(1, [&](Rank& rank) {
     const auto train = [&](uint64_t seed) {
-      const Toy toy(rank, units, NarrowMasters());
-      const auto optimizer = Must(fsdp::AdamW::Create(toy.shards(), {.seed = seed}));
+      const Toy toy(rank, units, {.master_dtype = DType::kBF16, .rounding_seed = seed});
+      const auto optimizer = Must(fsdp::AdamW::Create(toy.shards()));
       fsdp::Step step = toy.Begin();
       toy.RunRound(step, 0, 1);
       toy.Finish(step);

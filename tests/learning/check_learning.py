@@ -1,4 +1,5 @@
-"""Checks that //tools/train learns the 1.1 MB Tiny Shakespeare text, under every recipe.
+"""Checks that //tools/train learns the 1.1 MB Tiny Shakespeare text, under every recipe
+and with narrow optimizer state.
 
     check_learning.py TRAIN_BINARY TEXT [SEED...]
 
@@ -30,6 +31,8 @@ SMALL_FLAGS = ["--seq_len=64", "--microbatch_size=4", "--global_batch=8", "--war
 SMALL_STEPS = 200
 RECIPES = ["delayed", "current", "rowwise", "blockwise", "mxfp8"]
 MAX_GAP = 0.005
+NARROW = ["--optimizer_state=8bit", "--master_dtype=bf16"]
+MAX_NARROW_GAP = 0.01
 
 
 def final_loss(metrics: str, steps: int) -> float:
@@ -61,6 +64,10 @@ def checks(command: list[str], folder: Path) -> Iterator[tuple[str, bool, str]]:
     for recipe in RECIPES:
         gap = train([*small, f"--fp8_recipe={recipe}"], SMALL_STEPS) / wide - 1
         yield recipe, abs(gap) < MAX_GAP, f"{gap:+.2%}"
+    for optimizer in ("adamw", "muon"):
+        chosen = [*small, f"--optimizer={optimizer}"]
+        gap = train([*chosen, *NARROW], SMALL_STEPS) / train(chosen, SMALL_STEPS) - 1
+        yield f"narrow_{optimizer}", abs(gap) < MAX_NARROW_GAP, f"{gap:+.2%}"
     # The limit notices a scale that is 16 times too large.
     gap = train([*small, "--fp8_margin=-4"], SMALL_STEPS) / wide - 1
     yield "saturated", gap > MAX_GAP, f"{gap:+.2%}"

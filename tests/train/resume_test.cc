@@ -83,9 +83,9 @@ TEST_CASE(
   options.export_model = true;
   const Run unbroken(options);
   options.out = broken.path();
-  options.steps = options.checkpoint_every = 2;
+  options.checkpoint_every = 2;
   Must(Run(options).status());
-  options.steps = 4;
+  fs::remove_all(broken.path() / "checkpoints/step-00000004");
   options.ranks = 3;
   options.resume = true;
   CHECK(Curve(Run(options)) == Curve(unbroken));

@@ -32,7 +32,10 @@ class Verdicts(unittest.TestCase):
         return json.loads(self.text("--json", *flags))
 
     def test_7b_fits_one_gpu_with_narrow_state_or_with_offload(self):
-        for flags, most, host in ((NARROW, 72, 0), (["--offload=optimizer"], 54, 12)):
+        for flags, most, host in (
+            (NARROW, 72, 0),
+            (["--offload=optimizer", "--checkpoint_every=9"], 54, 12),
+        ):
             plan = self.plan("--recompute", "--device_memory=80GiB", *flags)
             self.assertLessEqual(plan["memory_bytes"]["total"], most * GIB)
             self.assertAlmostEqual(plan["host_memory_bytes"]["total"] / plan["parameters"], host, 3)
@@ -64,7 +67,7 @@ class Verdicts(unittest.TestCase):
                 changed = self.plan(*given, *flags)
                 self.assertTrue(changed["fits"])
                 self.assertEqual(changed["needed_bytes"], alternative["needed_bytes"])
-                for spared in flags:
+                for spared in set(flags) - {"--schedule="}:
                     self.assertFalse(self.plan(*given, *(set(flags) - {spared}))["fits"], spared)
 
     def test_narrow_state_comes_before_offload_and_more_gpus(self):
@@ -74,7 +77,7 @@ class Verdicts(unittest.TestCase):
         self.assertRegex(
             self.text(*flags), r"does not fit: a rank needs 12\d.\d\d GiB of 80.00 GiB"
         )
-        self.assertIn("Try a smaller --seq_len", self.text("--device_memory=2GiB"))
+        self.assertIn("No combination", self.text("--device_memory=2GiB"))
 
     def test_offload_saves_a_cpu_nothing(self):
         plan = self.plan(
@@ -82,11 +85,19 @@ class Verdicts(unittest.TestCase):
         )
         self.assertLess(plan["memory_bytes"]["total"], 54 * GIB)
         self.assertFalse(plan["fits"])
+        # Nor do more threads as ranks.
+        self.assertNotIn("--ranks", str(plan["alternatives"]))
+
+    def test_it_leaves_a_pipeline_that_is_too_large_and_warns_of_idle_ranks(self):
+        piped = self.plan("--ranks=8", "--pipeline_ranks=2", "--device_memory=16GiB")
+        self.assertIn("--pipeline_ranks=1", piped["alternatives"][0]["flags"])
+        more = self.plan("--recompute", "--device_memory=80GiB")["alternatives"][-1]
+        self.assertIn("1 of the 2 ranks will idle", more["note"])
 
     def test_a_size_needs_a_unit(self):
         for size, count in (("80gib", 80 * GIB), (" 0.5 TiB ", 512 * GIB), ("80GB", 80 * 10**9)):
             self.assertEqual(self.plan(f"--device_memory={size}")["device_memory_bytes"], count)
-        for size in ("80", "80G", "GiB", "-1GiB", "0GiB", "nanGiB", "1e30GiB", "1,5GiB"):
+        for size in ("", "80", "80G", "GiB", "-1GiB", "0GiB", "nanGiB", "1e30GiB", "1,5GiB"):
             self.assertIn("as in 80GiB", self.text(f"--device_memory={size}", code=1))
 
 

@@ -12,8 +12,9 @@ using train::Options;
 
 template <typename Field, typename Value>
 Change Setting(std::string_view name, Field field, Value value, int cost) {
-  return {absl::StrFormat("--%s=%v", name, value), cost,
-          [=](Options& options) { options.*field = value; }};
+  return {{absl::StrFormat("--%s=%v", name, value)}, cost, [=](Options& options) {
+            options.*field = value;
+          }};
 }
 
 // Each size is at most half the one before.
@@ -37,6 +38,12 @@ std::vector<Ladder> LaddersFor(const Options& options) {
           {Setting("optimizer_state", &Options::optimizer_state, Text("bf16"), 2),
            Setting("optimizer_state", &Options::optimizer_state, Text("8bit"), 3)},
           {Setting("replicas", &Options::replicas, 1, 3)},
+          {{{"--pipeline_ranks=1", "--schedule="},
+            4,
+            [](Options& changed) {
+              changed.pipeline_ranks = 1;
+              changed.schedule.clear();
+            }}},
           {Setting("master_dtype", &Options::master_dtype, Text("bf16"), 4)},
           {Setting("recompute", &Options::recompute, true, 5)},
           {Setting("attention", &Options::attention, Text("tiled"), 8)},

@@ -12,7 +12,7 @@
 namespace shard8::plan {
 
 struct Change {
-  std::string flag;
+  std::vector<std::string> flags;
   // A rank of what it loses in speed or in precision, and no measurement. Costs of changes add up.
   int cost = 0;
   std::function<void(train::Options&)> apply;

@@ -1,4 +1,4 @@
-#include <optional>
+#include <cstdint>
 #include <string>
 
 #include "absl/flags/flag.h"
@@ -13,7 +13,7 @@ ABSL_FLAG(bool, mpi, false,
           "Plan for CPU ranks under mpirun, whose reductions need a workspace. For several hosts, "
           "also give --threads");
 ABSL_FLAG(
-    std::optional<std::string>, device_memory, std::nullopt,
+    std::string, device_memory, "unknown",
     "The memory of one rank's device, as in 80GiB. Says whether the run fits, and if not, which "
     "flags would make it. --device then defaults to cuda");
 
@@ -28,15 +28,15 @@ absl::StatusOr<std::string> Run(int argc, char** argv) {
                         shard8::train::ParseFlags(argc, argv, usage, shard8::train::kPlanned));
   shard8::train::Options options = phases.back();
   const bool json = absl::GetFlag(FLAGS_json), mpi = absl::GetFlag(FLAGS_mpi);
-  const std::optional<std::string> memory = absl::GetFlag(FLAGS_device_memory);
-  if (!memory.has_value()) {
+  const std::string memory = absl::GetFlag(FLAGS_device_memory);
+  if (memory == "unknown") {
     ABSL_ASSIGN_OR_RETURN(const auto plan, shard8::train::PlanRun(options, mpi));
     return json ? AsJson(plan).dump(2) + "\n" : AsTable(plan);
   }
   if (!options.given.contains("device") && !options.given.contains("config") && !mpi) {
     options.device = "cuda";
   }
-  ABSL_ASSIGN_OR_RETURN(const int64_t bytes, shard8::plan::ParseSize(*memory));
+  ABSL_ASSIGN_OR_RETURN(const int64_t bytes, shard8::plan::ParseSize(memory));
   ABSL_ASSIGN_OR_RETURN(const auto verdict, shard8::plan::Judge(options, bytes, mpi));
   return json ? AsJson(verdict).dump(2) + "\n" : AsText(verdict);
 }

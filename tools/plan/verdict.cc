@@ -29,7 +29,7 @@ absl::StatusOr<Candidate> PlanWith(train::Options options, absl::Span<const Chan
   Candidate candidate;
   for (const Change& change : changes) {
     change.apply(options);
-    candidate.flags.push_back(change.flag);
+    candidate.flags.insert(candidate.flags.end(), change.flags.begin(), change.flags.end());
   }
   ABSL_ASSIGN_OR_RETURN(candidate.plan, train::PlanRun(options, on_mpi));
   candidate.needed_bytes = NeededBytes(options, candidate.plan) + ReservedBytes(options);
@@ -71,7 +71,9 @@ class Search {
   // change.
   std::vector<Candidate> Run() const {
     std::vector<Candidate> found;
-    for (int ranks = options_.ranks; ranks <= train::kMaxRanks; ranks *= 2) {
+    // Ranks that are threads share their host's memory, so more of them have less each.
+    const int most = options_.device == "cpu" && !on_mpi_ ? options_.ranks : train::kMaxRanks;
+    for (int ranks = options_.ranks; ranks <= most; ranks *= 2) {
       std::vector<Change> start;
       if (ranks != options_.ranks) start.push_back(WithRanks(ranks));
       const absl::StatusOr<Candidate> plain = PlanWith(options_, start, on_mpi_);
@@ -168,8 +170,8 @@ std::string AsText(const Verdict& verdict) {
   if (verdict.fits()) return text;
   if (verdict.alternatives.empty()) {
     return text +
-           "Nor does it with more ranks and every flag that saves memory. Try a smaller --seq_len, "
-           "or --pipeline_ranks.\n";
+           "No combination of the flags that save memory fits. It needs more memory, a smaller "
+           "--seq_len or a smaller model.\n";
   }
   text += "Each of these changes fits, the least costly first:\n";
   for (const Candidate& candidate : verdict.alternatives) {
@@ -178,6 +180,9 @@ std::string AsText(const Verdict& verdict) {
         &text, "  %10s  %s%s\n", SizeText(candidate.needed_bytes),
         absl::StrJoin(candidate.flags, " "),
         host == 0 ? "" : absl::StrCat("  (and ", SizeText(host), " of host memory)"));
+    if (const std::string& note = candidate.plan.note; !note.empty()) {
+      absl::StrAppendFormat(&text, "%14sNote: %s\n", "", note);
+    }
   }
   return text;
 }
@@ -193,6 +198,7 @@ nlohmann::ordered_json AsJson(const Verdict& verdict) {
     json["alternatives"].push_back({{"flags", candidate.flags},
                                     {"needed_bytes", candidate.needed_bytes},
                                     {"host_memory_bytes", candidate.plan.host_memory_bytes()}});
+    if (!candidate.plan.note.empty()) json["alternatives"].back()["note"] = candidate.plan.note;
   }
   return json;
 }

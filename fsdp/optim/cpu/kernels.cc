@@ -22,20 +22,46 @@ namespace {
 
 using namespace fp8::HWY_NAMESPACE;
 
-template <typename Code>
-HWY_INLINE Words LevelsOf(Words bits) {
-  return hn::ShiftRight<Code::kDropped>(hn::And(bits, SplatBits(kMagnitudeBits)));
+// The functions of encoding.h, on vectors.
+HWY_INLINE Words MagnitudesOf(Floats values) { return hn::BitCast(kU, hn::Abs(values)); }
+
+template <int kDropped>
+HWY_INLINE Words LevelsOf(Floats values, Words random) {
+  const Words sum = hn::Add(MagnitudesOf(values), hn::ShiftRight<32 - kDropped>(random));
+  return hn::ShiftRight<kDropped>(hn::Min(sum, SplatBits(kAllButSign)));
 }
 
-// `Code::RoundAtRandom`.
-template <typename Code>
-HWY_INLINE Words RoundAtRandom(Floats values, const fp8::Dither& dither, int64_t index) {
-  const Words bits = hn::BitCast(kU, values);
-  const Words sum = hn::Add(hn::And(bits, SplatBits(kMagnitudeBits)),
-                            hn::ShiftRight<32 - Code::kDropped>(RandomWords(dither, index)));
-  const Words rounded =
-      hn::And(hn::Min(sum, SplatBits(kMagnitudeBits)), SplatBits(~0U << Code::kDropped));
-  return hn::OrAnd(rounded, bits, SplatBits(~kMagnitudeBits));
+template <int kBits>
+HWY_INLINE Words WithSignsOf(Floats values, Words codes) {
+  return hn::OrAnd(codes, hn::ShiftRight<32 - kBits>(hn::BitCast(kU, values)),
+                   SplatBits(1U << (kBits - 1)));
+}
+
+HWY_INLINE Words Encode(MeanCode, Floats values, uint32_t base, Words random) {
+  const Floats steps = hn::Div(hn::Abs(values), Splat(fp8::FromBits(base)));
+  const Floats largest = Splat(MeanCode::kLargest);
+  const Floats fixed =
+      hn::Mul(hn::IfThenElse(hn::Lt(steps, largest), steps, largest), Splat(0x1p16F));
+  const Words whole = hn::BitCast(kU, hn::ConvertInRangeTo(hn::ScalableTag<int32_t>(), fixed));
+  return WithSignsOf<8>(values, hn::ShiftRight<16>(hn::Add(whole, hn::ShiftRight<16>(random))));
+}
+
+HWY_INLINE Floats Decode(MeanCode, Words codes, uint32_t base) {
+  const Words steps = hn::And(codes, SplatBits(MeanCode::kLargest));
+  const Floats counted = hn::ConvertTo(kF, hn::BitCast(hn::ScalableTag<int32_t>(), steps));
+  return hn::Or(hn::Mul(counted, Splat(fp8::FromBits(base))),
+                hn::BitCast(kF, hn::ShiftLeft<24>(hn::Xor(codes, steps))));
+}
+
+HWY_INLINE Words Encode(SquareCode, Floats values, uint32_t base, Words random) {
+  const Words levels = LevelsOf<SquareCode::kDropped>(values, random);
+  return hn::Max(hn::Sub(hn::Max(levels, SplatBits(base)), SplatBits(base)),
+                 hn::Min(levels, SplatBits(1)));
+}
+
+HWY_INLINE Floats Decode(SquareCode, Words codes, uint32_t base) {
+  const Words bits = hn::ShiftLeft<SquareCode::kDropped>(hn::Add(codes, SplatBits(base)));
+  return hn::BitCast(kF, hn::IfThenZeroElse(hn::Eq(codes, hn::Zero(kU)), bits));
 }
 
 // The next three give access to the block of a `Stored` that starts at `first`. Indices count from
@@ -60,8 +86,8 @@ class Bf16Block {
 
   HWY_INLINE Floats Get(int64_t i, int64_t n) const { return Load(values_ + i, n); }
   HWY_INLINE void Put(Floats values, int64_t i, int64_t n) {
-    const Words bits = RoundAtRandom<Bf16Code>(values, dither_, first_ + i);
-    StoreLanes(hn::TruncateTo(kU16, hn::ShiftRight<16>(bits)), kU16, values_ + i, n);
+    const Words levels = LevelsOf<16>(values, RandomWords(dither_, first_ + i));
+    StoreLanes(hn::TruncateTo(kU16, WithSignsOf<16>(values, levels)), kU16, values_ + i, n);
   }
   HWY_INLINE void Finish(int64_t /*count*/) {}
 
@@ -76,51 +102,39 @@ class CodedBlock {
  public:
   HWY_INLINE CodedBlock(const Stored& stored, int64_t first)
       : codes_(stored.values.as<uint8_t>() + first),
-        base_(stored.bases.as<uint16_t>() + first / kMomentBlock),
+        base_(stored.bases.as<uint32_t>() + first / kMomentBlock),
         old_base_(*base_),
         dither_(stored.dither),
         first_(first),
         largest_(hn::Zero(kU)) {}
 
-  // `Code::Decode`.
   HWY_INLINE Floats Get(int64_t i, int64_t n) const {
-    const Words code = hn::PromoteTo(kU, LoadLanes(kU8, codes_ + i, n));
-    const Words above = hn::And(code, SplatBits(Code::kLargest));
-    const Words magnitude =
-        hn::IfThenZeroElse(hn::Eq(above, hn::Zero(kU)),
-                           hn::ShiftLeft<Code::kDropped>(hn::Add(above, SplatBits(old_base_))));
-    return hn::BitCast(kF, hn::Or(magnitude, hn::ShiftLeft<24>(hn::Xor(code, above))));
+    return Decode(Code(), hn::PromoteTo(kU, LoadLanes(kU8, codes_ + i, n)), old_base_);
   }
 
   // Lanes past `n` were loaded as zeros, and so are zeros here.
   HWY_INLINE void Put(Floats values, int64_t i, int64_t /*n*/) {
-    const Words bits = RoundAtRandom<Code>(values, dither_, first_ + i);
-    largest_ = hn::Max(largest_, LevelsOf<Code>(bits));
-    hn::StoreU(bits, kU, &rounded_[i]);
+    largest_ = hn::Max(largest_, MagnitudesOf(values));
+    hn::StoreU(values, kF, &values_[i]);
   }
 
-  // `Code::Encode`.
   HWY_INLINE void Finish(int64_t count) {
-    *base_ = Code::BaseFor(hn::ReduceMax(kU, largest_));
-    const Words base = SplatBits(*base_);
+    const uint32_t base = *base_ = Code::BaseFor(hn::ReduceMax(kU, largest_));
     ForVectors(count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
-      const Words bits = hn::LoadU(kU, &rounded_[i]);
-      const Words level = LevelsOf<Code>(bits);
-      const Words above = hn::Sub(hn::Max(level, base), base);
-      const Words code = Code::kSigned ? hn::OrAnd(above, hn::ShiftRight<24>(bits), SplatBits(0x80))
-                                       : hn::Max(above, hn::Min(level, SplatBits(1)));
-      StoreLanes(hn::U8FromU32(code), kU8, codes_ + i, n);
+      const Words codes =
+          Encode(Code(), hn::LoadU(kF, &values_[i]), base, RandomWords(dither_, first_ + i));
+      StoreLanes(hn::U8FromU32(codes), kU8, codes_ + i, n);
     });
   }
 
  private:
   uint8_t* codes_;
-  uint16_t* base_;
+  uint32_t* base_;
   uint32_t old_base_;
   fp8::Dither dither_;
   int64_t first_;
   Words largest_;
-  std::array<uint32_t, kMomentBlock> rounded_;
+  std::array<float, kMomentBlock> values_;
 };
 
 // These call `body` with the `std::type_identity` of the blocks of weights, or of means and

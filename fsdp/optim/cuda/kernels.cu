@@ -32,18 +32,6 @@ struct PackPlace {
     if (room > 0) StorePack(values, static_cast<T*>(to) + first);
   }
 
-  template <typename Code>
-  __device__ Pack<uint32_t, kOptimizerPack> Rounded(const PackOfFloats& values,
-                                                    const fp8::Dither& dither) const {
-    Pack<uint32_t, kOptimizerPack> bits;
-#pragma unroll
-    for (int j = 0; j < kOptimizerPack; ++j) {
-      bits[j] =
-          j < room ? Code::RoundAtRandom(__float_as_uint(values[j]), dither.Random(first + j)) : 0;
-    }
-    return bits;
-  }
-
   int64_t first;
   int room;
 };
@@ -65,18 +53,20 @@ struct Bf16Packs {
   }
 
   __device__ static void Put(const PackOfFloats& values, const Stored& stored, PackPlace at) {
-    const auto bits = at.Rounded<Bf16Code>(values, stored.dither);
+    const PackOfFloats masked = at.Masked(values);
     Pack<uint16_t, kOptimizerPack> halves;
 #pragma unroll
-    for (int j = 0; j < kOptimizerPack; ++j) halves[j] = bits[j] >> 16;
+    for (int j = 0; j < kOptimizerPack; ++j) {
+      halves[j] = Bf16Code::Encode(masked[j], stored.dither.Random(at.first + j));
+    }
     at.Put(halves, stored.values.data);
   }
 };
 
 template <typename Code>
 struct CodedPacks {
-  __device__ static uint16_t& BaseOf(const Stored& stored, PackPlace at) {
-    return static_cast<uint16_t*>(stored.bases.data)[at.first / kMomentBlock];
+  __device__ static uint32_t& BaseOf(const Stored& stored, PackPlace at) {
+    return static_cast<uint32_t*>(stored.bases.data)[at.first / kMomentBlock];
   }
 
   __device__ static PackOfFloats Get(const Stored& stored, PackPlace at) {
@@ -86,21 +76,22 @@ struct CodedPacks {
     const auto codes =
         LoadPack<kOptimizerPack>(static_cast<const uint8_t*>(stored.values.data) + at.first);
 #pragma unroll
-    for (int j = 0; j < kOptimizerPack; ++j)
-      values[j] = __uint_as_float(Code::Decode(codes[j], base));
+    for (int j = 0; j < kOptimizerPack; ++j) values[j] = Code::Decode(codes[j], base);
     return values;
   }
 
   // Every lane has read the old base by the end of the shuffles.
   __device__ static void Put(const PackOfFloats& values, const Stored& stored, PackPlace at) {
-    const auto bits = at.Rounded<Code>(values, stored.dither);
+    const PackOfFloats masked = at.Masked(values);
     uint32_t largest = 0;
 #pragma unroll
-    for (int j = 0; j < kOptimizerPack; ++j) largest = Max()(largest, Code::Level(bits[j]));
+    for (int j = 0; j < kOptimizerPack; ++j) largest = Max()(largest, MagnitudeOf(masked[j]));
     const uint32_t base = Code::BaseFor(WarpReduce(largest, Max()));
     Pack<uint8_t, kOptimizerPack> codes;
 #pragma unroll
-    for (int j = 0; j < kOptimizerPack; ++j) codes[j] = Code::Encode(bits[j], base);
+    for (int j = 0; j < kOptimizerPack; ++j) {
+      codes[j] = Code::Encode(masked[j], base, stored.dither.Random(at.first + j));
+    }
     at.Put(codes, stored.values.data);
     if (Lane() == 0) BaseOf(stored, at) = base;
   }

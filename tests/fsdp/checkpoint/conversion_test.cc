@@ -115,9 +115,13 @@ TEST_CASE("FP32 masters and moments are rounded to nearest as they load into nar
       ExpectEqual(rounded.at(key), Round(DType::kBF16, values));
       continue;
     }
-    // Three bits of mantissa, and a floor under values that are far below these moments' largest.
+    if (key.starts_with("adamw.exp_avg/")) {
+      ExpectClose(rounded.at(key), values, 0.501 / 127);
+      continue;
+    }
+    // Squares have three bits of mantissa, and a floor far below the largest.
     for (size_t i = 0; i < values.size(); ++i) {
-      Expect(std::abs(rounded.at(key)[i] - values[i]) <= std::abs(values[i]) / 16 + 0x1p-15F);
+      Expect(std::abs(rounded.at(key)[i] - values[i]) <= values[i] / 16 + 0x1p-30F);
     }
   }
 }

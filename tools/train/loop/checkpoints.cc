@@ -194,7 +194,7 @@ absl::StatusOr<bool> Checkpoints::AfterStep(const StepMetrics& metrics, const Ru
   const bool ends = is_last || ends_phase || is_asked;
   const bool is_due = is_asked || (every > 0 && (metrics.step % every == 0 || is_last));
   if (ends_phase || (is_due && health_.last_sound > newest_)) {
-    ABSL_RETURN_IF_ERROR(Save(metrics.step, folder, /*in_background=*/!ends));
+    ABSL_RETURN_IF_ERROR(Save(metrics.step, folder, !ends && SavesInBackground(job_.options)));
   } else if (ends) {
     ABSL_RETURN_IF_ERROR(checkpointer_->Wait(stream));
   }

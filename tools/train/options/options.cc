@@ -145,7 +145,8 @@ fsdp::Options ShardOptionsOf(const Options& options) {
       .optimizer_state = options.optimizer_state == "8bit"   ? k8Bit
                          : options.optimizer_state == "bf16" ? kBF16
                                                              : kF32,
-      .offload = options.offload == "optimizer" ? fsdp::Offload::kOptimizer : fsdp::Offload::kNone};
+      .offload = options.offload == "optimizer" ? fsdp::Offload::kOptimizer : fsdp::Offload::kNone,
+      .rounding_seed = options.seed};
 }
 
 double LearningRate(const OptimizerOptions& options, int64_t step, int64_t steps) {

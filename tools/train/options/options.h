@@ -101,6 +101,10 @@ inline std::string ScheduleOf(const RankOptions& options) {
   return options.schedule.empty() ? "1f1b" : options.schedule;
 }
 
+// Whether --checkpoint_every writes from a copy in host memory, while training goes on. Offloaded
+// state may fill the host already.
+inline bool SavesInBackground(const OptimizerOptions& options) { return options.offload == "none"; }
+
 // These need options that have passed the check.
 // How many ranks, or pipelines of them, train on different data.
 int DataRanksOf(const RankOptions& options);

@@ -110,6 +110,10 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
                         Mebibytes(memory.bytes_by_purpose[purpose])));
   }
   Say(absl::StrFormat("  %-17s%s", "total", Mebibytes(memory.bytes)));
+  if (options.offload != "none") {
+    Say(absl::StrFormat("  %-17s%s", "and on the host",
+                        Mebibytes(device.host_memory_stats().bytes)));
+  }
   if (const auto layers = LayersNotInFp8(job); options.precision == "fp8" && !layers.empty()) {
     Say(absl::StrCat("Note: FP8 needs sizes that are multiples of 16, so these run in bf16: ",
                      absl::StrJoin(layers, ", ")));

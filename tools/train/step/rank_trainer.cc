@@ -25,8 +25,7 @@ fsdp::MuonOptions OptimizerOf(const Options& options) {
   fsdp::MuonOptions muon = {.adamw = {.beta1 = options.adam_beta1,
                                       .beta2 = options.adam_beta2,
                                       .epsilon = options.adam_epsilon,
-                                      .clip_norm = options.clip_norm,
-                                      .seed = options.seed}};
+                                      .clip_norm = options.clip_norm}};
   muon.adamw.groups.assign(models::kGroupCount, {.weight_decay = options.weight_decay});
   muon.adamw.groups[models::kVectorGroup].weight_decay = 0;
   if (options.optimizer == "muon") muon.matrix_groups = {models::kMatrixGroup};

@@ -88,11 +88,9 @@ absl::StatusOr<RunPlan> PlanRank(const Options& options, const models::LlamaSpec
   for (int purpose = 0; purpose < kPurposeCount; ++purpose) {
     plan.rank.memory_bytes[purpose] += arena.bytes()[purpose];
   }
+  if (options.checkpoint_every == 0 || !SavesInBackground(options)) return plan;
   for (const Purpose purpose : kKeptInCheckpoints) {
-    const auto i = static_cast<int>(purpose);
-    if (options.checkpoint_every == 0) break;
-    plan.checkpoint_bytes +=
-        (plan.rank.memory_bytes[i] + plan.rank.host_memory_bytes[i]) / options.replicas;
+    plan.checkpoint_bytes += plan.rank.memory_bytes[static_cast<int>(purpose)] / options.replicas;
   }
   return plan;
 }
