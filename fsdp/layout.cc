@@ -8,6 +8,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -182,6 +183,21 @@ ParamPlace Layout::PlaceOf(int param) const {
   const ParamLayout& place = unit->params[param - unit->first_param];
   return {static_cast<int>(unit - units.begin()), unit->spec.params[param - unit->first_param],
           unit->flats[place.flat], place};
+}
+
+int64_t Layout::RoomForSlices(absl::Span<const int> params) const {
+  int64_t room = 0;
+  for (auto next = params.begin(); next != params.end();) {
+    const UnitLayout& unit = units[PlaceOf(*next).unit];
+    absl::InlinedVector<int64_t, 4> counts(unit.flats.size());
+    for (; next != params.end() && *next < unit.first_param + std::ssize(unit.params); ++next) {
+      const ParamLayout& param = unit.params[*next - unit.first_param];
+      counts[param.flat] += RoundUp(param.count, unit.flats[param.flat].alignment);
+    }
+    for (size_t i = 0; i < counts.size(); ++i)
+      room += std::min(counts[i], unit.flats[i].shard_count);
+  }
+  return room;
 }
 
 LocalSlice SliceOf(const FlatLayout& flat, const ParamLayout& param, int rank) {

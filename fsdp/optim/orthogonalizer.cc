@@ -47,22 +47,25 @@ Orthogonalizer::Orthogonalizer(const Layout& layout, absl::Span<const int> matri
   }
   std::ranges::stable_sort(matrices, std::greater(),
                            [&](int param) { return CostOf(layout.PlaceOf(param).spec); });
-  int64_t slices = 0, whole = 0, side = 0, offset = 0;
+  int64_t whole = 0, side = 0;
   for (int i = 0; i < std::ssize(matrices); ++i) {
     const int turn = i % data_ranks;
-    if (turn == 0) {
-      rounds_.emplace_back();
-      offset = 0;
-    }
+    if (turn == 0) rounds_.emplace_back();
     // Every other round starts from the last rank, which evens out the ranks' totals.
     const int owner = rounds_.size() % 2 == 1 ? turn : data_ranks - 1 - turn;
-    rounds_.back().push_back({matrices[i], owner, offset});
+    rounds_.back().push_back({matrices[i], owner});
     const ParamPlace place = layout.PlaceOf(matrices[i]);
-    offset += RoundUp(std::min(place.param.count, place.flat.shard_count), kAlignment);
-    slices = std::max(slices, offset);
     whole = std::max(whole, place.param.count);
     side = std::max(side, ShorterSide(place.spec));
     element_count_ += place.param.count;
+  }
+  int64_t slices = 0;
+  for (const std::vector<Task>& round : rounds_) {
+    std::vector<int> params;
+    params.reserve(round.size());
+    for (const Task& task : round) params.push_back(task.param);
+    std::ranges::sort(params);
+    slices = std::max(slices, layout.RoomForSlices(params));
   }
   const auto take = [&](DType dtype, int64_t count) {
     return arena.New(dtype, count, Purpose::kWorkspace);
@@ -108,7 +111,8 @@ absl::Status Orthogonalizer::Run(Stream& stream, const comm::Mesh& mesh,
   for (std::vector<Task> round : rounds_) {
     std::erase_if(round, [&](const Task& task) { return !used[task.param]; });
     std::vector<WholeTransfer> transfers;
-    for (const auto& [param, owner, offset] : round) {
+    int64_t offset = 0;
+    for (const auto& [param, owner] : round) {
       const ParamPlace place = layout_.PlaceOf(param);
       const int64_t own = SliceOf(place.flat, place.param, mesh.shard->rank().value()).count;
       transfers.push_back({place,
@@ -116,6 +120,7 @@ absl::Status Orthogonalizer::Run(Stream& stream, const comm::Mesh& mesh,
                            owner,
                            whole_.First(place.param.count),
                            slices_.Slice(offset, own)});
+      offset += RoundUp(own, place.flat.alignment);
       ABSL_RETURN_IF_ERROR(write(param, transfers.back().own));
     }
     ABSL_RETURN_IF_ERROR(GatherToRoots(stream, mesh, transfers));

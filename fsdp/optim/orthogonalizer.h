@@ -45,7 +45,6 @@ class Orthogonalizer {
   struct Task {
     int param = 0;
     int owner = 0;
-    int64_t offset = 0;  // In `slices_`.
   };
 
   absl::Status RunNewtonSchulz(Stream& stream, const Matrix& x) const;

@@ -22,21 +22,15 @@ DType MomentType(OptimizerState state) {
   return state == OptimizerState::kBF16 ? DType::kBF16 : DType::kF32;
 }
 
-// The most elements that any rank needs for the squares, which only AdamW's parameters have.
+// Only AdamW's parameters have squares.
 int64_t SquareCount(const Layout& layout, absl::Span<const int> matrix_groups) {
-  int64_t total = 0;
-  for (const UnitLayout& unit : layout.units) {
-    std::vector<int64_t> counts(unit.flats.size());
-    for (size_t i = 0; i < unit.params.size(); ++i) {
-      const ParamSpec& spec = unit.spec.params[i];
-      const ParamLayout& param = unit.params[i];
-      if (!spec.trainable || TakesMuon(spec, matrix_groups)) continue;
-      counts[param.flat] += RoundUp(param.count, unit.flats[param.flat].alignment);
-    }
-    for (size_t i = 0; i < counts.size(); ++i)
-      total += std::min(counts[i], unit.flats[i].shard_count);
+  if (matrix_groups.empty()) return layout.gradient_count;
+  std::vector<int> params;
+  for (int param = 0; param < layout.param_count; ++param) {
+    const ParamSpec& spec = layout.PlaceOf(param).spec;
+    if (spec.trainable && !TakesMuon(spec, matrix_groups)) params.push_back(param);
   }
-  return total;
+  return layout.RoomForSlices(params);
 }
 
 int64_t LongestTrainedSlice(const Layout& layout) {
@@ -89,31 +83,29 @@ absl::Status Updater::Start(BufferArena arena) {
   ABSL_ASSIGN_OR_RETURN(const auto stream, device.CreateStream());
   ABSL_ASSIGN_OR_RETURN(buffers_, std::move(arena).TakeZeroed(*stream));
   ABSL_RETURN_IF_ERROR(streamer_ ? streamer_->Start(device) : absl::OkStatus());
+  // No flat is aligned to less.
+  const int64_t alignment = means_.bases.empty() ? kAlignment / SizeOf(DType::kF32) : kMomentBlock;
   int64_t means = 0, squares = 0;
-  states_.resize(runtime_.layout().param_count);
-  for (int i = 0; i < std::ssize(states_); ++i) {
-    const ParamShard& param = runtime_.store().params()[i];
-    if (!param.spec->trainable) continue;
-    const int64_t count = param.weights.count;
-    const int64_t padded = RoundUp(count, runtime_.layout().PlaceOf(i).flat.alignment);
-    ParamState& state = states_[i];
-    state.muon = TakesMuon(*param.spec, options_.matrix_groups);
-    // The complement keeps it apart from that of the initial weights.
-    state.seed = SeedOfName(~runtime_.options().rounding_seed, param.spec->name);
-    state.means = means_.Slice(std::exchange(means, means + padded), count);
-    if (!state.muon)
-      state.squares = squares_.Slice(std::exchange(squares, squares + padded), count);
+  states_.reserve(runtime_.layout().param_count);
+  for (const ParamShard& param : runtime_.store().params()) {
+    const bool muon = TakesMuon(*param.spec, options_.matrix_groups);
+    states_.push_back({muon, means, squares});
+    means += RoundUp(param.gradients.count, alignment);
+    squares += muon ? 0 : RoundUp(param.gradients.count, alignment);
   }
   return stream->Synchronize();
 }
 
-Stored Updater::Keyed(int param, Tensor tensor) const {
+Stored Updater::TensorOf(int param, Tensor tensor) const {
   const ParamState& state = states_[param];
   const ParamShard& shard = runtime_.store().params()[param];
-  Stored stored = tensor == kWeights ? Stored{shard.weights}
-                  : tensor == kMeans ? state.means
-                                     : state.squares;
-  const uint64_t key = SplitMix(SplitMix(state.seed, state.steps), tensor);
+  Stored stored = {shard.weights};
+  if (tensor == kMeans) stored = means_.Slice(state.first_mean, shard.weights.count);
+  if (tensor == kSquares) stored = squares_.Slice(state.first_square, shard.weights.count);
+  if (stored.values.dtype == DType::kF32) return stored;
+  // The complement keeps these numbers apart from those of the initial weights.
+  const uint64_t seed = SeedOfName(~runtime_.options().rounding_seed, shard.spec->name);
+  const uint64_t key = SplitMix(SplitMix(seed, state.steps), tensor);
   stored.dither = {.offset = static_cast<uint32_t>(key + shard.offset),
                    .mask = static_cast<uint32_t>(key >> 32)};
   return stored;
@@ -122,7 +114,7 @@ Stored Updater::Keyed(int param, Tensor tensor) const {
 absl::Status Updater::Visit(Stream& stream, int param, std::initializer_list<Tensor> tensors,
                             Streamer::Update update) {
   absl::InlinedVector<Stored, 3> slices;
-  for (const Tensor tensor : tensors) slices.push_back(Keyed(param, tensor));
+  for (const Tensor tensor : tensors) slices.push_back(TensorOf(param, tensor));
   if (!streamer_) return slices.front().values.empty() ? absl::OkStatus() : update(0, slices);
   return streamer_->Pass(stream, slices, [&](int64_t first, absl::Span<const Stored> pieces) {
     const absl::Status status = update(first, pieces);
@@ -208,9 +200,10 @@ std::vector<StateTensor> Updater::State() {
     if (!runtime_.store().params()[i].spec->trainable) continue;
     ParamState& state = states_[i];
     tensors.push_back(MomentTensor(i, state.muon ? "muon.momentum_buffer" : "adamw.exp_avg",
-                                   state.means, /*is_signed=*/true));
+                                   TensorOf(i, kMeans), /*is_signed=*/true));
     if (!state.muon)
-      tensors.push_back(MomentTensor(i, "adamw.exp_avg_sq", state.squares, /*is_signed=*/false));
+      tensors.push_back(
+          MomentTensor(i, "adamw.exp_avg_sq", TensorOf(i, kSquares), /*is_signed=*/false));
     tensors.push_back({i,
                        state.muon ? "muon.step" : "adamw.step",
                        {&state.steps, DType::kU64, 1},

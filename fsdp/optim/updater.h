@@ -36,8 +36,8 @@ class Updater {
 
   struct ParamState {
     bool muon = false;
-    Stored means, squares;  // Muon has no squares.
-    uint64_t seed = 0;
+    int64_t first_mean = 0;
+    int64_t first_square = 0;  // Muon has none.
     int64_t steps = 0;
   };
 
@@ -50,7 +50,7 @@ class Updater {
 
   Stored NewMoments(int64_t count, BufferArena& arena) const;
   // This rank's slice of a tensor, with the random numbers of the parameter's current step.
-  Stored Keyed(int param, Tensor tensor) const;
+  Stored TensorOf(int param, Tensor tensor) const;
   // Calls `update` with those slices in device memory: once, or if they are offloaded, for each
   // piece. Weights, if they are among the tensors, come first.
   absl::Status Visit(Stream& stream, int param, std::initializer_list<Tensor> tensors,

@@ -151,6 +151,21 @@ TEST_CASE("Muon's buffers do not grow with the number of matrices") {
   CHECK(workspace(4, {1}) - workspace(4, {}) == workspace(400, {1}) - workspace(400, {}));
 }
 
+TEST_CASE("With many replicas, Muon's slices take no more room than a rank's shard") {
+  fsdp::UnitSpec unit = {"unit"};
+  for (int i = 0; i < 64; ++i) unit.params.push_back(MuonMatrix(i, 16, 256));
+  const auto workspace = [&](int replicas) {
+    const auto bytes = [&](std::vector<int> groups) {
+      return Must(
+                 fsdp::PlanShards(
+                     {unit}, {.shards = 8, .replicas = replicas, .muon_groups = std::move(groups)}))
+          .memory_bytes[static_cast<int>(Purpose::kWorkspace)];
+    };
+    return bytes({1}) - bytes({});
+  };
+  CHECK(workspace(8) == workspace(1));
+}
+
 TEST_CASE("Muon refuses bad options on all ranks") {
   OnRanks(2, [](Rank& rank) {
     const Toy toy(rank, {{"unit", {MuonMatrix(0, 3, 4), Vector("bias", 3)}}});

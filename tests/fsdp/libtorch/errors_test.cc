@@ -43,6 +43,14 @@ void ExpectRefused(const std::function<void(Chain&)>& spoil, Parts parts,
   for (const absl::Status& end : TryRanks(2, body)) ExpectError(end, parts, where);
 }
 
+TEST_CASE("The options of shard8's own optimizers are refused") {
+  const auto body = [](comm::Communicator& ranks) {
+    Chain net;
+    const ShardedModel model({.shard = &ranks}, net, {.master_dtype = DType::kBF16});
+  };
+  ExpectError(TryRanks(1, body)[0], {"master_dtype", "shard8's own optimizers"});
+}
+
 TEST_CASE("A backward pass with gradients missing lists them") {
   ExpectAllRanksFail(
       [](Chain& net, const Tensor& x, Sample) {
