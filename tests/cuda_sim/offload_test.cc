@@ -18,7 +18,8 @@ namespace shard8::testing {
 namespace {
 
 // The masters, and the bytes that a pass then sees. Nothing waits for the GPU between the
-// optimizer and the next step's passes, and the optimizer changes streams.
+// optimizer and the next step's passes, or between a write and the optimizer, which changes
+// streams.
 std::vector<Floats> TrainOffloaded(fsdp::Options options, int ranks) {
   std::vector<fsdp::UnitSpec> units = Stack(2, 2500);
   units[1].params.push_back(
@@ -33,6 +34,9 @@ std::vector<Floats> TrainOffloaded(fsdp::Options options, int ranks) {
       fsdp::Step step = toy.Begin();
       toy.RunRound(step, 0, static_cast<float>(1 - 3 * index));
       toy.Finish(step);
+      if (index == 2) {
+        Must(Must(toy.shards().Write(rank.stream())).Scatter({}, seen.First(2500)));
+      }
       Must(optimizer->Step(index == 1 ? other.stream() : rank.stream(), 0.5));
       const fsdp::Pass pass = Must(toy.shards().Evaluate(UnitId(0), rank.stream()));
       Must(rank.stream().Copy(pass.param(0), seen.Slice(index * 2500, 2500)));
