@@ -83,3 +83,8 @@ filegroup(
     srcs = glob(["**"]) + ["//examples/libtorch:text"],
     visibility = ["//:__pkg__"],
 )
+
+exports_files(
+    ["7b.json"],
+    visibility = ["//tests:__subpackages__"],
+)

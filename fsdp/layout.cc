@@ -194,8 +194,9 @@ int64_t Layout::RoomForSlices(absl::Span<const int> params) const {
       const ParamLayout& param = unit.params[*next - unit.first_param];
       counts[param.flat] += RoundUp(param.count, unit.flats[param.flat].alignment);
     }
-    for (size_t i = 0; i < counts.size(); ++i)
+    for (size_t i = 0; i < counts.size(); ++i) {
       room += std::min(counts[i], unit.flats[i].shard_count);
+    }
   }
   return room;
 }

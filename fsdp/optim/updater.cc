@@ -117,7 +117,7 @@ absl::Status Updater::Visit(Stream& stream, int param, std::initializer_list<Ten
   for (const Tensor tensor : tensors) slices.push_back(TensorOf(param, tensor));
   if (!streamer_) return slices.front().values.empty() ? absl::OkStatus() : update(0, slices);
   return streamer_->Pass(stream, slices, [&](int64_t first, absl::Span<const Stored> pieces) {
-    const absl::Status status = update(first, pieces);
+    absl::Status status = update(first, pieces);
     if (!status.ok() || *tensors.begin() != kWeights) return status;
     return runtime_.store().CastAhead(stream, param, first, pieces.front().values);
   });
@@ -201,9 +201,10 @@ std::vector<StateTensor> Updater::State() {
     ParamState& state = states_[i];
     tensors.push_back(MomentTensor(i, state.muon ? "muon.momentum_buffer" : "adamw.exp_avg",
                                    TensorOf(i, kMeans), /*is_signed=*/true));
-    if (!state.muon)
+    if (!state.muon) {
       tensors.push_back(
           MomentTensor(i, "adamw.exp_avg_sq", TensorOf(i, kSquares), /*is_signed=*/false));
+    }
     tensors.push_back({i,
                        state.muon ? "muon.step" : "adamw.step",
                        {&state.steps, DType::kU64, 1},

@@ -29,8 +29,9 @@ fsdp::MuonOptions MuonOnGroupOne() {
 
 // The published iteration, which keeps each of its three results as BF16.
 Floats Orthogonalized(Floats x, int64_t rows, int64_t cols) {
-  if (rows > cols)
+  if (rows > cols) {
     return Transposed(Orthogonalized(Transposed(x, rows, cols), cols, rows), cols, rows);
+  }
   const auto sum = [](float a, Floats first, float b, const Floats& second) {
     for (size_t i = 0; i < first.size(); ++i) first[i] = a * first[i] + b * second[i];
     return Round(DType::kBF16, first);
@@ -54,8 +55,9 @@ struct SerialMatrix {
     }
     update = Orthogonalized(update, rows, cols);
     const float factor = 0.2F * std::sqrt(static_cast<float>(std::max(rows, cols)));
-    for (size_t i = 0; i < update.size(); ++i)
+    for (size_t i = 0; i < update.size(); ++i) {
       weights[i] -= rate * (0.3F * weights[i] + factor * update[i]);
+    }
   }
 
   int64_t rows, cols;
@@ -68,8 +70,9 @@ TEST_CASE("Muon matches a serial one on any mesh, with groups and an unused matr
   OnRanks(ranks, [&](Rank& rank) {
     std::vector<SerialMatrix> serial = {{29, 7}, {5, 41}, {12, 12}, {1, 9}, {13, 11}};
     fsdp::UnitSpec unit = {.name = "unit", .inputs = 0};
-    for (int i = 0; i < std::ssize(serial); ++i)
+    for (int i = 0; i < std::ssize(serial); ++i) {
       unit.params.push_back(MuonMatrix(i, serial[i].rows, serial[i].cols));
+    }
     unit.params.push_back(Vector("bias", 3));
     const Toy toy(rank, {unit}, {.allow_unused = true}, replicas);
     const auto optimizer = Must(fsdp::Muon::Create(toy.shards(), MuonOnGroupOne()));
@@ -89,8 +92,9 @@ TEST_CASE("Muon matches a serial one on any mesh, with groups and an unused matr
       Must(optimizer->Step(rank.stream(), 0.25));
     }
     // A sum in another order may round to the next BF16 value, and later iterations enlarge that.
-    for (int i = 0; i < std::ssize(serial); ++i)
+    for (int i = 0; i < std::ssize(serial); ++i) {
       ExpectClose(toy.Weights(i), serial[i].weights, 1e-2);
+    }
     ExpectClose(toy.Weights(5), {0.25, 1.25, 2.25}, 1e-6);
   });
 }
@@ -111,8 +115,9 @@ TEST_CASE("A matrix with no gradient at all only decays") {
 TEST_CASE("Each matrix has one owner among all replicas, and owners get equal work") {
   std::vector<fsdp::UnitSpec> units;
   units.reserve(8);
-  for (int i = 0; i < 8; ++i)
+  for (int i = 0; i < 8; ++i) {
     units.push_back({absl::StrCat("u", i), {MuonMatrix(i, 8, i % 2 == 0 ? 16 : 64)}});
+  }
   std::array<std::vector<int>, 4> owned;
   OnRanks(4, [&](Rank& rank) {
     const Toy toy(rank, units, {}, /*replicas=*/2);
@@ -125,8 +130,9 @@ TEST_CASE("Each matrix has one owner among all replicas, and owners get equal wo
     for (int i = 0; i < 8; ++i) {
       const auto first =
           std::ranges::find(operations, absl::StrCat("m", i), &comm::Operation::label);
-      if (first != operations.end() && first->name.starts_with("receive"))
+      if (first != operations.end() && first->name.starts_with("receive")) {
         owned[rank.index()].push_back(i);
+      }
     }
   });
   std::vector<int> all;
@@ -143,8 +149,9 @@ TEST_CASE("Muon's buffers do not grow with the number of matrices") {
   const auto workspace = [](int matrices, std::vector<int> groups) {
     std::vector<fsdp::UnitSpec> units;
     units.reserve(matrices);
-    for (int i = 0; i < matrices; ++i)
+    for (int i = 0; i < matrices; ++i) {
       units.push_back({absl::StrCat("u", i), {MuonMatrix(i, 512, 2048)}});
+    }
     return Must(fsdp::PlanShards(units, {.shards = 4, .muon_groups = std::move(groups)}))
         .memory_bytes[static_cast<int>(Purpose::kWorkspace)];
   };

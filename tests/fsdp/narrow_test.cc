@@ -26,8 +26,9 @@ Floats Recoded(absl::Span<const float> block, const auto& random) {
   const uint32_t base =
       Code::BaseFor(fsdp::MagnitudeOf(std::ranges::max(block, {}, fsdp::MagnitudeOf)));
   Floats values(block.size());
-  for (size_t i = 0; i < block.size(); ++i)
+  for (size_t i = 0; i < block.size(); ++i) {
     values[i] = Code::Decode(Code::Encode(block[i], base, random(i)), base);
+  }
   return values;
 }
 
@@ -96,8 +97,9 @@ View Padded(Bench& bench, const Floats& values, DType dtype = DType::kF32) {
 // Zeros, and magnitudes that span more than a block's codes do.
 Floats WildGradient(int64_t count, uint32_t seed) {
   Floats values = Random(count, seed);
-  for (int64_t i = 0; i < count; ++i)
+  for (int64_t i = 0; i < count; ++i) {
     values[i] = i % 29 == 3 ? 0 : std::ldexp(values[i], -(i % 23));
+  }
   return values;
 }
 

@@ -176,6 +176,7 @@ sh_test(
     ],
     data = [
         "verdict_test.py",
+        "//examples:7b.json",
         "//tools/plan",
         "@shard8_compare//:prefix",
     ],

@@ -1,29 +1,17 @@
 """The planner's answer to whether a run fits."""
 
 import json
-import os
 import subprocess
 import unittest
-from pathlib import Path
 
 GIB = 1 << 30
-SEVEN_B = {
-    "vocab_size": 152064,
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-}
 NARROW = ["--optimizer_state=8bit", "--master_dtype=bf16"]
 
 
 class Verdicts(unittest.TestCase):
     def text(self, *flags, code=0):
-        model = Path(os.environ["TEST_TMPDIR"], "7b.json")
-        model.write_text(json.dumps(SEVEN_B))
         sizes = ["--ranks=1", "--seq_len=1024", "--microbatch_size=8", "--global_batch=8"]
-        command = ["tools/plan/plan", f"--model={model}", *sizes, *flags]
+        command = ["tools/plan/plan", "--model=examples/7b.json", *sizes, *flags]
         done = subprocess.run(command, capture_output=True, text=True)
         self.assertEqual(done.returncode, code, done.stderr)
         return done.stdout + done.stderr

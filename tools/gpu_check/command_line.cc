@@ -70,8 +70,9 @@ int Main(int argc, char** argv, const Sizes& sizes) try {
     return absl::IsFailedPrecondition(probed) ? kNoUsableGpu : EXIT_FAILURE;
   }
   if (absl::GetFlag(FLAGS_probe)) return EXIT_SUCCESS;
-  if (absl::GetFlag(FLAGS_large))
+  if (absl::GetFlag(FLAGS_large)) {
     return MeasureLargeLlama(sizes, report) ? EXIT_SUCCESS : kNoUsableGpu;
+  }
   RunBenchmarks(sizes, report);
   return EXIT_SUCCESS;
 } catch (const std::exception& error) {

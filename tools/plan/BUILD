@@ -13,6 +13,7 @@ shard8_binary(
         "//third_party:json",
         "//tools/program",
         "//tools/train:flags",
+        "//tools/train:output",
         "//tools/train:step",
     ],
 )

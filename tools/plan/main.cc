@@ -6,6 +6,7 @@
 #include "tools/plan/verdict.h"
 #include "tools/program/program.h"
 #include "tools/train/flags.h"
+#include "tools/train/output/records.h"
 #include "tools/train/step/run_plan.h"
 
 ABSL_FLAG(bool, json, false, "Print JSON instead of a table");
@@ -19,6 +20,8 @@ ABSL_FLAG(
 
 namespace {
 
+using shard8::train::Dump;
+
 absl::StatusOr<std::string> Run(int argc, char** argv) {
   const shard8::program::Usage usage = {
       "Predicts the memory and traffic of a training run. It takes all flags of train, and shows "
@@ -31,14 +34,14 @@ absl::StatusOr<std::string> Run(int argc, char** argv) {
   const std::string memory = absl::GetFlag(FLAGS_device_memory);
   if (memory == "unknown") {
     ABSL_ASSIGN_OR_RETURN(const auto plan, shard8::train::PlanRun(options, mpi));
-    return json ? AsJson(plan).dump(2) + "\n" : AsTable(plan);
+    return json ? Dump(AsJson(plan), /*indent=*/2) : AsTable(plan);
   }
   if (!options.given.contains("device") && !options.given.contains("config") && !mpi) {
     options.device = "cuda";
   }
   ABSL_ASSIGN_OR_RETURN(const int64_t bytes, shard8::plan::ParseSize(memory));
   ABSL_ASSIGN_OR_RETURN(const auto verdict, shard8::plan::Judge(options, bytes, mpi));
-  return json ? AsJson(verdict).dump(2) + "\n" : AsText(verdict);
+  return json ? Dump(AsJson(verdict), /*indent=*/2) : AsText(verdict);
 }
 
 }  // namespace

@@ -116,8 +116,9 @@ class Search {
     std::vector<Candidate> found;
     std::vector<Combination> fitting;
     for (const Combination& combination : combinations) {
-      if (std::ranges::any_of(fitting, std::bind_front(&Combination::Includes, &combination)))
+      if (std::ranges::any_of(fitting, std::bind_front(&Combination::Includes, &combination))) {
         continue;
+      }
       std::optional<Candidate> candidate = try_out(combination);
       if (!candidate.has_value()) continue;
       found.push_back(*std::move(candidate));

@@ -208,8 +208,9 @@ absl::Status WithWeightPacks(const Stored& weights, const Body& body) {
 
 template <typename Body>
 absl::Status WithMomentPacks(const Stored& means, const Body& body) {
-  if (means.values.dtype == DType::kU8)
+  if (means.values.dtype == DType::kU8) {
     return body(CodedPacks<MeanCode>{}, CodedPacks<SquareCode>{});
+  }
   return WithWeightPacks(means, [&](auto packs) { return body(packs, packs); });
 }
 
