@@ -33,7 +33,7 @@ class BufferArena {
   View NewOnHost(DType dtype, int64_t count, Purpose purpose) {
     host_bytes_[static_cast<int>(purpose)] += RoundUp(count * SizeOf(dtype), kAlignment);
     if (!allocates()) return {};
-    const View view = Keep(device_->AllocateHost(dtype, count, purpose), host_buffers_);
+    const View view = Keep(device_->AllocateHostFor(purpose, dtype, count), host_buffers_);
     if (!view.empty()) std::memset(view.data, 0, view.bytes());
     return view;
   }

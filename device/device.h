@@ -62,8 +62,11 @@ class Device {
 
   // Uninitialised host memory that streams can copy from and to without blocking.
   // A GPU's kernels can reach it too, at the speed of its link to the host.
-  absl::StatusOr<Buffer> AllocateHost(DType dtype, int64_t count,
-                                      Purpose purpose = Purpose::kWorkspace) {
+  absl::StatusOr<Buffer> AllocateHost(DType dtype, int64_t count) {
+    return AllocateHostFor(Purpose::kWorkspace, dtype, count);
+  }
+  // Not public. The same, counted under another purpose.
+  absl::StatusOr<Buffer> AllocateHostFor(Purpose purpose, DType dtype, int64_t count) {
     return host_memory_.Allocate(dtype, count, purpose);
   }
 

@@ -15,6 +15,7 @@
 namespace shard8::fp8 {
 
 inline constexpr uint32_t kExponentBits = 0x7F800000;
+inline constexpr uint32_t kAllButSign = 0x7FFFFFFF;
 
 SHARD8_HOST_DEVICE inline float FromBits(uint32_t bits) {
   float value = 0;
@@ -26,6 +27,10 @@ SHARD8_HOST_DEVICE inline uint32_t ToBits(float value) {
   uint32_t bits = 0;
   memcpy(&bits, &value, sizeof(bits));
   return bits;
+}
+
+SHARD8_HOST_DEVICE inline uint32_t MagnitudeBits(float value) {
+  return ToBits(value) & kAllButSign;
 }
 
 SHARD8_HOST_DEVICE inline uint32_t Larger(uint32_t a, uint32_t b) { return a > b ? a : b; }
@@ -47,7 +52,7 @@ SHARD8_HOST_DEVICE inline float SaturationThreshold(float max_value) {
 
 // The code of the smallest power of two that is at least `magnitude`, or else of the largest.
 SHARD8_HOST_DEVICE inline uint32_t CeilE8M0(float magnitude) {
-  const uint32_t bits = ToBits(magnitude) & 0x7FFFFFFF;
+  const uint32_t bits = MagnitudeBits(magnitude);
   if (bits > kExponentBits) return 255;
   if (bits <= 1U << 22) return 0;
   const uint32_t code = (bits + 0x7FFFFF) >> 23;
@@ -91,6 +96,11 @@ struct Dither {
   // MurmurHash3's finalising constants.
   static constexpr uint32_t kFirstFactor = 0x85EBCA6B;
   static constexpr uint32_t kSecondFactor = 0xC2B2AE35;
+
+  static Dither WithKey(uint64_t key) {
+    return {
+        .on = true, .offset = static_cast<uint32_t>(key), .mask = static_cast<uint32_t>(key >> 32)};
+  }
 
   SHARD8_HOST_DEVICE static uint32_t Mix(uint32_t bits) {
     bits = (bits ^ (bits >> 16)) * kFirstFactor;

@@ -55,9 +55,7 @@ float HeadroomOf(const ScaleOptions& options) {
 Dither DitherFor(uint64_t seed, int64_t step, int microbatch, std::string_view product) {
   // By name, since a product's index depends on which others share its pipeline rank.
   const auto slot = static_cast<uint32_t>(absl::ComputeCrc32c(product));
-  const uint64_t key = SplitMix(SplitMix(SplitMix(seed, step), microbatch), slot);
-  return {
-      .on = true, .offset = static_cast<uint32_t>(key), .mask = static_cast<uint32_t>(key >> 32)};
+  return Dither::WithKey(SplitMix(SplitMix(SplitMix(seed, step), microbatch), slot));
 }
 
 // Reduces this rank's `pending` values over the ranks, copies the result to `host`, and clears

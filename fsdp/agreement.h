@@ -13,7 +13,7 @@
 
 namespace shard8::fsdp {
 
-// Collective. Returns this rank's `refusal` of its own model, or else quotes another rank's.
+// Collective. Returns this rank's `refusal` of the `subject`, or else quotes another rank's.
 absl::Status ShareRefusal(comm::Communicator& world, std::string_view subject,
                           const absl::Status& refusal);
 

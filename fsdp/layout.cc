@@ -5,10 +5,10 @@
 #include <memory_resource>
 #include <numeric>
 #include <string_view>
+#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -186,17 +186,14 @@ ParamPlace Layout::PlaceOf(int param) const {
 }
 
 int64_t Layout::RoomForSlices(absl::Span<const int> params) const {
+  std::unordered_map<const FlatLayout*, int64_t> left;  // Of each flat's shard.
   int64_t room = 0;
-  for (auto next = params.begin(); next != params.end();) {
-    const UnitLayout& unit = units[PlaceOf(*next).unit];
-    absl::InlinedVector<int64_t, 4> counts(unit.flats.size());
-    for (; next != params.end() && *next < unit.first_param + std::ssize(unit.params); ++next) {
-      const ParamLayout& param = unit.params[*next - unit.first_param];
-      counts[param.flat] += RoundUp(param.count, unit.flats[param.flat].alignment);
-    }
-    for (size_t i = 0; i < counts.size(); ++i) {
-      room += std::min(counts[i], unit.flats[i].shard_count);
-    }
+  for (const int param : params) {
+    const ParamPlace place = PlaceOf(param);
+    int64_t& free = left.try_emplace(&place.flat, place.flat.shard_count).first->second;
+    const int64_t taken = std::min(free, RoundUp(place.param.count, place.flat.alignment));
+    free -= taken;
+    room += taken;
   }
   return room;
 }

@@ -72,7 +72,7 @@ struct Layout {
   // For an index into all the model's parameters.
   ParamPlace PlaceOf(int param) const;
   // Enough elements for any one rank's slices of these parameters, each padded to its flat's
-  // alignment. The indices rise.
+  // alignment.
   int64_t RoomForSlices(absl::Span<const int> params) const;
 
   // With one rank in the shard group, a shard is the whole flat, and is used where it lies.

@@ -10,7 +10,7 @@ shard8_library(
         "transpose-inl.h",
     ],
     implementation_deps = [
-        ":dither",
+        ":rounding",
         "//device/cpu:kernel_support",
         "//fp8:kernels",
     ],
@@ -22,8 +22,8 @@ shard8_library(
 )
 
 shard8_library(
-    name = "dither",
-    textual_hdrs = ["dither-inl.h"],
+    name = "rounding",
+    textual_hdrs = ["rounding-inl.h"],
     visibility = ["//fsdp/optim/cpu:__pkg__"],
     deps = [
         "//device/cpu:kernel_support",

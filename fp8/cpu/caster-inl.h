@@ -14,15 +14,13 @@
 #include <mutex>
 
 #include "device/cpu/simd-inl.h"
-#include "fp8/cpu/dither-inl.h"
+#include "fp8/cpu/rounding-inl.h"
 #include "fp8/kernels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shard8::fp8::HWY_NAMESPACE {
 
 using namespace cpu::HWY_NAMESPACE;
-
-HWY_INLINE Words MagnitudeBits(Floats values) { return hn::BitCast(kU, hn::Abs(values)); }
 
 // Magnitudes compare as their bits do, so BF16 need not be widened to find the largest.
 template <typename T>

@@ -14,10 +14,6 @@ namespace shard8::fp8::gpu {
 
 inline constexpr int kBlockThreads = 256;
 
-__device__ inline uint32_t MagnitudeBits(float value) {
-  return __float_as_uint(value) & 0x7FFFFFFF;
-}
-
 // One thread's share of a cast.
 class Encoder {
  public:

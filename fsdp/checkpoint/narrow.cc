@@ -16,7 +16,8 @@ template <typename Code>
 void EncodeBlocks(absl::Span<const float> from, const Stored& to) {
   for (size_t first = 0; first < from.size(); first += kMomentBlock) {
     const absl::Span<const float> block = from.subspan(first, kMomentBlock);
-    const uint32_t base = Code::BaseFor(MagnitudeOf(std::ranges::max(block, {}, MagnitudeOf)));
+    const uint32_t base =
+        Code::BaseFor(fp8::MagnitudeBits(std::ranges::max(block, {}, fp8::MagnitudeBits)));
     to.bases.as<uint32_t>()[first / kMomentBlock] = base;
     std::ranges::transform(block, to.values.as<uint8_t>() + first,
                            [&](float value) { return Code::Encode(value, base, kHalfway); });

@@ -17,25 +17,20 @@
 namespace shard8::fsdp {
 
 inline constexpr int64_t kMomentBlock = 256;
-inline constexpr uint32_t kAllButSign = 0x7FFFFFFF;
 // In place of random bits, this rounds to nearest.
 inline constexpr uint32_t kHalfway = 0x80000000;
-
-SHARD8_HOST_DEVICE inline uint32_t MagnitudeOf(float value) {
-  return fp8::ToBits(value) & kAllButSign;
-}
 
 // A magnitude's bits without the last `kDropped`, so that neighbours differ by one. A NaN's must
 // not carry into the sign.
 template <int kDropped>
 SHARD8_HOST_DEVICE uint32_t LevelOf(uint32_t magnitude, uint32_t random) {
   const uint32_t sum = magnitude + (random >> (32 - kDropped));
-  return (sum < kAllButSign ? sum : kAllButSign) >> kDropped;
+  return (sum < fp8::kAllButSign ? sum : fp8::kAllButSign) >> kDropped;
 }
 
 struct Bf16Code {
   SHARD8_HOST_DEVICE static uint16_t Encode(float value, uint32_t random) {
-    return (fp8::ToBits(value) >> 31 << 15) | LevelOf<16>(MagnitudeOf(value), random);
+    return (fp8::ToBits(value) >> 31 << 15) | LevelOf<16>(fp8::MagnitudeBits(value), random);
   }
 
   // Ties go to even, as in every cast of a weight.
@@ -47,7 +42,7 @@ struct Bf16Code {
 };
 
 // The next two give a byte to each value of a block, and a *base* to the block, which follows from
-// its largest `MagnitudeOf`. docs/optimizers.md has the losses for which they were chosen.
+// its largest `fp8::MagnitudeBits`. docs/optimizers.md has the losses for which they were chosen.
 
 // A sign and a number of equal steps. The base is the step's bits.
 struct MeanCode {
@@ -85,7 +80,7 @@ struct SquareCode {
   }
 
   SHARD8_HOST_DEVICE static uint8_t Encode(float value, uint32_t base, uint32_t random) {
-    const uint32_t level = LevelOf<kDropped>(MagnitudeOf(value), random);
+    const uint32_t level = LevelOf<kDropped>(fp8::MagnitudeBits(value), random);
     if (level > base) return level - base;
     return level > 0 ? 1 : 0;
   }

@@ -64,7 +64,6 @@ Orthogonalizer::Orthogonalizer(const Layout& layout, absl::Span<const int> matri
     std::vector<int> params;
     params.reserve(round.size());
     for (const Task& task : round) params.push_back(task.param);
-    std::ranges::sort(params);
     slices = std::max(slices, layout.RoomForSlices(params));
   }
   const auto take = [&](DType dtype, int64_t count) {

@@ -10,7 +10,7 @@
 namespace shard8::fsdp {
 namespace {
 
-// A copy of this many FP32 values takes some 300 us on PCIe 5, which hides the calls that queue it.
+// Long enough that a copy should take much longer than the calls that queue it.
 constexpr int64_t kLongestPiece = 1 << 22;
 // A small model's slots stay smaller than what they save.
 constexpr int64_t kFewestPieces = 4;

@@ -105,9 +105,8 @@ Stored Updater::TensorOf(int param, Tensor tensor) const {
   if (stored.values.dtype == DType::kF32) return stored;
   // The complement keeps these numbers apart from those of the initial weights.
   const uint64_t seed = SeedOfName(~runtime_.options().rounding_seed, shard.spec->name);
-  const uint64_t key = SplitMix(SplitMix(seed, state.steps), tensor);
-  stored.dither = {.offset = static_cast<uint32_t>(key + shard.offset),
-                   .mask = static_cast<uint32_t>(key >> 32)};
+  stored.dither = fp8::Dither::WithKey(SplitMix(SplitMix(seed, state.steps), tensor));
+  stored.dither.offset += static_cast<uint32_t>(shard.offset);
   return stored;
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 
 #include "catch2/catch_test_macros.hpp"
 #include "tests/support/bench.h"
@@ -10,6 +11,9 @@
 
 namespace shard8::testing {
 namespace {
+
+// Programs may hold the released method by its address.
+static_assert(std::is_invocable_v<decltype(&Device::AllocateHost), Device&, DType, int64_t>);
 
 TEST_CASE("Buffers are aligned, and counted by purpose until released") {
   const Bench bench;

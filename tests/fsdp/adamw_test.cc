@@ -1,7 +1,9 @@
 #include "fsdp/adamw.h"
 
 #include <cmath>
+#include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
@@ -11,6 +13,12 @@
 
 namespace shard8::testing {
 namespace {
+
+// Programs may hold the released methods by their addresses.
+static_assert(std::is_convertible_v<decltype(&fsdp::AdamW::Step),
+                                    absl::Status (fsdp::AdamW::*)(Stream&, double)>);
+static_assert(std::is_convertible_v<decltype(&fsdp::AdamW::State),
+                                    std::vector<fsdp::StateTensor> (fsdp::AdamW::*)()>);
 
 constexpr int64_t kCount = 333;
 constexpr double kRate = 0.1;

@@ -24,7 +24,7 @@ using fsdp::kMomentBlock;
 template <typename Code>
 Floats Recoded(absl::Span<const float> block, const auto& random) {
   const uint32_t base =
-      Code::BaseFor(fsdp::MagnitudeOf(std::ranges::max(block, {}, fsdp::MagnitudeOf)));
+      Code::BaseFor(fp8::MagnitudeBits(std::ranges::max(block, {}, fp8::MagnitudeBits)));
   Floats values(block.size());
   for (size_t i = 0; i < block.size(); ++i) {
     values[i] = Code::Decode(Code::Encode(block[i], base, random(i)), base);
@@ -46,9 +46,7 @@ class Shadowed {
 
   // With new random numbers.
   const fsdp::Stored& Next(uint64_t key) {
-    const uint64_t bits = SplitMix(key, turn_++);
-    stored_.dither = {.offset = static_cast<uint32_t>(bits),
-                      .mask = static_cast<uint32_t>(bits >> 32)};
+    stored_.dither = fp8::Dither::WithKey(SplitMix(key, turn_++));
     return stored_;
   }
 

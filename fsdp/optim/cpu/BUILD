@@ -5,7 +5,7 @@ shard8_library(
     srcs = ["kernels.cc"],
     implementation_deps = [
         "//device/cpu:kernel_support",
-        "//fp8/cpu:dither",
+        "//fp8/cpu:rounding",
         "//fsdp:optimizer_kernels",
     ],
     kind = "kernels",

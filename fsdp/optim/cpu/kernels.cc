@@ -14,7 +14,7 @@
 #include "hwy/foreach_target.h"
 // Per-target headers come after foreach_target.h.
 #include "device/cpu/simd-inl.h"
-#include "fp8/cpu/dither-inl.h"
+#include "fp8/cpu/rounding-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shard8::fsdp::HWY_NAMESPACE {
@@ -23,12 +23,10 @@ namespace {
 using namespace fp8::HWY_NAMESPACE;
 
 // The functions of encoding.h, on vectors.
-HWY_INLINE Words MagnitudesOf(Floats values) { return hn::BitCast(kU, hn::Abs(values)); }
-
 template <int kDropped>
 HWY_INLINE Words LevelsOf(Floats values, Words random) {
-  const Words sum = hn::Add(MagnitudesOf(values), hn::ShiftRight<32 - kDropped>(random));
-  return hn::ShiftRight<kDropped>(hn::Min(sum, SplatBits(kAllButSign)));
+  const Words sum = hn::Add(MagnitudeBits(values), hn::ShiftRight<32 - kDropped>(random));
+  return hn::ShiftRight<kDropped>(hn::Min(sum, SplatBits(fp8::kAllButSign)));
 }
 
 template <int kBits>
@@ -114,7 +112,7 @@ class CodedBlock {
 
   // Lanes past `n` were loaded as zeros, and so are zeros here.
   HWY_INLINE void Put(Floats values, int64_t i, int64_t /*n*/) {
-    largest_ = hn::Max(largest_, MagnitudesOf(values));
+    largest_ = hn::Max(largest_, MagnitudeBits(values));
     hn::StoreU(values, kF, &values_[i]);
   }
 

@@ -85,7 +85,9 @@ struct CodedPacks {
     const PackOfFloats masked = at.Masked(values);
     uint32_t largest = 0;
 #pragma unroll
-    for (int j = 0; j < kOptimizerPack; ++j) largest = Max()(largest, MagnitudeOf(masked[j]));
+    for (int j = 0; j < kOptimizerPack; ++j) {
+      largest = Max()(largest, fp8::MagnitudeBits(masked[j]));
+    }
     const uint32_t base = Code::BaseFor(WarpReduce(largest, Max()));
     Pack<uint8_t, kOptimizerPack> codes;
 #pragma unroll

@@ -1,10 +1,11 @@
-// `Dither`'s random numbers in vectors. Highway includes this file once for each instruction set.
+// Functions of fp8/rounding.h, on vectors. Highway includes this file once for each instruction
+// set.
 
-#if defined(SHARD8_FP8_CPU_DITHER_INL_H_) == defined(HWY_TARGET_TOGGLE)
-#ifdef SHARD8_FP8_CPU_DITHER_INL_H_
-#undef SHARD8_FP8_CPU_DITHER_INL_H_
+#if defined(SHARD8_FP8_CPU_ROUNDING_INL_H_) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARD8_FP8_CPU_ROUNDING_INL_H_
+#undef SHARD8_FP8_CPU_ROUNDING_INL_H_
 #else
-#define SHARD8_FP8_CPU_DITHER_INL_H_
+#define SHARD8_FP8_CPU_ROUNDING_INL_H_
 #endif
 
 #include <cstdint>
@@ -16,6 +17,8 @@ HWY_BEFORE_NAMESPACE();
 namespace shard8::fp8::HWY_NAMESPACE {
 
 using namespace cpu::HWY_NAMESPACE;
+
+HWY_INLINE Words MagnitudeBits(Floats values) { return hn::BitCast(kU, hn::Abs(values)); }
 
 // `Dither::Mix`.
 HWY_INLINE Words Mix(Words bits) {
@@ -34,4 +37,4 @@ HWY_INLINE Words RandomWords(const Dither& dither, int64_t index) {
 }  // namespace shard8::fp8::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
-#endif  // SHARD8_FP8_CPU_DITHER_INL_H_
+#endif  // SHARD8_FP8_CPU_ROUNDING_INL_H_
