@@ -170,7 +170,8 @@ void PlanExport(absl::Span<const fsdp::UnitSpec> units, BufferArena& arena) {
 }
 
 absl::StatusOr<fs::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
-                                     const ModelFiles& files, const fs::path& folder) {
+                                     const ModelFiles& files, const fs::path& folder, DType dtype) {
+  if (dtype != DType::kF32) return absl::UnimplementedError("an export is in fp32");
   if (folder.empty()) return absl::InvalidArgumentError("an export needs a folder");
   ABSL_ASSIGN_OR_RETURN(io::Consensus consensus, io::Consensus::Create(*shards.mesh().world));
   absl::StatusOr<fsdp::ShardReader> reader = shards.Read(stream);

@@ -20,7 +20,8 @@ namespace shard8::models {
 // the new name, and otherwise the result is empty.
 absl::StatusOr<std::filesystem::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
                                                   const ModelFiles& files,
-                                                  const std::filesystem::path& folder);
+                                                  const std::filesystem::path& folder,
+                                                  DType dtype = DType::kF32);
 
 // Counts the device memory that it takes for a while.
 void PlanExport(absl::Span<const fsdp::UnitSpec> units, BufferArena& arena);

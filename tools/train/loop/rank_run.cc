@@ -259,9 +259,9 @@ absl::Status RankRun::Finish() {
   }
   if (options_.export_model) {
     const std::filesystem::path path = path_ / kModelFolder;
-    ABSL_ASSIGN_OR_RETURN(
-        const std::filesystem::path earlier,
-        models::ExportModel(trainer_->stream(), *trainer_->Part().shards, model_files_, path));
+    ABSL_ASSIGN_OR_RETURN(const std::filesystem::path earlier,
+                          models::ExportModel(trainer_->stream(), *trainer_->Part().shards,
+                                              model_files_, path, ExportTypeOf(options_)));
     if (!earlier.empty()) Say("Note: moved an earlier model to " + earlier.string());
     Say("Exported the model to " + path.string());
   }

@@ -116,6 +116,9 @@ SHARD8_FLAG(bool, resume, false, Any(), 0,
             "Continue from the newest complete checkpoint in --out, at any rank count")
 SHARD8_FLAG_IN_FIELD(export_model, bool, export, false, Any(), kPlanned | kSameTraining,
                      "Write the trained model to model/ in --out, as a Hugging Face folder")
+SHARD8_FLAG(std::string, export_dtype, "fp32", OneOf({"fp32", "bf16", "fp8"}),
+            kPlanned | kSameTraining,
+            "What --export writes: fp32, bf16, or fp8 with a scale for each 128 x 128 block")
 SHARD8_END_GROUP
 
 SHARD8_GROUP(FaultOptions, "Finding faults")

@@ -73,6 +73,9 @@ absl::Status CheckOptions(const Options& options) {
   if (options.resume && options.out.empty()) {
     return absl::InvalidArgumentError("--resume needs --out, the folder of the run to continue");
   }
+  if (options.given.contains("export_dtype") && !options.export_model) {
+    return absl::InvalidArgumentError("--export_dtype needs --export");
+  }
   if (options.ranks % (int64_t{options.pipeline_ranks} * options.replicas) != 0) {
     return absl::InvalidArgumentError(
         absl::StrCat("--ranks (", options.ranks, ") must be a multiple of ",
@@ -147,6 +150,11 @@ fsdp::Options ShardOptionsOf(const Options& options) {
                                                              : kF32,
       .offload = options.offload == "optimizer" ? fsdp::Offload::kOptimizer : fsdp::Offload::kNone,
       .rounding_seed = options.seed};
+}
+
+DType ExportTypeOf(const OutputOptions& options) {
+  if (options.export_dtype == "fp8") return DType::kE4M3;
+  return options.export_dtype == "bf16" ? DType::kBF16 : DType::kF32;
 }
 
 double LearningRate(const OptimizerOptions& options, int64_t step, int64_t steps) {

@@ -115,6 +115,7 @@ int64_t RoundsOf(const Options& options);
 std::string DescribeIdleRanks(const Options& options);
 int ThreadsOf(const RankOptions& options);
 fsdp::Options ShardOptionsOf(const Options& options);
+DType ExportTypeOf(const OutputOptions& options);
 // `step` counts from 0, up to `steps`.
 double LearningRate(const OptimizerOptions& options, int64_t step, int64_t steps);
 
