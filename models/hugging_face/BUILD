@@ -13,6 +13,7 @@ shard8_library(
     deps = [
         "//device:arena",
         "//device/cpu:kernel_support",
+        "//fp8",
         "//fsdp",
         "//io:consensus",
         "//io:files",

@@ -8,7 +8,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "io/input_file.h"
+#include "io/json.h"
 #include "models/hugging_face/config_fields.h"
+#include "models/hugging_face/quantization.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::models {
@@ -196,6 +198,7 @@ absl::Status CheckConfig(const LlamaConfig& config) {
 absl::StatusOr<LlamaConfig> ParseConfig(std::string_view text) {
   ABSL_ASSIGN_OR_RETURN(const json root, config_fields::ParseObject(text));
   ABSL_RETURN_IF_ERROR(config_fields::RefuseOtherModels(root));
+  ABSL_RETURN_IF_ERROR(ReadQuantization(root).status());
   LlamaConfig config;
   ABSL_RETURN_IF_ERROR(ReadSizes(root, config));
   ABSL_RETURN_IF_ERROR(ReadTokenIds(root, config));
@@ -211,6 +214,16 @@ absl::StatusOr<LlamaConfig> ReadConfig(const std::filesystem::path& path) {
   absl::StatusOr<LlamaConfig> config = ParseConfig(text);
   if (!config.ok()) return Invalid(path.string(), ": ", config.status().message());
   return config;
+}
+
+absl::StatusOr<std::optional<Quantization>> ReadFolderQuantization(
+    const std::filesystem::path& folder) {
+  const std::filesystem::path path = folder / "config.json";
+  if (!io::Exists(path)) return std::nullopt;
+  ABSL_ASSIGN_OR_RETURN(const json root, io::ReadJsonObject(path, kMaxConfigBytes));
+  absl::StatusOr<std::optional<Quantization>> quantization = ReadQuantization(root);
+  if (!quantization.ok()) return Invalid(path.string(), ": ", quantization.status().message());
+  return quantization;
 }
 
 std::string ConfigText(const LlamaConfig& config) {

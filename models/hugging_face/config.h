@@ -2,10 +2,12 @@
 #define SHARD8_MODELS_HUGGING_FACE_CONFIG_H_
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
+#include "models/hugging_face/quantization.h"
 #include "models/llama_config.h"
 
 namespace shard8::models {
@@ -14,6 +16,10 @@ namespace shard8::models {
 // such as a bias, is an error; fields that do not affect training are ignored.
 absl::StatusOr<LlamaConfig> ParseConfig(std::string_view text);
 absl::StatusOr<LlamaConfig> ReadConfig(const std::filesystem::path& path);
+
+// How a folder's config.json says that its weights are stored. Nothing if there is no such file.
+absl::StatusOr<std::optional<Quantization>> ReadFolderQuantization(
+    const std::filesystem::path& folder);
 
 // As a config.json that `ParseConfig` reads back, and that `transformers` 4 and 5 open.
 std::string ConfigText(const LlamaConfig& config);

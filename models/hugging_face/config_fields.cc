@@ -42,7 +42,6 @@ constexpr std::string_view kNeutralValues = R"({
     "attn_logit_softcapping": [],
     "final_logit_softcapping": [],
     "clip_qkv": [],
-    "quantization_config": [],
     "quantization": [],
     "compression_config": [],
     "auto_map": [{}]})";

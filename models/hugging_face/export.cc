@@ -3,18 +3,23 @@
 #include <algorithm>
 #include <map>
 #include <memory>
-#include <string_view>
+#include <set>
+#include <string>
 #include <system_error>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "io/consensus.h"
 #include "io/input_file.h"
 #include "io/json.h"
 #include "io/output_file.h"
 #include "io/safetensors.h"
+#include "models/hugging_face/quantization.h"
+#include "models/hugging_face/weight_writer.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::models {
@@ -36,7 +41,12 @@ class Draft {
   Draft& operator=(const Draft&) = delete;
   ~Draft() { Discard(); }
 
-  absl::Status Begin(const ModelFiles& files, io::SafetensorsHeader& header) {
+  absl::Status Begin(ModelFiles files, DType dtype, const LayerChoice& layers,
+                     io::SafetensorsHeader& header) {
+    if (const auto config = files.find("config.json");
+        config != files.end() && dtype != DType::kF32) {
+      ABSL_ASSIGN_OR_RETURN(config->second, NarrowedConfig(config->second, layers));
+    }
     Discard();
     ABSL_RETURN_IF_ERROR(io::MakeFolder(partial_));
     for (const auto& [name, contents] : files) {
@@ -80,9 +90,17 @@ struct ExportedWeight {
   std::vector<int64_t> shape;
   int stage = 0;  // The first pipeline rank that has it.
   int param = 0;  // There.
+  bool quantized = false;
 
   int64_t count() const { return io::BytesOf("F32", shape).value_or(0) / kFloat; }
   int64_t piece_count() const { return std::min(count(), kMaxPiece); }
+
+  // How many elements the host holds at once: a piece, or else whole rows of blocks.
+  int64_t host_count() const {
+    if (!quantized) return piece_count();
+    const int64_t row_of_blocks = kExportBlock * shape.back();
+    return std::max(row_of_blocks, piece_count() / row_of_blocks * row_of_blocks);
+  }
 };
 using ExportedWeights = std::map<std::string, ExportedWeight>;
 
@@ -105,6 +123,26 @@ absl::StatusOr<ExportedWeights> ListWeights(const fsdp::ShardManager& shards) {
     }
   }
   return weights;
+}
+
+LayerChoice MarkQuantized(ExportedWeights& weights) {
+  std::map<std::string, std::vector<int64_t>> shapes;
+  for (const auto& [name, weight] : weights) shapes[name] = weight.shape;
+  LayerChoice layers = ChooseLayers(shapes);
+  for (const std::string& layer : layers.quantized) weights.at(layer + ".weight").quantized = true;
+  return layers;
+}
+
+io::SafetensorsHeader HeaderOf(const ExportedWeights& weights, DType dtype) {
+  io::SafetensorsHeader header = {.metadata = {{"format", "pt"}}};
+  const DType wide = dtype == DType::kF32 ? DType::kF32 : DType::kBF16;
+  for (const auto& [name, weight] : weights) {
+    header.tensors[name] = {io::StoredName(weight.quantized ? dtype : wide), weight.shape};
+    if (!weight.quantized) continue;
+    header.tensors[absl::StrCat(name, kScalesSuffix)] = {"F32",
+                                                         Quantization().ScalesShape(weight.shape)};
+  }
+  return header;
 }
 
 // Collective. Brings a weight's elements from `offset` on into `piece` on the world's rank 0.
@@ -131,25 +169,30 @@ absl::Status WriteWeights(Stream& stream, const comm::Mesh& mesh, fsdp::ShardRea
                           const ExportedWeights& weights, io::Consensus& consensus,
                           const io::SafetensorsHeader& header, io::OutputFile* file) {
   int64_t capacity = 0;
-  for (const auto& [name, weight] : weights) capacity = std::max(capacity, weight.piece_count());
+  int64_t host_capacity = 0;
+  for (const auto& [name, weight] : weights) {
+    capacity = std::max(capacity, weight.piece_count());
+    host_capacity = std::max(host_capacity, weight.host_count());
+  }
   Device& device = stream.device();
   const auto pieces = device.Allocate(DType::kF32, capacity, Purpose::kWorkspace);
-  const auto host = device.AllocateHost(DType::kF32, file == nullptr ? 0 : capacity);
+  const auto host = device.AllocateHost(DType::kF32, file == nullptr ? 0 : host_capacity);
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, pieces.ok() ? host.status() : pieces.status()));
   for (const auto& [name, weight] : weights) {
     absl::Status written;
-    for (int64_t done = 0; done < weight.count(); done += capacity) {
-      const View piece = pieces->view().First(std::min(capacity, weight.count() - done));
-      ABSL_RETURN_IF_ERROR(Fetch(stream, mesh, reader, weight, done, piece));
-      if (file == nullptr || !written.ok()) continue;
-      ABSL_RETURN_IF_ERROR(stream.Copy(piece, host->view().First(piece.count)));
+    for (int64_t first = 0; first < weight.count(); first += weight.host_count()) {
+      const int64_t count = std::min(weight.host_count(), weight.count() - first);
+      const bool writes = file != nullptr && written.ok();
+      for (int64_t done = 0; done < count; done += capacity) {
+        const View piece = pieces->view().First(std::min(capacity, count - done));
+        ABSL_RETURN_IF_ERROR(Fetch(stream, mesh, reader, weight, first + done, piece));
+        if (!writes) continue;
+        ABSL_RETURN_IF_ERROR(stream.Copy(piece, host->view().Slice(done, piece.count)));
+      }
+      if (!writes) continue;
       ABSL_RETURN_IF_ERROR(mesh.world->Await(stream));
-      const std::string_view values(host->view().as<char>(), piece.bytes());
-      written =
-          io::AreFinite(values)
-              ? file->Write(header.tensors.at(name).begin + done * kFloat, values)
-              : absl::InvalidArgumentError(absl::StrCat("cannot export ", io::Quoted(name),
-                                                        ": it has a value that is not finite"));
+      written = WeightWriter(stream, pieces->view(), header, *file)
+                    .Write(name, first, absl::MakeSpan(host->view().as<float>(), count));
     }
     ABSL_RETURN_IF_ERROR(consensus.Agree(stream, written));
   }
@@ -157,6 +200,28 @@ absl::Status WriteWeights(Stream& stream, const comm::Mesh& mesh, fsdp::ShardRea
 }
 
 }  // namespace
+
+std::string DescribeExport(absl::Span<const fsdp::UnitSpec> units, DType dtype) {
+  std::map<std::string, std::vector<int64_t>> shapes;
+  for (const fsdp::UnitSpec& unit : units) {
+    for (const fsdp::ParamSpec& param : unit.params) shapes[param.name] = param.shape;
+  }
+  const auto [quantized, left_out] = ChooseLayers(shapes);
+  if (dtype != DType::kE4M3 || left_out.empty()) return "";
+  std::set<std::string> kinds;
+  for (const std::string& layer : left_out) {
+    kinds.insert(absl::StrCat(layer.substr(layer.rfind('.') + 1), " ",
+                              absl::StrJoin(shapes.at(layer + ".weight"), " x ")));
+  }
+  return absl::StrFormat(
+      "the export will %s (%s), since FP8 needs both sizes of a layer, and of those that vLLM "
+      "fuses "
+      "with it, to divide by %d",
+      quantized.empty() ? "be plain BF16, with no layer in FP8"
+                        : absl::StrFormat("keep %d of %d layers in BF16", left_out.size(),
+                                          left_out.size() + quantized.size()),
+      absl::StrJoin(kinds, ", "), kExportBlock);
+}
 
 void PlanExport(absl::Span<const fsdp::UnitSpec> units, BufferArena& arena) {
   int64_t capacity = 0;
@@ -171,18 +236,21 @@ void PlanExport(absl::Span<const fsdp::UnitSpec> units, BufferArena& arena) {
 
 absl::StatusOr<fs::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
                                      const ModelFiles& files, const fs::path& folder, DType dtype) {
-  if (dtype != DType::kF32) return absl::UnimplementedError("an export is in fp32");
+  if (dtype != DType::kF32 && dtype != DType::kBF16 && dtype != DType::kE4M3) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("an export is in fp32, bf16 or e4m3, not ", Name(dtype)));
+  }
   if (folder.empty()) return absl::InvalidArgumentError("an export needs a folder");
   ABSL_ASSIGN_OR_RETURN(io::Consensus consensus, io::Consensus::Create(*shards.mesh().world));
   absl::StatusOr<fsdp::ShardReader> reader = shards.Read(stream);
   ABSL_RETURN_IF_ERROR(consensus.Agree(stream, reader.status()));
 
-  io::SafetensorsHeader header = {.metadata = {{"format", "pt"}}};
-  ABSL_ASSIGN_OR_RETURN(const ExportedWeights weights, ListWeights(shards));
-  for (const auto& [name, weight] : weights) header.tensors[name] = {"F32", weight.shape};
+  ABSL_ASSIGN_OR_RETURN(ExportedWeights weights, ListWeights(shards));
+  const LayerChoice layers = dtype == DType::kE4M3 ? MarkQuantized(weights) : LayerChoice();
+  io::SafetensorsHeader header = HeaderOf(weights, dtype);
   const auto draft = consensus.is_first() ? std::make_unique<Draft>(folder) : nullptr;
-  ABSL_RETURN_IF_ERROR(
-      consensus.Agree(stream, draft ? draft->Begin(files, header) : absl::OkStatus()));
+  ABSL_RETURN_IF_ERROR(consensus.Agree(
+      stream, draft ? draft->Begin(files, dtype, layers, header) : absl::OkStatus()));
   ABSL_RETURN_IF_ERROR(WriteWeights(stream, shards.mesh(), *reader, weights, consensus, header,
                                     draft ? &draft->weights() : nullptr));
   absl::StatusOr<fs::path> earlier = draft ? draft->Publish() : fs::path();

@@ -4,6 +4,7 @@
 #define SHARD8_MODELS_HUGGING_FACE_EXPORT_H_
 
 #include <filesystem>
+#include <string>
 
 #include "absl/status/statusor.h"
 #include "device/arena.h"
@@ -16,6 +17,9 @@ namespace shard8::models {
 // `files`, and the master weights as model.safetensors. Weights travel in pieces no larger than a
 // parameter. One that is not finite is an error.
 //
+// `dtype` is FP32, BF16, or E4M3 for fine-grained FP8 in the layers that `ChooseLayers` takes and
+// BF16 elsewhere. The config.json among `files` is adjusted to say so.
+//
 // `folder` appears whole or not at all. What had its name is renamed, never deleted: rank 0 gets
 // the new name, and otherwise the result is empty.
 absl::StatusOr<std::filesystem::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
@@ -23,7 +27,11 @@ absl::StatusOr<std::filesystem::path> ExportModel(Stream& stream, fsdp::ShardMan
                                                   const std::filesystem::path& folder,
                                                   DType dtype = DType::kF32);
 
-// Counts the device memory that it takes for a while.
+// What the user should know before training: which linear layers an FP8 export of the whole model's
+// `units` would leave in BF16, and why. Empty if there are none, and for the other types.
+std::string DescribeExport(absl::Span<const fsdp::UnitSpec> units, DType dtype);
+
+// Counts the device memory that an export takes for a while, which is the same for every type.
 void PlanExport(absl::Span<const fsdp::UnitSpec> units, BufferArena& arena);
 
 }  // namespace shard8::models

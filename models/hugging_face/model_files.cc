@@ -9,6 +9,7 @@
 #include "io/input_file.h"
 #include "io/json.h"
 #include "models/hugging_face/config.h"
+#include "models/hugging_face/quantization.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::models {
@@ -39,6 +40,7 @@ absl::StatusOr<std::string> MergedConfig(const LlamaConfig& config, const fs::pa
   }
   // RoPE has two spellings, and only the one that `ConfigText` chooses may remain.
   for (const char* key : {"rope_theta", "rope_scaling", "rope_parameters"}) merged.erase(key);
+  merged.erase(kQuantizationKey);
   ABSL_ASSIGN_OR_RETURN(const json ours, io::ParseJsonObject(ConfigText(config), "the config"));
   merged.update(ours);
   merged["dtype"] = merged["torch_dtype"] = "float32";
@@ -74,6 +76,13 @@ absl::StatusOr<ModelFiles> ReadModelFiles(const LlamaConfig& config, const fs::p
     ABSL_RETURN_IF_ERROR(io::RefuseLfsPointer((source / name).string(), contents));
   }
   return files;
+}
+
+absl::StatusOr<std::string> NarrowedConfig(std::string_view config, const LayerChoice& layers) {
+  ABSL_ASSIGN_OR_RETURN(json root, io::ParseJsonObject(config, "the export's config.json"));
+  root["dtype"] = root["torch_dtype"] = "bfloat16";
+  if (!layers.quantized.empty()) root[kQuantizationKey] = QuantizationConfigOf(layers);
+  return root.dump(2) + "\n";
 }
 
 }  // namespace shard8::models

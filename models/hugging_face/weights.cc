@@ -1,11 +1,11 @@
 #include "models/hugging_face/weights.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <system_error>
@@ -14,11 +14,11 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
-#include "device/cpu/convert.h"
 #include "io/input_file.h"
 #include "io/json.h"
 #include "io/safetensors.h"
+#include "models/hugging_face/config.h"
+#include "models/hugging_face/weight_reader.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::models {
@@ -31,24 +31,13 @@ constexpr int64_t kMaxIndexBytes = 100'000'000;
 constexpr const char* kEmbedding = "model.embed_tokens.weight";
 constexpr const char* kHeadName = "lm_head.weight";
 
-struct Weight {
-  std::shared_ptr<const io::InputFile> file;
-  io::StoredTensor tensor;
-};
-
-using Weights = std::map<std::string, Weight>;
-
-template <typename... Parts>
-absl::Status BadTensor(std::string_view file, std::string_view tensor, const Parts&... problem) {
-  return absl::InvalidArgumentError(
-      absl::StrCat(file, ": tensor ", Quoted(tensor), " ", problem...));
-}
+using Weights = std::map<std::string, FileTensor>;
 
 absl::Status AddFile(const fs::path& path, Weights& weights) {
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<const io::InputFile> file, io::InputFile::Open(path));
   ABSL_ASSIGN_OR_RETURN(const io::SafetensorsHeader header, io::ReadSafetensorsHeader(*file));
   for (const auto& [name, tensor] : header.tensors) {
-    if (const auto [other, added] = weights.try_emplace(name, file, tensor); !added) {
+    if (const auto [other, added] = weights.try_emplace(name, name, file, tensor); !added) {
       return BadTensor(file->name(), name, "is also in ", other->second.file->name());
     }
   }
@@ -113,42 +102,21 @@ absl::StatusOr<Weights> FindWeights(const fs::path& folder) {
                                           "to start from random ones, name its config.json"));
 }
 
-absl::Status ReadAsFloats(const Weight& weight, int64_t offset, absl::Span<float> values) {
-  const auto& [file, tensor] = weight;
-  const int64_t width = io::WidthOf(tensor.dtype);
-  const int64_t begin = tensor.begin + offset * width;
-  if (width == 4) return file->Read(begin, std::ssize(values) * width, values.data());
-  std::vector<uint16_t> halves(values.size());
-  ABSL_RETURN_IF_ERROR(file->Read(begin, std::ssize(values) * width, halves.data()));
-  const DType dtype = tensor.dtype == "F16" ? DType::kF16 : DType::kBF16;
-  cpu::Widen({halves.data(), dtype, std::ssize(halves)}, values.data());
-  return absl::OkStatus();
-}
-
-absl::StatusOr<fsdp::Initializer> ReaderOf(const std::string& name, const Weight& weight,
-                                           const fsdp::ParamSpec& param) {
-  const io::StoredTensor& stored = weight.tensor;
-  if (stored.shape != param.shape) {
-    return BadTensor(weight.file->name(), name, "has shape [", absl::StrJoin(stored.shape, ", "),
-                     "], but the config needs [", absl::StrJoin(param.shape, ", "), "]");
-  }
-  if (stored.dtype != "F32" && stored.dtype != "BF16" && stored.dtype != "F16") {
-    return BadTensor(weight.file->name(), name, "is ", stored.dtype, ", not F32, BF16 or F16");
-  }
-  return [name, weight](int64_t offset, absl::Span<float> values) -> absl::Status {
-    ABSL_RETURN_IF_ERROR(ReadAsFloats(weight, offset, values));
-    const auto* bad = std::ranges::find_if_not(values, [](float v) { return std::isfinite(v); });
-    if (bad == values.end()) return absl::OkStatus();
-    return BadTensor(weight.file->name(), name, "is not finite: element ",
-                     offset + (bad - values.begin()), " is ", *bad);
-  };
+// Removes a weight from `weights`, with its scales if it has any.
+std::optional<StoredWeight> TakeWeight(const std::string& name, Weights& weights) {
+  const auto values = weights.extract(name);
+  if (!values) return std::nullopt;
+  const auto scales = weights.extract(absl::StrCat(name, kScalesSuffix));
+  return StoredWeight{values.mapped(), scales ? std::optional(scales.mapped()) : std::nullopt};
 }
 
 // For a head that is stored although the model ties it to `embedding`.
-absl::Status TieTo(const Weight& head, fsdp::ParamSpec& embedding) {
-  ABSL_ASSIGN_OR_RETURN(fsdp::Initializer read_head, ReaderOf(kHeadName, head, embedding));
+absl::Status TieTo(const StoredWeight& head, const std::optional<Quantization>& quantization,
+                   fsdp::ParamSpec& embedding) {
+  ABSL_ASSIGN_OR_RETURN(fsdp::Initializer read_head, ReaderOf(head, embedding.shape, quantization));
   embedding.init = [read = std::move(embedding.init), read_head = std::move(read_head),
-                    file = head.file](int64_t offset, absl::Span<float> values) -> absl::Status {
+                    file = head.values.file](int64_t offset,
+                                             absl::Span<float> values) -> absl::Status {
     std::vector<float> copy(values.size());
     ABSL_RETURN_IF_ERROR(read(offset, values));
     ABSL_RETURN_IF_ERROR(read_head(offset, absl::MakeSpan(copy)));
@@ -169,19 +137,21 @@ bool HasHead(const fsdp::UnitSpec& unit) {
 }  // namespace
 
 absl::Status InitializeFromSafetensors(const fs::path& folder, std::vector<fsdp::UnitSpec>& units) {
+  ABSL_ASSIGN_OR_RETURN(const auto quantization, ReadFolderQuantization(folder));
   ABSL_ASSIGN_OR_RETURN(Weights weights, FindWeights(folder));
   const bool tied = std::ranges::none_of(units, HasHead);
   for (fsdp::UnitSpec& unit : units) {
     for (fsdp::ParamSpec& param : unit.params) {
-      auto weight = weights.extract(param.name);
-      Weights::node_type head;
-      if (tied && param.name == kEmbedding) (weight ? head : weight) = weights.extract(kHeadName);
+      std::optional<StoredWeight> weight = TakeWeight(param.name, weights);
+      std::optional<StoredWeight> head;
+      if (tied && param.name == kEmbedding)
+        (weight ? head : weight) = TakeWeight(kHeadName, weights);
       if (!weight) {
         return absl::NotFoundError(
             absl::StrCat(folder.string(), " has no tensor ", Quoted(param.name)));
       }
-      ABSL_ASSIGN_OR_RETURN(param.init, ReaderOf(weight.key(), weight.mapped(), param));
-      ABSL_RETURN_IF_ERROR(head ? TieTo(head.mapped(), param) : absl::OkStatus());
+      ABSL_ASSIGN_OR_RETURN(param.init, ReaderOf(*weight, param.shape, quantization));
+      ABSL_RETURN_IF_ERROR(head ? TieTo(*head, quantization, param) : absl::OkStatus());
     }
   }
   for (const auto& [name, weight] : weights) {

@@ -28,11 +28,19 @@ suites(
             name = "folders",
             srcs = ["folders_test.cc"],
         ),
+        suite(
+            name = "serving",
+            srcs = [
+                "fp8_loading_test.cc",
+                "narrow_export_test.cc",
+            ],
+        ),
     ],
     deps = [
         "//fsdp",
         "//io:safetensors",
         "//models:llama",
         "//models/hugging_face",
+        "//third_party:json",
     ],
 )

@@ -51,7 +51,16 @@ TEST_CASE("A config that is wrong, or describes another model, is refused by fie
   refused(R"("hidden_act": ["silu"])", "hidden_act is an array");
   refused(R"("extra": )" + std::string(100'000, '[') + std::string(100'000, ']'), "nested more");
   refused(R"("sliding_window": 4096)", "sliding_window is set");
-  refused(R"("quantization_config": {"bits": 4})", "quantization_config is set");
+  refused(R"("quantization_config": {"bits": 4})", "quantization_config.quant_method is missing");
+  refused(R"("quantization_config": "fp8")", "quantization_config must be an object");
+  refused(R"("quantization_config": {"quant_method": "awq"})", "quant_method is \"awq\"");
+  const std::string fp8 = R"("quantization_config": {"quant_method": "fp8", )";
+  refused(fp8 + R"("weight_block_size": null})", "weight_block_size is missing");
+  for (const char* size : {"128", "[128]", "[128, 0]", "[128, 0.5]", "[1, 1, 1]"}) {
+    refused(fp8 + R"("weight_block_size": )" + size + "}", "weight_block_size is not two");
+  }
+  refused(fp8 + R"("fmt": "e5m2"})", "fmt is \"e5m2\"");
+  refused(fp8 + R"("activation_scheme": "static"})", "activation_scheme is \"static\"");
   refused(R"("auto_map": {"AutoModel": "own.Model"})", "auto_map is set");
   refused(R"("rope_interleaved": true)", "rope_interleaved is true");
   refused(R"("layer_types": ["full_attention", "sliding_attention"])", "\"sliding_attention\"");
