@@ -40,6 +40,9 @@ def transformers_loss(folder: Path, text: bytes, dtype: str) -> float:
     )
     if any(report.values()):
         sys.exit(f"{folder} did not load cleanly: {report}")
+    # transformers 5.9.0 decodes FP8 weights to the type of their scales, whatever the model's is.
+    for weight in model.parameters():
+        weight.data = weight.data.to(model.config.dtype)
     rows = torch.tensor(list(text)).unfold(0, SEQ_LEN + 1, SEQ_LEN)
     with torch.no_grad():
         logits = model(rows[:, :-1]).logits.float()
