@@ -1,6 +1,7 @@
 #include "models/hugging_face/quantization.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -17,6 +18,7 @@ namespace {
 using config_fields::Find;
 using config_fields::Invalid;
 using config_fields::Show;
+using config_fields::ToInteger;
 using nlohmann::json;
 
 // Errors begin with a key.
@@ -30,11 +32,13 @@ absl::StatusOr<Quantization> ReadFp8Settings(const json& settings) {
   }
   const json* block = Find(settings, "weight_block_size");
   if (block == nullptr) return Invalid("weight_block_size is missing");
-  const auto sizes = io::ToCounts(*block);
-  if (!sizes || sizes->size() != 2 || std::ranges::min(*sizes) < 1) {
-    return Invalid("weight_block_size is not two positive whole numbers");
+  if (!block->is_array() || block->size() != 2) {
+    return Invalid("weight_block_size must be an array of two sizes");
   }
-  return Quantization{sizes->front(), sizes->back(), io::Member(settings, "scale_fmt") == "ue8m0"};
+  ABSL_ASSIGN_OR_RETURN(const int64_t rows, ToInteger(block->front(), "weight_block_size"));
+  ABSL_ASSIGN_OR_RETURN(const int64_t cols, ToInteger(block->back(), "weight_block_size"));
+  if (std::min(rows, cols) < 1) return Invalid("weight_block_size must be positive");
+  return Quantization{rows, cols, io::Member(settings, "scale_fmt") == "ue8m0"};
 }
 
 // The same for all layers that vLLM fuses into one.

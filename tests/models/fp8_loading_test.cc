@@ -3,7 +3,7 @@
 #include <cmath>
 #include <map>
 #include <string>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -93,7 +93,7 @@ TEST_CASE("Any slice of an FP8 weight with partial blocks loads, with scales of 
 }
 
 TEST_CASE("An inconsistent FP8 folder is refused with the tensor and the cause") {
-  const std::string fp8 = R"({"quant_method": "fp8", "weight_block_size": [1, 2]})";
+  const std::string fp8 = R"({"quant_method": "fp8", "weight_block_size": [1, 2.0]})";
   const auto load = [](std::string_view settings, const RawTensors& tensors, int64_t count = 4) {
     const TempFolder folder;
     WriteFp8Folder(folder, settings, tensors);

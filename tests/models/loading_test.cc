@@ -57,7 +57,7 @@ TEST_CASE("A config that is wrong, or describes another model, is refused by fie
   const std::string fp8 = R"("quantization_config": {"quant_method": "fp8", )";
   refused(fp8 + R"("weight_block_size": null})", "weight_block_size is missing");
   for (const char* size : {"128", "[128]", "[128, 0]", "[128, 0.5]", "[1, 1, 1]"}) {
-    refused(fp8 + R"("weight_block_size": )" + size + "}", "weight_block_size is not two");
+    refused(fp8 + R"("weight_block_size": )" + size + "}", "weight_block_size must be");
   }
   refused(fp8 + R"("fmt": "e5m2"})", "fmt is \"e5m2\"");
   refused(fp8 + R"("activation_scheme": "static"})", "activation_scheme is \"static\"");
