@@ -1,7 +1,6 @@
 #include "models/hugging_face/weight_writer.h"
 
 #include <algorithm>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/status_macros.h"

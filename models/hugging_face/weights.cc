@@ -144,8 +144,9 @@ absl::Status InitializeFromSafetensors(const fs::path& folder, std::vector<fsdp:
     for (fsdp::ParamSpec& param : unit.params) {
       std::optional<StoredWeight> weight = TakeWeight(param.name, weights);
       std::optional<StoredWeight> head;
-      if (tied && param.name == kEmbedding)
+      if (tied && param.name == kEmbedding) {
         (weight ? head : weight) = TakeWeight(kHeadName, weights);
+      }
       if (!weight) {
         return absl::NotFoundError(
             absl::StrCat(folder.string(), " has no tensor ", Quoted(param.name)));

@@ -66,8 +66,8 @@ def check(model: str, text: bytes, work: Path) -> bool:
             reference = loss
         print(
             f"{model} {dtype}: {(folder / 'model.safetensors').stat().st_size} bytes; transformers"
-            f" {loss:.6f} in FP32 ({loss / reference - 1:+.3%}), {as_configured:.6f} in the config's"
-            f" type ({as_configured / reference - 1:+.3%}); shard8 {reloaded:.6f}",
+            f" {loss:.6f} in FP32 ({loss / reference - 1:+.3%}), {as_configured:.6f} in the"
+            f" config's type ({as_configured / reference - 1:+.3%}); shard8 {reloaded:.6f}",
             flush=True,
         )
         passed &= all(abs(x / reference - 1) < NARROW_TOLERANCE for x in (loss, as_configured))

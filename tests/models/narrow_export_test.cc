@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/match.h"
@@ -257,7 +258,7 @@ TEST_CASE("A value that BF16 cannot hold, or another type, is refused and leaves
 TEST_CASE("A layer larger than a piece keeps its blocks, even if one row of them is larger") {
   const auto [rows, cols] = GENERATE(std::pair(128 * 86, 384), std::pair(128, 128 * 257));
   Floats values(int64_t{rows} * cols);
-  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 251 * (i / 97));
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(i % 251 * i);
   const UnitSpecs units = OneLayer(rows, cols, values);
   const TempFolder root;
   Must(ExportAs(DType::kE4M3, units, root, EmptyConfig()));
