@@ -215,8 +215,7 @@ std::string DescribeExport(absl::Span<const fsdp::UnitSpec> units, DType dtype) 
   }
   return absl::StrFormat(
       "the export will %s (%s), since FP8 needs both sizes of a layer, and of those that vLLM "
-      "fuses "
-      "with it, to divide by %d",
+      "fuses with it, to divide by %d",
       quantized.empty() ? "be plain BF16, with no layer in FP8"
                         : absl::StrFormat("keep %d of %d layers in BF16", left_out.size(),
                                           left_out.size() + quantized.size()),
