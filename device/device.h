@@ -37,6 +37,10 @@ class Device {
 
   // Whether FP8 products take such scales without `MatmulArgs::emulate`.
   virtual bool HasScaleMode(ScaleMode mode) const = 0;
+  // The same for FP8 or FP4.
+  bool HasProduct(DType format, ScaleMode mode) const {
+    return HasScaleMode(mode) && (!IsFp4(format) || HasScaleMode(ScaleMode::kVector16));
+  }
 
   virtual absl::StatusOr<std::unique_ptr<Stream>> CreateStream() = 0;
   // A stream for communication. Its kernels go before those of other streams that wait for a place

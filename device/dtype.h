@@ -8,8 +8,9 @@
 
 namespace shard8 {
 
-// An element type. E4M3 and E5M2 are the OCP 8-bit floats, as in `cuda_fp8.h`.
-enum class DType : uint8_t { kF32, kBF16, kF16, kE4M3, kE5M2, kU8, kU32, kU64 };
+// An element type. E4M3 and E5M2 are the OCP 8-bit floats, as in `cuda_fp8.h`. An element of
+// `kE2M1x2` is a byte that holds two 4-bit floats, as in `cuda_fp4.h`: the first in its low half.
+enum class DType : uint8_t { kF32, kBF16, kF16, kE4M3, kE5M2, kU8, kU32, kU64, kE2M1x2 };
 
 // Bytes per element.
 constexpr int64_t SizeOf(DType dtype) {
@@ -25,12 +26,19 @@ constexpr int64_t SizeOf(DType dtype) {
     case DType::kE4M3:
     case DType::kE5M2:
     case DType::kU8:
+    case DType::kE2M1x2:
       break;
   }
   return 1;
 }
 
 constexpr bool IsFp8(DType dtype) { return dtype == DType::kE4M3 || dtype == DType::kE5M2; }
+constexpr bool IsFp4(DType dtype) { return dtype == DType::kE2M1x2; }
+
+// How many elements this many values fill. For FP4 their number must be even.
+constexpr int64_t ElementsFor(DType dtype, int64_t values) {
+  return IsFp4(dtype) ? values / 2 : values;
+}
 
 // Whether this is a float that needs no scale: FP32, BF16 or FP16.
 constexpr bool IsWideFloat(DType dtype) {
@@ -55,6 +63,8 @@ constexpr std::string_view Name(DType dtype) {
       return "u32";
     case DType::kU64:
       return "u64";
+    case DType::kE2M1x2:
+      return "e2m1";
   }
   return "unknown";
 }

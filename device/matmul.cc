@@ -15,7 +15,7 @@ std::string Describe(const Matrix& matrix) {
 }
 
 bool Holds(View view, int64_t batch, int64_t rows, int64_t cols) {
-  return view.data != nullptr && view.count / batch / rows >= cols;
+  return view.data != nullptr && view.count / batch / rows >= ElementsFor(view.dtype, cols);
 }
 
 bool IsAligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
@@ -26,6 +26,9 @@ std::string_view BrokenScaleRule(const MatmulArgs& args) {
   const bool paired =
       coarser == ScaleMode::kBlock128 ? finer == ScaleMode::kVector128 : finer == coarser;
   if (!paired) return "the modes of the scales do not pair";
+  if (IsFp4(args.a.view.dtype) ? finer < ScaleMode::kVector32 : finer == ScaleMode::kVector16) {
+    return "FP4 needs scales for blocks of 16 or 32, and only FP4 takes blocks of 16";
+  }
   return args.fast_accumulation && finer == ScaleMode::kVector128
              ? "blocks of 128 have no fast accumulation"
              : "";
@@ -34,7 +37,8 @@ std::string_view BrokenScaleRule(const MatmulArgs& args) {
 std::string_view BrokenFp8Rule(const MatmulArgs& args) {
   const DType a = args.a.view.dtype;
   const DType b = args.b.view.dtype;
-  if (!IsFp8(b)) return "FP8 multiplies only FP8";
+  if (IsFp4(a) && !IsFp4(b)) return "FP4 multiplies only FP4";
+  if (IsFp8(a) && !IsFp8(b)) return "FP8 multiplies only FP8";
   if (a == DType::kE5M2 && b == DType::kE5M2) return "one operand must be e4m3";
   if (!IsWideFloat(args.out.dtype)) return "the output must be fp32, bf16 or fp16";
   if (args.a.transposed || !args.b.transposed) return "FP8 needs b transposed and a not";
@@ -59,14 +63,14 @@ std::string_view BrokenRule(const MatmulArgs& args) {
     return "a view is empty, as those of a pass are after its last gradient is reported";
   }
   if (!Holds(args.a.view, args.batch, args.m(), args.k())) return "a is smaller than its matrix";
-  if (!Holds(args.b.view, args.batch, args.k(), args.n())) return "b is smaller than its matrix";
+  if (!Holds(args.b.view, args.batch, args.n(), args.k())) return "b is smaller than its matrix";
   if (!Holds(args.out, args.batch, args.m(), args.n())) return "out is smaller than the product";
   if (!args.addend.empty() && (args.addend.dtype != args.out.dtype ||
                                !Holds(args.addend, args.batch, args.m(), args.n()))) {
     return "the addend must have the output's type and size";
   }
   const DType dtype = args.a.view.dtype;
-  if (IsFp8(dtype)) return BrokenFp8Rule(args);
+  if (IsFp8(dtype) || IsFp4(dtype)) return BrokenFp8Rule(args);
   if (!IsWideFloat(dtype) || args.b.view.dtype != dtype) return "a and b need one float type";
   if (args.out.dtype != dtype && args.out.dtype != DType::kF32) {
     return "the output must be fp32 or have the operands' type";

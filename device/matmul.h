@@ -14,7 +14,7 @@ namespace shard8 {
 // A row-major matrix over a view, or a batch of them stored one after another.
 struct Matrix {
   View view;
-  int64_t rows = 0;  // As stored, whether or not it is used transposed.
+  int64_t rows = 0;  // As stored, whether or not it is used transposed. FP4 counts its values.
   int64_t cols = 0;
   bool transposed = false;
 
@@ -29,7 +29,8 @@ struct Matrix {
 // `a` and `b` have one type, and `out` has that type or FP32. FP8 follows the rules of cuBLASLt on
 // every back end, so that what runs on a CPU also runs on a GPU: the two formats mix but for E5M2
 // with E5M2, `out` is any wide float, `b` is transposed and `a` is not, and both of `b`'s
-// dimensions are multiples of 16.
+// dimensions are multiples of 16. FP4 follows the rules of FP8, but multiplies only FP4, has scales
+// in `kVector16` or `kVector32`, and needs `emulate` on a GPU.
 struct MatmulArgs {
   Matrix a;
   Matrix b;
@@ -43,7 +44,7 @@ struct MatmulArgs {
   // FP8 only, and not with blocks of 128: lets a GPU skip promoting its partial sums to FP32.
   bool fast_accumulation = false;
   // FP8 only: rounds the scaled operands to BF16 and multiplies those, into BF16 or FP32. It serves
-  // any scale mode on any device, and scales that are powers of two lose nothing by it.
+  // any scale mode on any device. FP4, and scales that are powers of two, lose nothing by it.
   bool emulate = false;
 
   int64_t m() const { return a.logical_rows(); }

@@ -1,4 +1,5 @@
-// The scales of an FP8 matrix, laid out as cuBLASLt reads them on every back end. Thread-safe.
+// The scales of an FP8 or FP4 matrix, laid out as cuBLASLt reads them on every back end.
+// Thread-safe.
 
 #ifndef SHARD8_DEVICE_SCALES_H_
 #define SHARD8_DEVICE_SCALES_H_
@@ -20,8 +21,19 @@ enum class ScaleMode : uint8_t {
   kRow,
   kVector128,  // 1 x 128.
   kBlock128,   // 128 x 128.
-  kVector32,   // 1 x 32. The scale is an E8M0 byte; the others are floats.
+  kVector32,   // 1 x 32. The scale is an E8M0 byte; those above are floats.
+  // 1 x 16, for NVFP4. The scale is an E4M3 byte, and the whole matrix has one more: its amax,
+  // which follows the bytes as a float, over `kNvfp4Range`.
+  kVector16,
 };
+
+// The largest E2M1 value times the largest E4M3 value.
+inline constexpr float kNvfp4Range = 6 * 448;
+
+// What the sums of a product in `kVector16` are multiplied by.
+constexpr float Nvfp4Factor(float a_amax, float b_amax) {
+  return a_amax * b_amax * (1 / (kNvfp4Range * kNvfp4Range));
+}
 
 // A byte's value times its block's scale is the element.
 struct Scales {
@@ -34,16 +46,31 @@ constexpr float FromE8M0(uint32_t code) {
   return std::bit_cast<float>(code == 0 || code == 255 ? code << 23 | 1U << 22 : code << 23);
 }
 
+// For a code without its sign.
+constexpr float FromE4M3(uint32_t code) {
+  if (code < 8) return static_cast<float>(code) * 0x1p-9F;
+  return std::bit_cast<float>(code == 127 ? 0x7FC00000 : (code + (120 << 3)) << 20);
+}
+
+constexpr float FromE2M1(uint32_t code) {
+  const uint32_t size = code & 7;
+  return std::bit_cast<float>((size < 2 ? size * (126 << 23) : (size + (126 << 1)) << 22) |
+                              (code & 8) << 28);
+}
+
 // Where the scales of a [rows, cols] matrix lie. Places that no block uses hold zero.
 struct ScaleLayout {
   ScaleMode mode = ScaleMode::kTensor;
   int64_t rows = 0;
   int64_t cols = 0;
 
-  constexpr DType dtype() const { return mode == ScaleMode::kVector32 ? DType::kU8 : DType::kF32; }
+  constexpr DType dtype() const {
+    return mode == ScaleMode::kVector32 || mode == ScaleMode::kVector16 ? DType::kU8 : DType::kF32;
+  }
 
   constexpr int64_t block_cols() const {
     if (mode == ScaleMode::kTensor || mode == ScaleMode::kRow) return cols;
+    if (mode == ScaleMode::kVector16) return 16;
     return mode == ScaleMode::kVector32 ? 32 : 128;
   }
 
@@ -58,10 +85,17 @@ struct ScaleLayout {
         return CeilDiv(rows, 128) * RoundUp(CeilDiv(cols, 128), 4);
       case ScaleMode::kVector32:
         return RoundUp(rows, 128) * RoundUp(CeilDiv(cols, 32), 4);
+      case ScaleMode::kVector16:
+        return amax_offset() + int64_t{sizeof(float)};
       case ScaleMode::kTensor:
         break;
     }
     return 1;
+  }
+
+  // Under `kVector16`, the byte at which the amax starts.
+  constexpr int64_t amax_offset() const {
+    return RoundUp(rows, 128) * RoundUp(CeilDiv(cols, 16), 4);
   }
 
   // The place of the scale that covers an element.
@@ -73,9 +107,10 @@ struct ScaleLayout {
         return row + col / 128 * RoundUp(rows, kFp8Multiple);
       case ScaleMode::kBlock128:
         return col / 128 + row / 128 * RoundUp(CeilDiv(cols, 128), 4);
-      case ScaleMode::kVector32:  // Tiles of 128 x 128 elements, whose rows are interleaved.
-        return (row / 128 * CeilDiv(cols, 128) + col / 128) * 512 + row % 32 * 16 +
-               row % 128 / 32 * 4 + col % 128 / 32;
+      case ScaleMode::kVector32:
+        return TiledIndex(row, col / 32, CeilDiv(cols, 128));
+      case ScaleMode::kVector16:
+        return TiledIndex(row, col / 16, CeilDiv(cols, 64));
       case ScaleMode::kTensor:
         break;
     }
@@ -84,9 +119,21 @@ struct ScaleLayout {
 
   // That scale, for code that can read the memory.
   SHARD8_HOST_DEVICE float Read(const void* scales, int64_t row, int64_t col) const {
-    return mode == ScaleMode::kVector32
-               ? FromE8M0(static_cast<const uint8_t*>(scales)[Index(row, col)])
-               : static_cast<const float*>(scales)[Index(row, col)];
+    if (dtype() == DType::kF32) return static_cast<const float*>(scales)[Index(row, col)];
+    const uint8_t code = static_cast<const uint8_t*>(scales)[Index(row, col)];
+    return mode == ScaleMode::kVector32 ? FromE8M0(code) : FromE4M3(code & 127);
+  }
+
+  // Under `kVector16`.
+  SHARD8_HOST_DEVICE const float* AmaxIn(const void* scales) const {
+    return static_cast<const float*>(scales) + amax_offset() / sizeof(float);
+  }
+
+ private:
+  // A tile holds 4 blocks of each of 128 rows, which are interleaved.
+  static constexpr int64_t TiledIndex(int64_t row, int64_t block, int64_t tiles_across) {
+    return (row / 128 * tiles_across + block / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 +
+           block % 4;
   }
 };
 

@@ -49,10 +49,14 @@ inline constexpr int64_t kCublasWorkspaceBytes = 32 << 20;
 // A GPU kernel that loops over its input has at most this many blocks, and one sum for each.
 inline constexpr int64_t kMaxGridBlocks = 4096;
 
-// On a GPU, an emulated [m, k] x [k, n] product decodes both operands to BF16.
+// On a GPU, an emulated [m, k] x [k, n] product decodes both operands to BF16, after a
+// place for the factors of its sums and its addend.
 constexpr int64_t DecodedBytes(int64_t m, int64_t n, int64_t k) {
-  return (RoundUp(m * k, kAlignment) + n * k) * SizeOf(DType::kBF16);
+  return kAlignment + (RoundUp(m * k, kAlignment) + n * k) * SizeOf(DType::kBF16);
 }
+
+// A GPU with `ScaleMode::kVector32` is given only whole blocks. Other products are emulated.
+constexpr bool HasWholeMxBlocks(int64_t k) { return k % 32 == 0; }
 
 // On a GPU, a product with blocks of 128 copies `a` and its result if it has to pad their rows.
 constexpr int64_t PaddedBytes(int64_t padded_m, int64_t n, int64_t k, DType out) {

@@ -35,9 +35,10 @@ absl::Status Stream::Zero(View view) {
 
 absl::Status Stream::Matmul(const MatmulArgs& args) {
   ABSL_RETURN_IF_ERROR(CheckMatmul(args));
-  if (!args.emulate && !device_.HasScaleMode(args.a_scale.mode)) {
-    return absl::UnimplementedError(absl::StrFormat(
-        "%s has no FP8 product with this scale mode; set emulate", device_.description()));
+  if (!args.emulate && !device_.HasProduct(args.a.view.dtype, args.a_scale.mode)) {
+    return absl::UnimplementedError(
+        absl::StrFormat("%s has no %s product with this scale mode; set emulate",
+                        device_.description(), IsFp4(args.a.view.dtype) ? "FP4" : "FP8"));
   }
   return DoMatmul(args);
 }

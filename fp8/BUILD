@@ -13,6 +13,7 @@ shard8_library(
     ],
     hdrs = [
         "cast_target.h",
+        "exact_sum.h",
         "linear.h",
         "recipe.h",
         "rounding.h",
@@ -53,6 +54,8 @@ shard8_library(
     name = "kernels",
     hdrs = [
         "cast_target.h",
+        "exact_sum.h",
+        "fp4.h",
         "kernels.h",
         "rounding.h",
         "slot_state.h",

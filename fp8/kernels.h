@@ -8,6 +8,7 @@
 #include "absl/types/span.h"
 #include "device/back_ends.h"
 #include "fp8/cast_target.h"
+#include "fp8/fp4.h"
 #include "fp8/slot_state.h"
 #include "fp8/tensor.h"
 
@@ -18,6 +19,7 @@ namespace shard8::fp8 {
 // Its tensor may have no elements.
 struct CastArgs : CastTarget {
   View source;
+  Fp4Options fp4;
 };
 
 // As many transposes as one launch takes.
@@ -79,6 +81,11 @@ class Kernels {
 
   // With scales along one dimension: each orientation from the source, by its own blocks' amaxes.
   virtual absl::Status CastVectors(Stream& stream, const CastArgs& args) const = 0;
+
+  // The same for FP4. Under `kVector16`, each orientation has its amax by then.
+  virtual absl::Status CastFp4(Stream& stream, const CastArgs& args) const = 0;
+  // `Amax` of what the Hadamard transform makes of the source's columns.
+  virtual absl::Status HadamardAmax(Stream& stream, const CastArgs& args, uint32_t* amax) const = 0;
 
   // For `kBlock128`, on a run of a matrix's elements from `first` on. The first raises the amaxes
   // that the run touches, which lie as the scales do. The second takes all of them from

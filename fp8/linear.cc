@@ -1,5 +1,7 @@
 #include "fp8/linear.h"
 
+#include <string_view>
+
 #include "absl/strings/str_format.h"
 
 namespace shard8::fp8 {
@@ -36,21 +38,29 @@ absl::Status RowsByRows(Stream& stream, const Operand& a, const Operand& b, View
                         .emulate = emulate});
 }
 
+absl::Status RunsInBf16(std::string_view product) {
+  return absl::InvalidArgumentError(
+      absl::StrFormat("the recipe has the %s in bf16; compute it with Stream::Matmul", product));
+}
+
 }  // namespace
 
 absl::Status LinearForward(Stream& stream, const Tensor& x, const Tensor& weight, View y,
                            View addend, const Recipe& recipe) {
+  if (recipe.bf16.forward) return RunsInBf16("forward product");
   return RowsByRows(stream, AsStored(x), AsStored(weight), y, addend, recipe.emulate,
                     recipe.fast_accumulation);
 }
 
 absl::Status LinearInputGradient(Stream& stream, const Tensor& dy, const Tensor& weight, View dx,
                                  View addend, const Recipe& recipe) {
+  if (recipe.bf16.input_gradient) return RunsInBf16("input gradient");
   return RowsByRows(stream, AsStored(dy), AsTransposed(weight), dx, addend, recipe.emulate);
 }
 
 absl::Status LinearWeightGradient(Stream& stream, const Tensor& dy, const Tensor& x, View dw,
                                   View addend, const Recipe& recipe) {
+  if (recipe.bf16.weight_gradient) return RunsInBf16("weight gradient");
   if (dy.rows != x.rows) {
     return absl::InvalidArgumentError(
         absl::StrFormat("the gradient has %d tokens, but the input %d", dy.rows, x.rows));

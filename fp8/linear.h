@@ -1,7 +1,9 @@
-// The three products of a linear layer y = x W^T, with x [tokens, in] and W [out, in], in FP8.
+// The three products of a linear layer y = x W^T, with x [tokens, in] and W [out, in], in FP8 or
+// FP4.
 //
 // Results are FP32, BF16 or FP16. An `addend` has the result's type and shape, and may be the
-// result itself, which accumulates. Of the `recipe`, only `fast_accumulation` and `emulate` matter.
+// result itself, which accumulates. Of the `recipe`, only `fast_accumulation` and `emulate` matter,
+// and a product that it wants in `bf16` is refused.
 // They queue work on the stream, and are as thread-safe as it is.
 
 #ifndef SHARD8_FP8_LINEAR_H_

@@ -21,8 +21,16 @@ absl::Status CheckRole(const Recipe& recipe, Role role) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "the FP8 max_headroom must be from 0 to %d, not %d", kMaxHeadroom, headroom));
   }
-  if (recipe.scaling == Scaling::kMxfp8 && !recipe.power_of_two(role)) {
-    return absl::InvalidArgumentError("mxfp8 stores only exponents, so it needs power_of_two");
+  if (recipe.scale_mode(role) == ScaleMode::kVector32 && !recipe.power_of_two(role)) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "%s stores only exponents, so it needs power_of_two", Name(recipe.scaling)));
+  }
+  if (recipe.scaling == Scaling::kNvfp4 && recipe.power_of_two(role)) {
+    return absl::InvalidArgumentError("nvfp4's scales are E4M3, so it has no power_of_two");
+  }
+  if (recipe.is_fp4() && options.margin != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("%s has no margin; set it to 0", Name(recipe.scaling)));
   }
   return absl::OkStatus();
 }
@@ -35,6 +43,7 @@ const ScaleOptions& Recipe::options(Role role) const {
 }
 
 DType Recipe::format(Role role) const {
+  if (is_fp4()) return DType::kE2M1x2;
   if (role != Role::kGradOutput) return DType::kE4M3;
   return gradient_format.value_or(scale_mode(role) == ScaleMode::kTensor ? DType::kE5M2
                                                                          : DType::kE4M3);
@@ -47,7 +56,10 @@ ScaleMode Recipe::scale_mode(Role role) const {
     case Scaling::kBlockwise:
       return role == Role::kWeight ? ScaleMode::kBlock128 : ScaleMode::kVector128;
     case Scaling::kMxfp8:
+    case Scaling::kMxfp4:
       return ScaleMode::kVector32;
+    case Scaling::kNvfp4:
+      return ScaleMode::kVector16;
     case Scaling::kDelayed:
     case Scaling::kCurrent:
       break;
@@ -56,17 +68,27 @@ ScaleMode Recipe::scale_mode(Role role) const {
 }
 
 bool Recipe::power_of_two(Role role) const {
-  return options(role).power_of_two.value_or(scale_mode(role) != ScaleMode::kTensor);
+  return options(role).power_of_two.value_or(scale_mode(role) != ScaleMode::kTensor &&
+                                             scaling != Scaling::kNvfp4);
 }
 
 int Recipe::history(Role role) const {
-  if (scaling != Scaling::kDelayed || custom != nullptr) return 0;
+  if (scaling != Scaling::kDelayed || custom != nullptr || !casts(role)) return 0;
   return options(role).most_recent ? 1 : options(role).history;
+}
+
+bool Recipe::casts(Role role) const {
+  if (role == Role::kInput) return !bf16.forward || !bf16.weight_gradient;
+  return !bf16.input_gradient || !(role == Role::kWeight ? bf16.forward : bf16.weight_gradient);
 }
 
 absl::Status CheckRecipe(const Recipe& recipe, const Device* device) {
   for (const Role role : kRoles) ABSL_RETURN_IF_ERROR(CheckRole(recipe, role));
-  if (!IsFp8(recipe.format(Role::kGradOutput))) {
+  if (recipe.is_fp4() && recipe.gradient_format.has_value()) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the gradients of %s are e2m1, so it takes no other format", Name(recipe.scaling)));
+  }
+  if (!IsFp8(recipe.gradient_format.value_or(DType::kE4M3))) {
     return absl::InvalidArgumentError("the FP8 gradient format must be e5m2 or e4m3");
   }
   if (recipe.fast_accumulation && recipe.scaling == Scaling::kBlockwise) {
@@ -77,10 +99,10 @@ absl::Status CheckRecipe(const Recipe& recipe, const Device* device) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "a custom recipe replaces the rule of delayed scaling, not of %s", Name(recipe.scaling)));
   }
-  if (device != nullptr && !recipe.emulate &&
-      !device->HasScaleMode(recipe.scale_mode(Role::kInput))) {
+  if (device != nullptr && !recipe.emulate && recipe.bf16 != Bf16Products::All() &&
+      !device->HasProduct(recipe.format(Role::kInput), recipe.scale_mode(Role::kInput))) {
     return absl::UnimplementedError(absl::StrFormat(
-        "%s has no native product for the %s recipe; the option \"emulate\" decodes its FP8 bytes "
+        "%s has no native product for the %s recipe; the option \"emulate\" decodes its bytes "
         "for a BF16 product",
         device->description(), Name(recipe.scaling)));
   }

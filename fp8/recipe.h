@@ -1,5 +1,5 @@
-// How the tensors of one FP8 product are scaled. docs/fp8.md gives the rules. Recipes are
-// plain values, and the functions here are thread-safe.
+// How the tensors of one FP8 or FP4 layer are scaled. docs/fp8.md and docs/fp4.md give the rules.
+// Recipes are plain values, and the functions here are thread-safe.
 
 #ifndef SHARD8_FP8_RECIPE_H_
 #define SHARD8_FP8_RECIPE_H_
@@ -28,10 +28,12 @@ enum class Scaling : uint8_t {
   kRowwise,    // One for each run of elements that a product sums.
   kBlockwise,  // One for 128 of those elements, and for 128 x 128 of a weight.
   kMxfp8,      // One E8M0 byte for 32 of them.
+  kNvfp4,      // FP4, with one E4M3 byte for 16 of them, and a scale for the tensor.
+  kMxfp4,      // FP4, with one E8M0 byte for 32 of them.
 };
 
-inline constexpr auto kScalingNames =
-    std::to_array<std::string_view>({"delayed", "current", "rowwise", "blockwise", "mxfp8"});
+inline constexpr auto kScalingNames = std::to_array<std::string_view>(
+    {"delayed", "current", "rowwise", "blockwise", "mxfp8", "nvfp4", "mxfp4"});
 
 constexpr std::string_view Name(Scaling scaling) {
   return kScalingNames[static_cast<int>(scaling)];
@@ -39,9 +41,10 @@ constexpr std::string_view Name(Scaling scaling) {
 
 // scale = MaxValue(format) * 2^-margin / amax.
 struct ScaleOptions {
-  // From -kMaxMargin to kMaxMargin.
+  // From -kMaxMargin to kMaxMargin. The FP4 recipes have none.
   int margin = 0;
-  // Rounds the scale down to one. By default, where a tensor has several scales; `kMxfp8` must.
+  // Rounds the scale down to one. By default, where a tensor has several scales; `kMxfp8` and
+  // `kMxfp4` must, and `kNvfp4` cannot.
   std::optional<bool> power_of_two;
 
   // Only `kDelayed` reads the rest. Its amax is the largest of this many, or the most recent.
@@ -87,13 +90,45 @@ class CustomRecipe {
   virtual float NextScale(const Observation& latest, std::vector<double>& state) const = 0;
 };
 
+// The defaults are Transformer Engine's.
+struct Nvfp4Options {
+  // Mixes each 16 tokens of the weight gradient's operands by an orthogonal matrix, which cancels
+  // in the product and spreads outliers.
+  bool hadamard = true;
+  // Gives 16 x 16 elements of a weight one scale, so that both orientations have the same values.
+  bool weight_tiles = true;
+  // In place of `Recipe::stochastic_rounding`.
+  bool stochastic_rounding = true;
+
+  friend bool operator==(const Nvfp4Options&, const Nvfp4Options&) = default;
+};
+
+// How `kMxfp4` takes a block's power of two from its amax.
+enum class ScaleRounding : uint8_t {
+  kFloor,  // floor(log2 amax) - 2, as the OCP specifies. The amax may saturate.
+  kCeil,   // ceil(log2(amax / 6)). Nothing saturates.
+  kEven,   // As `kFloor`, after rounding the amax to E2M1's two significant bits.
+};
+
+// Which of a layer's three matrix products take BF16 operands instead of the recipe's. Your model
+// runs those with `Stream::Matmul`, on the weight that `fsdp::Pass::param` then gives in BF16.
+struct Bf16Products {
+  static constexpr Bf16Products All() { return {true, true, true}; }
+
+  bool forward = false;
+  bool input_gradient = false;
+  bool weight_gradient = false;
+
+  friend bool operator==(const Bf16Products&, const Bf16Products&) = default;
+};
+
 struct Recipe {
   Scaling scaling = Scaling::kDelayed;
   ScaleOptions input;
   ScaleOptions weight;
   ScaleOptions grad_output;
   // Inputs and weights are E4M3. Gradients are by default E5M2 where a tensor has one scale, and
-  // else E4M3.
+  // else E4M3. The FP4 recipes have E2M1 for all three.
   std::optional<DType> gradient_format;
   // Rounds gradients up or down at random, so that their expected value is exact.
   bool stochastic_rounding = false;
@@ -105,6 +140,9 @@ struct Recipe {
   // For a sharded weight that the model also reads as BF16, such as an embedding that is tied to an
   // FP8 head. It travels as BF16 and is cast after each gather, and a pass offers both forms.
   bool keep_bf16 = false;
+  Bf16Products bf16 = {};
+  Nvfp4Options nvfp4 = {};
+  ScaleRounding scale_rounding = ScaleRounding::kFloor;
 
   const ScaleOptions& options(Role role) const;
   DType format(Role role) const;
@@ -112,16 +150,28 @@ struct Recipe {
   bool power_of_two(Role role) const;
   // How many amaxes the scaler keeps, which may be none.
   int history(Role role) const;
+  bool is_fp4() const { return scaling == Scaling::kNvfp4 || scaling == Scaling::kMxfp4; }
+  bool rounds_stochastically() const {
+    return scaling == Scaling::kNvfp4 ? nvfp4.stochastic_rounding : stochastic_rounding;
+  }
+
+  // Whether any product reads the tensor in the recipe's format.
+  bool casts(Role role) const;
+  // Whether a pass offers the weight in BF16.
+  bool offers_bf16() const { return keep_bf16 || bf16.forward || bf16.input_gradient; }
 
   // Whether one set of bytes serves both orientations of the weight, so that shards travel as FP8.
   // Otherwise they travel as BF16, and are cast after each gather.
   bool gathers_fp8() const {
-    return !keep_bf16 && scaling != Scaling::kRowwise && scaling != Scaling::kMxfp8;
+    return !offers_bf16() && !is_fp4() && scaling != Scaling::kRowwise &&
+           scaling != Scaling::kMxfp8;
   }
 
   // Whether two products that always record the same input can share one cast of it.
   bool CastsInputLike(const Recipe& other) const {
-    return scaling == other.scaling && input == other.input && !custom && !other.custom;
+    return scaling == other.scaling && input == other.input && !custom && !other.custom &&
+           bf16 == other.bf16 && nvfp4.hadamard == other.nvfp4.hadamard &&
+           scale_rounding == other.scale_rounding;
   }
 
   friend bool operator==(const Recipe&, const Recipe&) = default;

@@ -113,17 +113,24 @@ struct Dither {
   }
 
   // The gap between a format's values is this times their power of two, or times `MinNormal`.
-  static constexpr float Epsilon(DType format) { return format == DType::kE4M3 ? 0.125F : 0.25F; }
+  static constexpr float Epsilon(DType format) {
+    if (IsFp4(format)) return 0.5F;
+    return format == DType::kE4M3 ? 0.125F : 0.25F;
+  }
   static constexpr float MinNormal(DType format) {
+    if (IsFp4(format)) return 1;
     return format == DType::kE4M3 ? 0x1p-6F : 0x1p-14F;
+  }
+  SHARD8_HOST_DEVICE static float GapAt(float magnitude, DType format) {
+    return FromBits(Larger(ToBits(magnitude) & kExponentBits, ToBits(MinNormal(format)))) *
+           Epsilon(format);
   }
 
   // One of the two values of `format` around `value`, the nearer one the likelier.
   SHARD8_HOST_DEVICE float Round(float value, int64_t index, DType format) const {
     const float magnitude = fabsf(value);
     if (!(magnitude < MaxValue(format))) return value;
-    const float gap =
-        fmaxf(FromBits(ToBits(magnitude) & kExponentBits), MinNormal(format)) * Epsilon(format);
+    const float gap = GapAt(magnitude, format);
     const float gaps = magnitude * FromBits((254U << 23) - ToBits(gap));
     const float below = floorf(gaps);
     const bool up = static_cast<float>(Random(index) >> 8) * 0x1p-24F < gaps - below;
@@ -134,6 +141,13 @@ struct Dither {
   uint32_t offset = 0;  // With `mask`, the key.
   uint32_t mask = 0;
 };
+
+// The value of `format` that is nearest, ties to even. Larger magnitudes, and NaN, saturate.
+SHARD8_HOST_DEVICE inline float NearestValue(float magnitude, DType format) {
+  const float clamped = magnitude < MaxValue(format) ? magnitude : MaxValue(format);
+  const float large = Dither::GapAt(clamped, format) * 0x1p23F;  // Its last place is the gap.
+  return clamped + large - large;
+}
 
 }  // namespace shard8::fp8
 

@@ -48,6 +48,16 @@ ScaleRule RuleOf(const Recipe& recipe, Role role) {
   return {limit, recipe.power_of_two(role) ? ScaleRule::kPowerOfTwo : ScaleRule::kExact};
 }
 
+Fp4Options Fp4OptionsOf(const Recipe& recipe, Role role) {
+  if (recipe.scaling == Scaling::kNvfp4) {
+    return {.tiles = role == Role::kWeight && recipe.nvfp4.weight_tiles,
+            .hadamard = role != Role::kWeight && recipe.nvfp4.hadamard};
+  }
+  // These carry into the exponent from a significand above 1.5, and from one of 1.75.
+  if (recipe.scale_rounding == ScaleRounding::kCeil) return {.exponent_rounding = (1 << 22) - 1};
+  return {.exponent_rounding = recipe.scale_rounding == ScaleRounding::kEven ? 1U << 21 : 0};
+}
+
 float HeadroomOf(const ScaleOptions& options) {
   return options.max_headroom.has_value() ? std::ldexp(1.0F, *options.max_headroom) : INFINITY;
 }
@@ -86,10 +96,11 @@ Scaler::Scaler(absl::Span<const Product> products, const ScalerOptions& options)
                               SlotRule{RuleOf(recipe, role), offset, recipe.history(role),
                                        HeadroomOf(recipe.options(role))});
       slot.scale = slot.FirstScale();
-      if (recipe.custom != nullptr && recipe.custom->needs_statistics()) options_.statistics = true;
+      if (recipe.custom != nullptr && recipe.custom->needs_statistics()) needs_counts_ = true;
       offset += recipe.history(role);
     }
   }
+  options_.statistics |= needs_counts_;
 }
 
 Scaler::~Scaler() = default;
@@ -114,11 +125,8 @@ void Scaler::Request(BufferArena& arena) {
   cursors_ = take(DType::kU32, slots);
   scales_ = take(DType::kF32, slots);
   records_ = take(DType::kU32, slots * kRecordWords);
-  counts_ = take(DType::kU64, slots * kCountWords);
+  counts_ = take(DType::kU64, options_.statistics ? slots * kCountWords : 0);
   non_finite_ = take(DType::kF32, 1);
-  // The results of an update's functional all-reduces.
-  arena.Count(slots * int64_t{sizeof(SlotRecord)});
-  if (options_.statistics) arena.Count(slots * int64_t{sizeof(SlotCounts)});
 }
 
 absl::Status Scaler::Allocate(Stream& stream) {
@@ -168,7 +176,8 @@ CastTarget Scaler::TargetOf(int index, const Tensor& to, const uint32_t* amax) c
                     .stored = custom ? nullptr : scales_.as<float>() + index,
                     .amax = amax,
                     .rule = slot.rule.scale},
-          .count = options_.statistics};
+          // A weight may be cast before the step that it counts in is known.
+          .count = slot.slot.role == Role::kWeight ? options_.statistics : counting()};
 }
 
 absl::StatusOr<CastTarget> Scaler::CheckedTarget(Slot slot, const Tensor& to,
@@ -182,7 +191,7 @@ absl::StatusOr<CastTarget> Scaler::CheckedTarget(Slot slot, const Tensor& to,
   }
   ABSL_RETURN_IF_ERROR(CheckDestination(to));
   CastTarget target = TargetOf(index, to, &to.state->amax);
-  if (slot.role == Role::kGradOutput && recipe.stochastic_rounding) {
+  if (slot.role == Role::kGradOutput && recipe.rounds_stochastically()) {
     if (!microbatch.has_value()) {
       return absl::InvalidArgumentError(absl::StrFormat(
           "%s is rounded stochastically, so its cast needs the microbatch", NameOf(index)));
@@ -198,7 +207,10 @@ absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& 
   ABSL_ASSIGN_OR_RETURN(const CastTarget target, CheckedTarget(slot, to, microbatch));
   ABSL_RETURN_IF_ERROR(CheckSource(source, to));
   ABSL_RETURN_IF_ERROR(ClearState(stream, to));
-  if (to.scale_mode != ScaleMode::kTensor) return CastByBlocks(*kernels_, stream, {target, source});
+  if (to.scale_mode != ScaleMode::kTensor) {
+    const Recipe& recipe = products_[slot.product.value()].recipe;
+    return CastByBlocks(*kernels_, stream, {target, source, Fp4OptionsOf(recipe, slot.role)});
+  }
   ABSL_RETURN_IF_ERROR(KnowsScale(slot) ? absl::OkStatus()
                                         : kernels_->Amax(stream, source, &to.state->amax));
   return kernels_->Cast(stream, {target, source});
@@ -224,9 +236,10 @@ absl::StatusOr<CastTarget> Scaler::PrepareCast(Stream& stream, Slot slot, const 
   }
   for (const Slot recorded : options.record_in) {
     ABSL_ASSIGN_OR_RETURN(const int index, IndexOf(recorded));
-    if (target.count) target.counts[target.slots] = counts_.as<SlotCounts>() + index;
+    if (counting()) target.counts[target.slots] = counts_.as<SlotCounts>() + index;
     target.records[target.slots++] = records_.as<SlotRecord>() + index;
   }
+  if (target.slots > 0) target.count = counting();
   ABSL_RETURN_IF_ERROR(target.slots == 0 ? ClearState(stream, to) : absl::OkStatus());
   return target;
 }
@@ -234,7 +247,7 @@ absl::StatusOr<CastTarget> Scaler::PrepareCast(Stream& stream, Slot slot, const 
 absl::Status Scaler::RecordRange(Stream& stream, int first, int count, const TensorState* states) {
   if (states == nullptr) return absl::InvalidArgumentError("the FP8 tensor has no state to record");
   return kernels_->Record(stream, states, count, records_.as<SlotRecord>() + first,
-                          options_.statistics ? counts_.as<SlotCounts>() + first : nullptr);
+                          counting() ? counts_.as<SlotCounts>() + first : nullptr);
 }
 
 absl::Status Scaler::Record(Stream& stream, Slot slot, const Tensor& tensor) {
@@ -250,6 +263,7 @@ absl::Status Scaler::Update(Stream& stream, comm::Communicator& ranks, Direction
   };
   for (HostSlot& slot : absl::MakeSpan(slots_).subspan(first, count)) slot.unread_step = steps_ + 1;
   if (direction != Direction::kForward) ++steps_;
+  loaded_.reset();
 
   ABSL_ASSIGN_OR_RETURN(
       const comm::Future records,
@@ -265,7 +279,7 @@ absl::Status Scaler::Update(Stream& stream, comm::Communicator& ranks, Direction
                                                  .scales = scales_.as<float>() + first,
                                                  .non_finite = non_finite_.as<float>()}));
   ABSL_RETURN_IF_ERROR(stream.Copy(scales_, host_scales_));
-  if (!options_.statistics) return absl::OkStatus();
+  if (!counting()) return absl::OkStatus();
   return Synchronize(stream, ranks, part(counts_, kCountWords), comm::ReduceOp::kSum,
                      "FP8 statistics", part(host_counts_, kCountWords))
       .status();
@@ -275,7 +289,8 @@ SlotReport Scaler::ReportOf(int index) const {
   const HostSlot& slot = slots_[index];
   const auto* records = host_records_.as<const SlotRecord>();
   const SlotRecord& record = records[index];
-  const SlotCounts& counts = host_counts_.as<const SlotCounts>()[index];
+  const SlotCounts counts = counting() ? host_counts_.as<const SlotCounts>()[index] : SlotCounts{};
+  const double snr = 10 * std::log10(counts.energy.Total() / counts.error.Total());
   return {.slot = slot.slot,
           .format = slot.recipe->format(slot.slot.role),
           .ran = Ran(records, index, product_count()),
@@ -283,11 +298,13 @@ SlotReport Scaler::ReportOf(int index) const {
           .scale_min = record.scale_max == 0 ? 0 : FromBits(~record.inverted_scale_min),
           .scale_max = FromBits(record.scale_max),
           .saturated = Share(counts.saturated, counts.elements),
-          .underflowed = Share(counts.underflowed, counts.elements)};
+          .underflowed = Share(counts.underflowed, counts.elements),
+          .snr_db = std::isfinite(snr) ? std::optional(snr) : std::nullopt};
 }
 
 void Scaler::NoteFit(int index, const SlotReport& report) {
   HostSlot& slot = slots_[index];
+  if (slot.recipe->is_fp4()) return;  // It has no option that could misplace a scale.
   // Unless scales are delayed, the amax got the scale that the rule gives for it.
   const float scale = slot.recipe->scaling == Scaling::kDelayed
                           ? report.scale_min

@@ -33,7 +33,8 @@ struct Product {
 };
 
 struct ScalerOptions {
-  // Counts saturated and underflowed elements, for one more all-reduce in each update.
+  // Counts saturated and underflowed elements and measures errors, for one more all-reduce in each
+  // update.
   bool statistics = false;
   // For stochastic rounding.
   uint64_t seed = 0;
@@ -109,6 +110,10 @@ class Scaler {
   absl::Status Update(Stream& stream, comm::Communicator& ranks,
                       Direction direction = Direction::kBoth);
 
+  // With `ScalerOptions::statistics`, says whether the next steps take them, as they do at first.
+  // Call it between steps, on all ranks alike. A custom recipe that needs them keeps them on.
+  void TakeStatistics(bool take) { wants_counts_ = take; }
+
   // One float in device memory: 1 if the latest `Update` met an amax that is not finite, else 0.
   // Saturation hides such a value from the gradients, so that step should be skipped.
   View non_finite() const { return non_finite_; }
@@ -123,6 +128,9 @@ class Scaler {
   // and otherwise starts afresh, as does a product that the state does not name.
   absl::StatusOr<ScalerState> SaveState(Stream& stream) const;
   absl::Status LoadState(Stream& stream, const ScalerState& state);
+  // Goes on from a scaler with other recipes, as `LoadState` would from its state. If that scaler
+  // has had no update since it was loaded, this one gets all that was loaded.
+  absl::Status TakeOver(Stream& stream, Scaler& previous);
 
  private:
   friend class ShardedWeights;
@@ -131,6 +139,7 @@ class Scaler {
   Scaler(absl::Span<const Product> products, const ScalerOptions& options);
 
   int product_count() const { return static_cast<int>(products_.size()); }
+  bool counting() const { return needs_counts_ || (options_.statistics && wants_counts_); }
   void Request(BufferArena& arena);
   absl::Status Allocate(Stream& stream);
   absl::StatusOr<int> IndexOf(Slot slot) const;
@@ -150,6 +159,9 @@ class Scaler {
   ScalerOptions options_;
   std::vector<HostSlot> slots_;
   int64_t steps_ = 0;
+  bool needs_counts_ = false;          // By a custom recipe.
+  bool wants_counts_ = true;           // By `TakeStatistics`.
+  std::optional<ScalerState> loaded_;  // Until the next update.
 
   std::vector<Buffer> buffers_;
   View rules_, history_, cursors_, scales_, records_, counts_, non_finite_;

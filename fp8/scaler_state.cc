@@ -1,6 +1,8 @@
 // Saving and loading a scaler's state.
 
 #include <algorithm>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -96,7 +98,17 @@ absl::Status Scaler::LoadState(Stream& stream, const ScalerState& state) {
   ABSL_RETURN_IF_ERROR(stream.Upload(cursors.data(), cursors_));
   ABSL_RETURN_IF_ERROR(stream.Upload(scales.data(), scales_));
   std::ranges::copy(scales, host_scales_.as<float>());
+  loaded_ = state;
   return absl::OkStatus();
+}
+
+absl::Status Scaler::TakeOver(Stream& stream, Scaler& previous) {
+  std::optional<ScalerState> state = std::exchange(previous.loaded_, std::nullopt);
+  if (!state.has_value()) {
+    ABSL_ASSIGN_OR_RETURN(state, previous.SaveState(stream));
+  }
+  TakeStatistics(previous.wants_counts_);
+  return LoadState(stream, *state);
 }
 
 }  // namespace shard8::fp8

@@ -1,5 +1,6 @@
 #include "fp8/sharded_weights.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -52,11 +53,21 @@ ShardedWeights::ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> sli
   scales_ = arena.New(DType::kF32, scale_count, Purpose::kCastShards);
 }
 
-void ShardedWeights::Plan(absl::Span<const Product> products, const ScalerOptions& options,
-                          absl::Span<const WeightSlice> slices, BufferArena& arena) {
-  Scaler scaler(products, options);
-  scaler.Request(arena);
-  const ShardedWeights weights(scaler, slices, arena);
+int64_t ShardedWeights::Plan(absl::Span<const std::vector<Product>> phases,
+                             const ScalerOptions& options, absl::Span<const WeightSlice> slices,
+                             BufferArena& arena) {
+  int64_t records = 0, counts = 0;
+  for (const std::vector<Product>& products : phases) {
+    Scaler scaler(products, options);
+    scaler.Request(arena);
+    const ShardedWeights weights(scaler, slices, arena);
+    records = scaler.records_.bytes();
+    counts = std::max(counts, scaler.counts_.bytes());
+  }
+  // The results of an update's functional all-reduces.
+  arena.Count(records);
+  arena.Count(counts);
+  return records + counts;
 }
 
 absl::StatusOr<std::unique_ptr<ShardedWeights>> ShardedWeights::Create(

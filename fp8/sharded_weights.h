@@ -33,9 +33,10 @@ class ShardedWeights {
   static absl::StatusOr<std::unique_ptr<ShardedWeights>> Create(
       Stream& stream, Scaler& scaler, absl::Span<const WeightSlice> slices);
 
-  // Counts the memory of such weights and of their scaler. Only the slices' shapes are read.
-  static void Plan(absl::Span<const Product> products, const ScalerOptions& options,
-                   absl::Span<const WeightSlice> slices, BufferArena& arena);
+  // Counts the memory of such weights and of their scaler, for each of several `phases` that take
+  // turns. Only the slices' shapes are read. Returns the bytes that an update all-reduces.
+  static int64_t Plan(absl::Span<const std::vector<Product>> phases, const ScalerOptions& options,
+                      absl::Span<const WeightSlice> slices, BufferArena& arena);
 
   // Collective. Of the `stale` weights, casts those whose recipes gather FP8, so that the slices of
   // all ranks together equal a cast of the whole. One MAX all-reduce settles every amax that a

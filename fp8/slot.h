@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "device/dtype.h"
@@ -50,6 +51,9 @@ struct SlotReport {
   double underflowed = 0;
   float next_scale = 0;  // Zero if the next tensor's own values decide.
   Fit fit = Fit::kGood;  // Under every recipe, and without `ScalerOptions::statistics`.
+  // With `ScalerOptions::statistics`: 10 log10 of the sum of the squares of the values, over that
+  // of the casts' errors. There is none if the casts were exact, or a value was not finite.
+  std::optional<double> snr_db = {};
 };
 
 }  // namespace shard8::fp8

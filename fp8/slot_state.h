@@ -26,6 +26,8 @@ struct SlotCounts {
   uint64_t elements;
   uint64_t saturated;
   uint64_t underflowed;
+  ExactSum energy;
+  ExactSum error;
 };
 
 // How a slot's next scale comes about.
@@ -75,6 +77,8 @@ SHARD8_HOST_DEVICE inline void Merge(const TensorState& state, SlotRecord& recor
   counts->elements += state.elements;
   counts->saturated += state.saturated;
   counts->underflowed += state.underflowed;
+  counts->energy.Add(state.energy);
+  counts->error.Add(state.error);
 }
 
 // Slots are stored by role: all inputs, all weights, all gradients. Every rank that owns a slice of

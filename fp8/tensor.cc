@@ -31,11 +31,23 @@ absl::Status CheckViews(const Tensor& tensor) {
       !IsValid(tensor.transposed_block_scales)) {
     return Invalid(tensor, "a view is null");
   }
-  if (tensor.bytes.count < tensor.rows * tensor.cols) return Invalid(tensor, "too few bytes");
+  const DType format = tensor.bytes.dtype;
+  if (IsFp4(format) ? tensor.scale_mode < ScaleMode::kVector32
+                    : tensor.scale_mode == ScaleMode::kVector16) {
+    return Invalid(tensor, "e2m1 has blocks of 16 or 32, and only e2m1 has blocks of 16");
+  }
+  for (const View view :
+       {tensor.bytes, tensor.transposed, tensor.block_scales, tensor.transposed_block_scales}) {
+    if (!IsFp4(format) || reinterpret_cast<uintptr_t>(view.data) % 16 == 0) continue;
+    return Invalid(tensor, "e2m1 needs bytes and scales aligned to 16 bytes");
+  }
+  if (tensor.bytes.count < ElementsFor(format, tensor.rows * tensor.cols)) {
+    return Invalid(tensor, "too few bytes");
+  }
   if (!HasRoom(tensor.block_scales, tensor.layout())) return Invalid(tensor, "too few scales");
   if (!tensor.transposed.empty() &&
       (tensor.transposed.dtype != tensor.bytes.dtype ||
-       tensor.transposed.count < tensor.cols * tensor.padded_rows() ||
+       tensor.transposed.count < ElementsFor(format, tensor.cols * tensor.padded_rows()) ||
        !HasRoom(tensor.transposed_block_scales, tensor.transposed_layout()))) {
     return Invalid(tensor,
                    "its transpose needs the same format, rows padded to 16, and its scales");
@@ -47,8 +59,8 @@ absl::Status CheckViews(const Tensor& tensor) {
 Tensor Assemble(DType format, int64_t rows, int64_t cols, ScaleMode mode,
                 absl::FunctionRef<View(DType, int64_t)> take) {
   Tensor tensor = {.rows = rows, .cols = cols, .scale_mode = mode};
-  tensor.bytes = take(format, rows * cols);
-  tensor.transposed = take(format, cols * tensor.padded_rows());
+  tensor.bytes = take(format, ElementsFor(format, rows * cols));
+  tensor.transposed = take(format, ElementsFor(format, cols * tensor.padded_rows()));
   tensor.state = take(DType::kU8, sizeof(TensorState)).as<TensorState>();
   if (mode == ScaleMode::kTensor) return tensor;
   tensor.block_scales = take(tensor.layout().dtype(), tensor.layout().count());
@@ -64,10 +76,29 @@ absl::Status ClearPadding(Stream& stream, View scales, const ScaleLayout& layout
   return dense ? absl::OkStatus() : stream.Zero(scales.First(layout.count()));
 }
 
+// Finds the amax that each orientation of an NVFP4 tensor keeps after its scales, which are zero.
+absl::Status FindNvfp4Amaxes(const Kernels& kernels, Stream& stream, const CastArgs& args) {
+  const auto place = [](View scales, const ScaleLayout& layout) {
+    return scales.Slice(layout.amax_offset(), sizeof(float));
+  };
+  const Tensor& to = args.to;
+  const View amax = place(to.block_scales, to.layout());
+  ABSL_RETURN_IF_ERROR(kernels.Amax(stream, args.source, amax.as<uint32_t>()));
+  if (to.transposed.empty()) return absl::OkStatus();
+  const View transposed = place(to.transposed_block_scales, to.transposed_layout());
+  return args.fp4.hadamard ? kernels.HadamardAmax(stream, args, transposed.as<uint32_t>())
+                           : stream.Copy(amax, transposed);
+}
+
 }  // namespace
 
 absl::Status CheckShape(DType format, int64_t rows, int64_t cols) {
-  if (!IsFp8(format)) return Invalid({rows, cols}, "its format must be e4m3 or e5m2");
+  if (!IsFp8(format) && !IsFp4(format)) {
+    return Invalid({rows, cols}, "its format must be e4m3 or e5m2, or else e2m1");
+  }
+  if (IsFp4(format) && cols % kFp8Multiple != 0) {
+    return Invalid({rows, cols}, "e2m1 needs columns that are a multiple of 16");
+  }
   if (rows < 0 || cols < 0 || rows > kMaxDimension ||
       cols > kMaxDimension * 256 / (rows + kFp8Multiple)) {
     return Invalid({rows, cols}, "a size is negative or too large");
@@ -84,8 +115,12 @@ Tensor Tensor::Place(void* memory, DType format, int64_t rows, int64_t cols, Sca
 }
 
 int64_t Tensor::BytesFor(int64_t rows, int64_t cols, ScaleMode mode) {
+  return BytesIn(DType::kE4M3, rows, cols, mode);
+}
+
+int64_t Tensor::BytesIn(DType format, int64_t rows, int64_t cols, ScaleMode mode) {
   int64_t bytes = 0;
-  Assemble(DType::kE4M3, rows, cols, mode, [&](DType dtype, int64_t count) {
+  Assemble(format, rows, cols, mode, [&](DType dtype, int64_t count) {
     bytes += RoundUp(count * SizeOf(dtype), kAlignment);
     return View{};
   });
@@ -96,8 +131,9 @@ absl::StatusOr<TensorBuffer> TensorBuffer::Create(Device& device, DType format, 
                                                   int64_t cols, ScaleMode mode, Purpose purpose) {
   ABSL_RETURN_IF_ERROR(CheckShape(format, rows, cols));
   TensorBuffer result;
-  ABSL_ASSIGN_OR_RETURN(result.buffer_,
-                        device.Allocate(DType::kU8, Tensor::BytesFor(rows, cols, mode), purpose));
+  ABSL_ASSIGN_OR_RETURN(
+      result.buffer_,
+      device.Allocate(DType::kU8, Tensor::BytesIn(format, rows, cols, mode), purpose));
   result.tensor_ = Tensor::Place(result.buffer_.view().data, format, rows, cols, mode);
   return result;
 }
@@ -129,6 +165,10 @@ absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args)
   } else {
     ABSL_RETURN_IF_ERROR(ClearPadding(stream, to.transposed_block_scales, to.transposed_layout()));
   }
+  if (to.scale_mode == ScaleMode::kVector16) {
+    ABSL_RETURN_IF_ERROR(FindNvfp4Amaxes(kernels, stream, args));
+  }
+  if (IsFp4(to.bytes.dtype)) return kernels.CastFp4(stream, args);
   if (to.scale_mode != ScaleMode::kBlock128) return kernels.CastVectors(stream, args);
 
   ABSL_ASSIGN_OR_RETURN(const View amaxes, stream.Scratch(DType::kU32, to.layout().count()));

@@ -1,5 +1,5 @@
-// FP8 matrices and their casts. A function queues work on its stream, and is as thread-safe as
-// that.
+// FP8 and FP4 matrices, and their casts. A function queues work on its stream, and is as
+// thread-safe as that.
 
 #ifndef SHARD8_FP8_TENSOR_H_
 #define SHARD8_FP8_TENSOR_H_
@@ -10,11 +10,15 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "device/device.h"
+#include "fp8/exact_sum.h"
 
 namespace shard8::fp8 {
 
-// The largest finite value of E4M3 or E5M2.
-constexpr float MaxValue(DType format) { return format == DType::kE4M3 ? 448.0F : 57344.0F; }
+// The largest finite value of E4M3, E5M2 or E2M1.
+constexpr float MaxValue(DType format) {
+  if (IsFp4(format)) return 6;
+  return format == DType::kE4M3 ? 448.0F : 57344.0F;
+}
 
 // What a cast leaves in device memory beside the bytes.
 struct alignas(16) TensorState {
@@ -27,21 +31,26 @@ struct alignas(16) TensorState {
   uint64_t elements;            // Twice over, if each orientation is cast from the source.
   uint64_t saturated;           // Beyond the format's range after scaling.
   uint64_t underflowed;         // Not zero, but cast to zero.
+  ExactSum energy;              // Of the squares of the values.
+  ExactSum error;               // Of the squares of what the cast changed them by.
 };
 
-// A matrix in FP8, as views of memory that something else owns. It carries the scales it was cast
-// with, so it means the same after the recipe has moved on.
+// A matrix in FP8 or FP4, as views of memory that something else owns. It carries the scales it was
+// cast with, so it means the same after the recipe has moved on.
 struct Tensor {
   // Lays out a tensor with a transpose in `BytesFor` bytes that are aligned to `kAlignment`.
   static Tensor Place(void* memory, DType format, int64_t rows, int64_t cols, ScaleMode mode);
   static int64_t BytesFor(int64_t rows, int64_t cols, ScaleMode mode);
+  // What `Place` uses of those, which is less for FP4.
+  static int64_t BytesIn(DType format, int64_t rows, int64_t cols, ScaleMode mode);
 
   int64_t rows = 0;
-  int64_t cols = 0;
-  View bytes;       // [rows, cols], E4M3 or E5M2.
-  View transposed;  // Optional: [cols, padded_rows()], padded with zeros.
+  int64_t cols = 0;  // For FP4, a multiple of 16.
+  View bytes;        // [rows, cols], E4M3, E5M2 or E2M1.
+  View transposed;   // Optional: [cols, padded_rows()], padded with zeros.
   TensorState* state = nullptr;
-  // With scales along one dimension, the transpose has other blocks, and so other bytes.
+  // With scales along one dimension, the transpose has other blocks, and so other bytes. Under
+  // `Nvfp4Options::hadamard` it also has other values, and padding that is not zero.
   ScaleMode scale_mode = ScaleMode::kTensor;
   View block_scales;  // Inverse scales, unless the mode is `kTensor`.
   View transposed_block_scales;

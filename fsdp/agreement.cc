@@ -25,7 +25,17 @@ std::string Describe(const fp8::Recipe& recipe) {
         scale.most_recent ? ", most recent" : "", scale.start_at_one ? ", start at one" : "");
     if (scale.max_headroom) absl::StrAppend(&text, ", max_headroom ", *scale.max_headroom);
   }
-  return absl::StrCat(text, recipe.stochastic_rounding ? "; stochastic rounding" : "",
+  if (recipe.scaling == fp8::Scaling::kNvfp4) {
+    absl::StrAppend(&text, recipe.nvfp4.hadamard ? "; hadamard" : "",
+                    recipe.nvfp4.weight_tiles ? "; weight tiles" : "");
+  }
+  if (recipe.scaling == fp8::Scaling::kMxfp4) {
+    absl::StrAppend(&text, "; scale rounding ", static_cast<int>(recipe.scale_rounding));
+  }
+  absl::StrAppend(&text, recipe.bf16.forward ? "; forward in bf16" : "",
+                  recipe.bf16.input_gradient ? "; input gradient in bf16" : "",
+                  recipe.bf16.weight_gradient ? "; weight gradient in bf16" : "");
+  return absl::StrCat(text, recipe.rounds_stochastically() ? "; stochastic rounding" : "",
                       recipe.fast_accumulation ? "; fast accumulation" : "",
                       recipe.emulate ? "; emulated" : "", recipe.keep_bf16 ? "; kept in bf16" : "");
 }
@@ -43,7 +53,9 @@ void AddFacts(const UnitSpec& unit, int index, std::vector<comm::Fact>& facts) {
                                      absl::StrJoin(param.shape, ", "), Name(param.dtype),
                                      param.group, param.trainable ? "" : ", frozen")});
     if (param.quantized()) {
-      facts.push_back({absl::StrCat("the recipe of ", param.name), Describe(param.recipe)});
+      const auto describe = [](std::string* out, const auto& recipe) { *out += Describe(recipe); };
+      facts.push_back({absl::StrCat("the recipe of ", param.name),
+                       absl::StrJoin(param.recipes(), "; then ", describe)});
     }
   }
 }
@@ -64,7 +76,7 @@ absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Op
   const auto add = [&](std::string name, auto value) {
     facts.push_back({std::move(name), absl::StrFormat("%v", value)});
   };
-  facts.reserve(layout.units.size() + layout.param_count + layout.fp8_layers.size() + kOtherFacts);
+  facts.reserve(layout.units.size() + layout.param_count + layout.fp8_layers + kOtherFacts);
   add("the number of shards", groups.gather->size());
   add("the number of units", layout.units.size());
   for (int i = 0; i < std::ssize(layout.units); ++i) AddFacts(layout.units[i].spec, i, facts);

@@ -89,10 +89,11 @@ absl::Status GatherPool::StartGathers(int unit, std::optional<int> microbatch, S
   for (int i = 0; i < std::ssize(flats); ++i) {
     if (slot.unit == unit && store_.flat(unit, i).version <= slot.version) continue;
     const FlatLayout& flat = flats[i];
-    const View whole = Place(slot.buffer, flat.gathered_offset, flat.dtype, flat.count);
-    ABSL_ASSIGN_OR_RETURN(comm::Future gather,
-                          groups_.gather->AllGather(gather_stream(), store_.flat(unit, i).wire,
-                                                    whole, {flat.label, microbatch}));
+    const View wire = store_.flat(unit, i).wire;
+    const View whole = Place(slot.buffer, flat.gathered_offset, wire.dtype, flat.count);
+    ABSL_ASSIGN_OR_RETURN(
+        comm::Future gather,
+        groups_.gather->AllGather(gather_stream(), wire, whole, {flat.label, microbatch}));
     slot.gathers.push_back(std::move(gather));
   }
   return absl::OkStatus();
@@ -127,7 +128,7 @@ absl::Status GatherPool::Prefetch(int unit, Direction direction, std::optional<i
 // A weight that travelled as BF16 is cast once per gather. One that travelled as FP8 is transposed
 // when a backward pass first needs it.
 absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream) {
-  if (layout_.fp8_layers.empty()) return absl::OkStatus();
+  if (layout_.fp8_layers == 0) return absl::OkStatus();
   Slot& slot = *units_[unit].slot;
   const bool cast = !std::exchange(slot.cast, true);
   const bool transpose = direction == Direction::kBackward && !std::exchange(slot.transposed, true);
@@ -136,8 +137,8 @@ absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream
   bool cast_any = false;
   for (int param = 0; param < std::ssize(layout.params); ++param) {
     const int layer = layout.params[param].fp8_layer;
-    if (layer < 0) continue;
-    const bool gathers_fp8 = layout.spec.params[param].recipe.gathers_fp8();
+    if (layer < 0 || !RecipeOf(layer).casts(fp8::Role::kWeight)) continue;
+    const bool gathers_fp8 = RecipeOf(layer).gathers_fp8();
     if (gathers_fp8 && transpose) {
       transposes.push_back(Fp8Param(unit, param));
     } else if (!gathers_fp8 && cast) {
@@ -232,24 +233,26 @@ absl::Status GatherPool::Drain(Stream& stream) {
 View GatherPool::Gathered(int unit, int param) const {
   const ParamLayout& place = layout_.units[unit].params[param];
   const FlatLayout& flat = layout_.units[unit].flats[place.flat];
+  const View wire = store_.flat(unit, place.flat).wire;
   const View whole = layout_.sharded ? Place(units_[unit].slot->buffer, flat.gathered_offset,
-                                             flat.dtype, flat.count)
-                                     : store_.flat(unit, place.flat).wire;
+                                             wire.dtype, flat.count)
+                                     : wire;
   return whole.Slice(place.offset, place.count);
 }
 
 View GatherPool::Param(int unit, int param) const {
-  const ParamSpec& spec = layout_.units[unit].spec.params[param];
-  return spec.quantized() && !spec.recipe.keep_bf16 ? Fp8Param(unit, param).bytes
-                                                    : Gathered(unit, param);
+  const int layer = layout_.units[unit].params[param].fp8_layer;
+  return layer >= 0 && !RecipeOf(layer).offers_bf16() ? Fp8Param(unit, param).bytes
+                                                      : Gathered(unit, param);
 }
 
 fp8::Tensor GatherPool::Fp8Param(int unit, int param) const {
   const ParamLayout& place = layout_.units[unit].params[param];
-  const fp8::Recipe& recipe = layout_.fp8_layers[place.fp8_layer].recipe;
+  const fp8::Recipe& recipe = RecipeOf(place.fp8_layer);
   const View derived = Place(units_[unit].slot->buffer, place.cast_offset,
                              recipe.format(fp8::Role::kWeight), place.count);
   fp8::Tensor tensor = store_.fp8_weights()->tensor(fp8::ProductId(place.fp8_layer));
+  if (!recipe.casts(fp8::Role::kWeight)) return tensor;
   if (recipe.gathers_fp8()) {
     tensor.bytes = Gathered(unit, param);
     tensor.transposed = derived;
@@ -258,6 +261,7 @@ fp8::Tensor GatherPool::Fp8Param(int unit, int param) const {
   fp8::Tensor cast =
       fp8::Tensor::Place(derived.data, derived.dtype, tensor.rows, tensor.cols, tensor.scale_mode);
   cast.state = tensor.state;
+  if (recipe.bf16.input_gradient) cast.transposed = {};
   return cast;
 }
 

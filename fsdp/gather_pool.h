@@ -85,6 +85,7 @@ class GatherPool {
 
   Stream& gather_stream() const { return *options_.gather_stream; }
   bool on_request() const { return options_.reduce == Reduce::kOnRequest; }
+  const fp8::Recipe& RecipeOf(int layer) const { return scaler()->products()[layer].recipe; }
   Slot* FindSlot(int unit, int spare_from, int spare_to);
   absl::Status Require(int unit, std::optional<int> microbatch);
   absl::Status Gather(int unit, std::optional<int> microbatch, Slot& slot);

@@ -36,9 +36,16 @@ absl::StatusOr<int64_t> CountElements(const ParamSpec& param) {
     if (param.shape.size() != 2 || !fp8::SupportsWeight(param.shape[0], param.shape[1])) {
       return invalid("an FP8 weight needs two sizes that are multiples of 16; use bf16");
     }
-    if (const absl::Status status = fp8::CheckRecipe(param.recipe); !status.ok()) {
-      return invalid(status.message());
+    if (param.later_recipes.size() >= kMaxRecipePhases) {
+      return invalid(absl::StrCat("it has more than ", kMaxRecipePhases, " recipes"));
     }
+    for (const fp8::Recipe& recipe : param.recipes()) {
+      const absl::Status status = fp8::CheckRecipe(recipe);
+      if (!status.ok()) return invalid(status.message());
+    }
+  } else if (!param.later_recipes.empty()) {
+    return invalid(
+        "only an e4m3 weight takes later_recipes; a recipe can have all products in bf16");
   } else if (!IsWideFloat(param.dtype)) {
     return invalid("its type must be fp32, bf16, fp16 or e4m3");
   }
@@ -56,19 +63,22 @@ int64_t AlignmentOf(DType wire, const Options& options) {
   return kAlignment / std::min(SizeOf(wire), SizeOf(options.master_dtype));
 }
 
-int FindOrAddFlat(UnitLayout& unit, const ParamSpec& param, const Options& options) {
-  const DType wire = param.gathered_dtype();
+int FindOrAddFlat(UnitLayout& unit, const ParamSpec& param, int phases, const Options& options) {
+  decltype(FlatLayout::wires) wires = {param.gathered_dtype()};
+  for (int phase = 1; phase < phases; ++phase) wires.push_back(param.gathered_dtype_in(phase));
+  const auto [narrowest, widest] = std::ranges::minmax(wires, {}, SizeOf);
   const auto found = std::ranges::find_if(unit.flats, [&](const FlatLayout& flat) {
-    return flat.dtype == wire && flat.trainable == param.trainable;
+    return flat.wires == wires && flat.trainable == param.trainable;
   });
   const auto index = static_cast<int>(found - unit.flats.begin());
   if (found == unit.flats.end()) {
     unit.flats.push_back(
         {.label = absl::StrCat(unit.spec.name, param.trainable ? "" : " (frozen)"),
-         .dtype = wire,
+         .wires = wires,
+         .dtype = widest,
          .trainable = param.trainable,
-         .has_cast = wire != options.master_dtype || options.offload != Offload::kNone,
-         .alignment = AlignmentOf(wire, options)});
+         .has_cast = narrowest != options.master_dtype || options.offload != Offload::kNone,
+         .alignment = AlignmentOf(narrowest, options)});
   }
   return index;
 }
@@ -90,12 +100,25 @@ void FindGradientPadding(UnitLayout& unit) {
   reach(unit.gradient_count);
 }
 
-absl::Status PlaceParams(UnitLayout& unit, int ranks, const Options& options,
-                         std::vector<fp8::Product>& fp8_layers) {
+// For what is made of a gathered weight, in any phase.
+int64_t DerivedBytes(const ParamSpec& spec) {
+  constexpr fp8::Role kWeight = fp8::Role::kWeight;
+  int64_t bytes = 0;
+  for (const fp8::Recipe& recipe : spec.recipes()) {
+    if (!recipe.casts(kWeight)) continue;
+    bytes = std::max(bytes, recipe.gathers_fp8()
+                                ? RoundUp(spec.shape[0] * spec.shape[1], kAlignment)
+                                : fp8::Tensor::BytesIn(recipe.format(kWeight), spec.shape[0],
+                                                       spec.shape[1], recipe.scale_mode(kWeight)));
+  }
+  return bytes;
+}
+
+absl::Status PlaceParams(UnitLayout& unit, int ranks, const Options& options, Layout& layout) {
   unit.params.reserve(unit.spec.params.size());
   for (const ParamSpec& spec : unit.spec.params) {
     ABSL_ASSIGN_OR_RETURN(const int64_t count, CountElements(spec));
-    const int index = FindOrAddFlat(unit, spec, options);
+    const int index = FindOrAddFlat(unit, spec, layout.recipe_phases, options);
     FlatLayout& flat = unit.flats[index];
     ParamLayout& param = unit.params.emplace_back(index, flat.count, count);
     flat.count += RoundUp(count, flat.alignment);
@@ -104,13 +127,9 @@ absl::Status PlaceParams(UnitLayout& unit, int ranks, const Options& options,
           absl::StrCat("unit \"", unit.spec.name, "\" has more than 2^44 elements"));
     }
     if (!spec.quantized()) continue;
-    param.fp8_layer = static_cast<int>(fp8_layers.size());
-    fp8_layers.push_back({spec.name, spec.recipe});
+    param.fp8_layer = layout.fp8_layers++;
     param.cast_offset = unit.gathered_bytes;
-    unit.gathered_bytes += spec.recipe.gathers_fp8()
-                               ? RoundUp(count, kAlignment)
-                               : fp8::Tensor::BytesFor(spec.shape[0], spec.shape[1],
-                                                       spec.recipe.scale_mode(fp8::Role::kWeight));
+    unit.gathered_bytes += DerivedBytes(spec);
   }
   for (FlatLayout& flat : unit.flats) {
     flat.shard_count = RoundUp(CeilDiv(flat.count, ranks), flat.alignment);
@@ -148,6 +167,12 @@ absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int rank
       std::transform_reduce(specs.begin(), specs.end(), size_t{0}, std::plus(),
                             [](const UnitSpec& spec) { return spec.params.size(); }));
   for (const UnitSpec& spec : specs) {
+    for (const ParamSpec& param : spec.params) {
+      const auto phases = static_cast<int>(1 + param.later_recipes.size());
+      layout.recipe_phases = std::clamp(phases, layout.recipe_phases, kMaxRecipePhases);
+    }
+  }
+  for (const UnitSpec& spec : specs) {
     ABSL_RETURN_IF_ERROR(ClaimName(unit_names, "unit", spec.name));
     for (const ParamSpec& param : spec.params) {
       ABSL_RETURN_IF_ERROR(ClaimName(param_names, "parameter", param.name));
@@ -157,7 +182,7 @@ absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int rank
           "unit \"", spec.name, "\" needs a parameter, and from 0 to ", kMaxInputs, " inputs"));
     }
     UnitLayout unit = {.spec = spec, .first_param = layout.param_count};
-    ABSL_RETURN_IF_ERROR(PlaceParams(unit, ranks, options, layout.fp8_layers));
+    ABSL_RETURN_IF_ERROR(PlaceParams(unit, ranks, options, layout));
     for (const ParamLayout& param : unit.params) {
       layout.largest_param = std::max(layout.largest_param, param.count);
     }
@@ -196,6 +221,16 @@ int64_t Layout::RoomForSlices(absl::Span<const int> params) const {
     room += taken;
   }
   return room;
+}
+
+std::vector<fp8::Product> Layout::Fp8LayersIn(int phase) const {
+  std::vector<fp8::Product> layers;
+  for (const UnitLayout& unit : units) {
+    for (const ParamSpec& spec : unit.spec.params) {
+      if (spec.quantized()) layers.push_back({spec.name, spec.recipe_in(phase)});
+    }
+  }
+  return layers;
 }
 
 LocalSlice SliceOf(const FlatLayout& flat, const ParamLayout& param, int rank) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "fp8/scaler.h"
@@ -15,10 +16,12 @@ namespace shard8::fsdp {
 
 inline constexpr int kMaxInputs = 1 << 16;
 
-// The parameters of one unit that share a type and trainability, padded and cut into equal shards.
+// The parameters of one unit that share their types and trainability, padded and cut into equal
+// shards.
 struct FlatLayout {
-  std::string label;  // For collectives.
-  DType dtype = DType::kF32;
+  std::string label;                    // For collectives.
+  absl::InlinedVector<DType, 1> wires;  // What it travels as, in each recipe phase.
+  DType dtype = DType::kF32;            // The widest of those, which its buffers have room for.
   bool trainable = true;
   bool has_cast = false;  // Whether what travels is a copy of the masters.
   int64_t alignment = 0;  // In elements, of each parameter and each shard.
@@ -74,6 +77,8 @@ struct Layout {
   // Enough elements for any one rank's slices of these parameters, each padded to its flat's
   // alignment.
   int64_t RoomForSlices(absl::Span<const int> params) const;
+  // By `fp8::ProductId`.
+  std::vector<fp8::Product> Fp8LayersIn(int phase) const;
 
   // With one rank in the shard group, a shard is the whole flat, and is used where it lies.
   bool sharded = true;
@@ -84,7 +89,8 @@ struct Layout {
   int64_t master_count = 0;
   int64_t gradient_count = 0;
   int64_t cast_bytes = 0;
-  std::vector<fp8::Product> fp8_layers;
+  int fp8_layers = 0;
+  int recipe_phases = 1;
 };
 
 // The part of a parameter that one rank owns, which may be empty.

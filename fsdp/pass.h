@@ -14,7 +14,8 @@ struct PassState;
 
 // A gathered weight of type E4M3.
 struct Fp8Weight {
-  fp8::Tensor tensor;  // It has a transpose in backward passes only.
+  fp8::Tensor tensor;  // It has a transpose in backward passes only, and no bytes unless its recipe
+                       // `casts` it.
   // Cast and record the layer's input and gradient here. The manager looks after the weight.
   fp8::Scaler* scaler = nullptr;
   fp8::ProductId product;
@@ -47,7 +48,8 @@ class Pass {
   // Closes the pass. An error goes to the step's `Finish`.
   ~Pass();
 
-  // The whole parameter in its declared type, or in BF16 under `Recipe::keep_bf16`. Do not write
+  // The whole parameter in its declared type. A quantised weight comes in its recipe's format, or
+  // in BF16 if the recipe `offers_bf16`. Do not write
   // to it.
   View param(int index) const;
   Fp8Weight fp8_weight(int index) const;

@@ -34,7 +34,7 @@ absl::StatusOr<Plan> PlanShards(absl::Span<const UnitSpec> units, const PlanShap
   Runtime runtime(std::move(placed), options, Groups(), /*device=*/nullptr);
   const Layout& layout = runtime.layout();
   BufferArena& arena = runtime.arena();
-  runtime.store().PlanFp8(options.fp8, arena);
+  const int64_t fp8_bytes = runtime.store().PlanFp8(options.fp8, arena);
   const int data_ranks = shape.shards * shape.replicas;
   const Updater updater(runtime, {shape.muon_groups}, data_ranks, arena);
   arena.Count(comm::Communicator::TextBufferBytes(data_ranks * shape.pipeline_ranks));
@@ -51,6 +51,7 @@ absl::StatusOr<Plan> PlanShards(absl::Span<const UnitSpec> units, const PlanShap
   }
   plan.reduce_bytes = (once ? 1 : rounds) * layout.gradient_count * (shape.shards - 1) *
                       SizeOf(options.reduce_dtype);
+  if (options.fp8.statistics) plan.reduce_bytes += 2 * fp8_bytes * (data_ranks - 1) / data_ranks;
   plan.replica_bytes = 2 * layout.gradient_count * kFloat * (shape.replicas - 1) / shape.replicas;
   // A matrix goes to its owner and back, but for the owner's own part, and then to other replicas.
   const int64_t matrix_bytes = updater.orthogonalizer().element_count() * SizeOf(DType::kBF16);

@@ -30,9 +30,9 @@ struct Plan {
   // what a `reduce_hook` takes.
   std::array<int64_t, kPurposeCount> memory_bytes = {};
   // Sent in one step whose units run in their order, as a ring would send them. Later steps gather
-  // less if frozen weights stay gathered.
+  // less if frozen weights stay gathered. Gathers are counted at each weight's widest recipe phase.
   int64_t gather_bytes = 0;
-  int64_t reduce_bytes = 0;
+  int64_t reduce_bytes = 0;  // With any FP8 statistics.
   int64_t replica_bytes = 0;
   // What Muon sends to and from the owners of its matrices in a step, as a mean over the ranks.
   int64_t optimizer_bytes = 0;

@@ -91,6 +91,17 @@ absl::Status Runtime::EndAccess(Stream& stream, std::optional<Written> written) 
   return written.has_value() ? AbortIfError(pool_.RenewHeldUnits()) : absl::OkStatus();
 }
 
+absl::Status Runtime::SetRecipePhase(int phase, Stream& stream) {
+  ABSL_RETURN_IF_ERROR(groups_.norm->CheckAgreement({{"the recipe phase", absl::StrCat(phase)}}));
+  if (phase < 0) {
+    return absl::InvalidArgumentError(absl::StrCat("recipe phases count from 0, not ", phase));
+  }
+  ABSL_RETURN_IF_ERROR(BeginAccess(stream));
+  absl::Status status = AbortIfError(store_.SetPhase(stream, phase));
+  status.Update(EndAccess(stream, Written::kAll));
+  return status;
+}
+
 absl::Status Runtime::BeginStep(const StepOptions& options) {
   if (ledger_.running()) {
     return absl::FailedPreconditionError("a step is already running; finish it first");

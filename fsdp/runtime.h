@@ -48,6 +48,7 @@ class Runtime {
   absl::Status BeginAccess(Stream& stream);
   // Without `written`, the access is cancelled.
   absl::Status EndAccess(Stream& stream, std::optional<Written> written);
+  absl::Status SetRecipePhase(int phase, Stream& stream);
 
   absl::Status BeginStep(const StepOptions& options);
   absl::Status Idle(Stream& stream);

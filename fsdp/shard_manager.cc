@@ -66,6 +66,10 @@ absl::StatusOr<ShardWriter> ShardManager::WriteTrainable(Stream& stream) {
   return ShardWriter(*runtime_, stream, Written::kTrainable);
 }
 
+absl::Status ShardManager::SetRecipePhase(int phase, Stream& stream) {
+  return runtime_->SetRecipePhase(phase, stream);
+}
+
 fp8::Scaler* ShardManager::fp8_scaler() const { return runtime_->store().scaler(); }
 
 }  // namespace shard8::fsdp

@@ -62,8 +62,16 @@ class ShardManager {
   // For an optimizer, which leaves frozen weights alone. Those are then not cast again.
   absl::StatusOr<ShardWriter> WriteTrainable(Stream& stream);
 
+  // Collective over the whole mesh, outside steps and passes. Gives each quantised weight its
+  // recipe for this phase: `ParamSpec::recipe` in phase 0, which is the first, and then its
+  // `later_recipes`. Histories carry over as in `fp8::Scaler::LoadState`. It waits for the stream.
+  //
+  // A checkpoint does not record the phase, so set it again, before or after loading one.
+  absl::Status SetRecipePhase(int phase, Stream& stream);
+
   // Has an `fp8::Product` for each E4M3 parameter, with its name, and is null if there is none. The
-  // manager updates it. Load its state only while a writer from `Write` is open.
+  // manager updates it. Load its state only while a writer from `Write` is open. Each recipe
+  // phase has its own scaler.
   fp8::Scaler* fp8_scaler() const;
 
  private:

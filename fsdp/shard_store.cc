@@ -32,19 +32,23 @@ ShardStore::ShardStore(const Layout& layout, const Options& options, BufferArena
               : arena.New(options.master_dtype, layout.master_count, Purpose::kMasterWeights)),
       gradients_(arena.New(DType::kF32, layout.gradient_count, Purpose::kGradientShards)),
       casts_(arena.New(DType::kU8, layout.cast_bytes, Purpose::kCastShards)),
-      rescaled_(layout.fp8_layers.size()) {
+      phases_(layout.recipe_phases),
+      rescaled_(layout.fp8_layers) {
   if (!offloaded_ && options.master_dtype == DType::kF32) return;
   staging_ = arena.New(DType::kF32, std::min(kChunk, layout.largest_param), Purpose::kWorkspace);
 }
 
-void ShardStore::PlanFp8(const fp8::ScalerOptions& options, BufferArena& arena) const {
+int64_t ShardStore::PlanFp8(const fp8::ScalerOptions& options, BufferArena& arena) const {
   std::vector<fp8::WeightSlice> shapes;
   for (const UnitLayout& unit : layout_.units) {
     for (const ParamSpec& spec : unit.spec.params) {
       if (spec.quantized()) shapes.push_back({spec.shape[0], spec.shape[1]});
     }
   }
-  if (!shapes.empty()) fp8::ShardedWeights::Plan(layout_.fp8_layers, options, shapes, arena);
+  std::vector<std::vector<fp8::Product>> phases(shapes.empty() ? 0 : layout_.recipe_phases);
+  for (int phase = 0; phase < std::ssize(phases); ++phase)
+    phases[phase] = layout_.Fp8LayersIn(phase);
+  return fp8::ShardedWeights::Plan(phases, options, shapes, arena);
 }
 
 absl::Status ShardStore::Start(Stream& stream, comm::Communicator& ranks,
@@ -54,11 +58,28 @@ absl::Status ShardStore::Start(Stream& stream, comm::Communicator& ranks,
   for (const View view : {offloaded_ ? View{} : masters_, gradients_, casts_}) {
     ABSL_RETURN_IF_ERROR(stream.Zero(view));
   }
-  if (const std::vector<fp8::WeightSlice> slices = PlaceParams(); !slices.empty()) {
-    ABSL_ASSIGN_OR_RETURN(scaler_, fp8::Scaler::Create(stream, layout_.fp8_layers, fp8));
-    ABSL_ASSIGN_OR_RETURN(fp8_weights_, fp8::ShardedWeights::Create(stream, *scaler_, slices));
+  const std::vector<fp8::WeightSlice> slices = PlaceParams();
+  for (int phase = 0; !slices.empty() && phase < layout_.recipe_phases; ++phase) {
+    auto& [scaler, weights] = phases_[phase];
+    ABSL_ASSIGN_OR_RETURN(scaler, fp8::Scaler::Create(stream, layout_.Fp8LayersIn(phase), fp8));
+    ABSL_ASSIGN_OR_RETURN(weights, fp8::ShardedWeights::Create(stream, *scaler, slices));
   }
+  ABSL_RETURN_IF_ERROR(SetPhase(stream, 0));
   return Initialize(stream);
+}
+
+absl::Status ShardStore::SetPhase(Stream& stream, int phase) {
+  phase = std::min(phase, layout_.recipe_phases - 1);
+  if (phase != phase_) {
+    ABSL_RETURN_IF_ERROR(phases_[phase].scaler->TakeOver(stream, *scaler()));
+  }
+  phase_ = phase;
+  for (size_t unit = 0; unit < flats_.size(); ++unit) {
+    for (size_t i = 0; i < flats_[unit].size(); ++i) {
+      flats_[unit][i].wire.dtype = layout_.units[unit].flats[i].wires[phase];
+    }
+  }
+  return absl::OkStatus();
 }
 
 std::vector<fp8::WeightSlice> ShardStore::PlaceParams() {
@@ -88,8 +109,8 @@ std::vector<fp8::WeightSlice> ShardStore::PlaceParams() {
       ++shard.params;
       if (!spec.quantized()) continue;
       shard.fp8_layers.push_back(param.fp8_layer);
-      fp8_slices.push_back(
-          {spec.shape[0], spec.shape[1], slice.param_offset, of(shard.master), of(shard.wire)});
+      fp8_slices.push_back({spec.shape[0], spec.shape[1], slice.param_offset, of(shard.master),
+                            of(shard.wire.Reinterpret(DType::kE4M3))});
     }
   }
   return fp8_slices;
@@ -158,7 +179,7 @@ absl::Status ShardStore::Refresh(Stream& stream) {
     }
   }
   if (!stale_layers.empty()) {
-    ABSL_RETURN_IF_ERROR(fp8_weights_->Cast(stream, *ranks_, stale_layers));
+    ABSL_RETURN_IF_ERROR(fp8_weights()->Cast(stream, *ranks_, stale_layers));
   }
   cast_version_ = version_;
   return MarkUse(stream);
@@ -168,8 +189,8 @@ absl::Status ShardStore::CastAhead(Stream& stream, int param, int64_t first, Vie
   const ParamPlace place = layout_.PlaceOf(param);
   FlatShard& shard = flats_[place.unit][place.param.flat];
   if (const int layer = place.param.fp8_layer; layer >= 0) {
-    if (!fp8_weights_->CastsInPieces(layer)) return absl::OkStatus();
-    ABSL_RETURN_IF_ERROR(fp8_weights_->CastPiece(stream, layer, first, masters));
+    if (!fp8_weights()->CastsInPieces(layer)) return absl::OkStatus();
+    ABSL_RETURN_IF_ERROR(fp8_weights()->CastPiece(stream, layer, first, masters));
   }
   const LocalSlice slice = SliceOf(place.flat, place.param, ranks_->rank().value());
   if (!IsFp8(shard.wire.dtype)) {

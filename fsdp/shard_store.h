@@ -25,7 +25,7 @@ enum class Written : uint8_t { kNone, kTrainable, kAll };
 struct FlatShard {
   View master;
   View gradients;               // Empty if frozen.
-  View wire;                    // What a gather sends: `master` itself, or its cast.
+  View wire;                    // What a gather sends: `master` itself, or its cast in this phase.
   std::vector<int> fp8_layers;  // Those whose weights are in it.
   int64_t version = 1;          // The store's, when this flat was last written.
   int64_t cast_ahead_of = 0;    // The version that `CastAhead` last covered all of.
@@ -38,8 +38,9 @@ struct FlatShard {
 class ShardStore {
  public:
   ShardStore(const Layout& layout, const Options& options, BufferArena& arena);
-  // Counts the FP8 state, which `Start` allocates.
-  void PlanFp8(const fp8::ScalerOptions& options, BufferArena& arena) const;
+  // Counts the FP8 state, which `Start` allocates. Returns the bytes that a step all-reduces for
+  // it.
+  int64_t PlanFp8(const fp8::ScalerOptions& options, BufferArena& arena) const;
   absl::Status Start(Stream& stream, comm::Communicator& ranks, const fp8::ScalerOptions& fp8);
 
   const Kernels& kernels() const { return *kernels_; }
@@ -52,9 +53,11 @@ class ShardStore {
   int64_t version() const { return version_; }
   bool IsWrittenSince(int unit, int64_t version) const;
 
-  // Both are null if no parameter is FP8.
-  fp8::Scaler* scaler() const { return scaler_.get(); }
-  fp8::ShardedWeights* fp8_weights() const { return fp8_weights_.get(); }
+  // Those of the current recipe phase. Both are null if no parameter is quantised.
+  fp8::Scaler* scaler() const { return phases_[phase_].scaler.get(); }
+  fp8::ShardedWeights* fp8_weights() const { return phases_[phase_].weights.get(); }
+  // All copies of the weights must be made stale next.
+  absl::Status SetPhase(Stream& stream, int phase);
 
   // Orders `stream` after every use that was marked, which includes the casts.
   absl::Status Guard(Stream& stream) const { return uses_.Guard(stream); }
@@ -74,6 +77,11 @@ class ShardStore {
   absl::Status CastAhead(Stream& stream, int param, int64_t first, View masters);
 
  private:
+  struct RecipePhase {
+    std::unique_ptr<fp8::Scaler> scaler;
+    std::unique_ptr<fp8::ShardedWeights> weights;
+  };
+
   std::vector<fp8::WeightSlice> PlaceParams();
   absl::Status Initialize(Stream& stream);
 
@@ -84,8 +92,8 @@ class ShardStore {
   comm::Communicator* ranks_ = nullptr;
   std::vector<std::vector<FlatShard>> flats_;
   std::vector<ParamShard> params_;
-  std::unique_ptr<fp8::Scaler> scaler_;
-  std::unique_ptr<fp8::ShardedWeights> fp8_weights_;
+  std::vector<RecipePhase> phases_;
+  int phase_ = 0;
   std::vector<bool> rescaled_;  // By FP8 layer.
   int64_t version_ = 1;
   int64_t cast_version_ = 0;

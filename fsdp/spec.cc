@@ -8,6 +8,18 @@
 
 namespace shard8::fsdp {
 
+const fp8::Recipe& ParamSpec::recipe_in(int phase) const {
+  if (phase <= 0 || later_recipes.empty()) return recipe;
+  return later_recipes[std::min<size_t>(phase, later_recipes.size()) - 1];
+}
+
+std::vector<fp8::Recipe> ParamSpec::recipes() const {
+  if (!quantized()) return {};
+  std::vector<fp8::Recipe> all = later_recipes;
+  all.insert(all.begin(), recipe);
+  return all;
+}
+
 bool UnitSpec::needs_backward() const {
   return inputs > 0 || std::ranges::any_of(params, &ParamSpec::trainable);
 }

@@ -17,6 +17,8 @@
 
 namespace shard8::fsdp {
 
+inline constexpr int kMaxRecipePhases = 64;
+
 // An index into the units given to `ShardManager::Create`.
 using UnitId = Id<struct UnitTag>;
 // A microbatch of one step, counted over all ranks from 0.
@@ -36,19 +38,28 @@ struct ParamSpec {
   std::string name;  // Unique in the model.
   std::vector<int64_t> shape;
   // What the parameter is gathered and used as; `Options::master_dtype` is that of its master copy.
-  // E4M3 makes it the weight of an FP8 linear layer, and needs a shape that `fp8::SupportsWeight`.
+  // E4M3 makes it the weight of a quantised linear layer, in its recipe's format, which may be FP4.
+  // That needs a shape that `fp8::SupportsWeight`.
   DType dtype = DType::kF32;
   bool trainable = true;
   int group = 0;  // For the optimizer.
   int uses = 1;   // How often a backward pass produces its gradient.
   Initializer init;
   fp8::Recipe recipe;  // For an E4M3 weight. Some recipes gather it as BF16, and cast it then.
+  // Its recipes in the phases from 1 on: see `ShardManager::SetRecipePhase`. The last recipe also
+  // holds in all later phases.
+  std::vector<fp8::Recipe> later_recipes = {};
 
   // Whether it is the weight of a quantised linear layer, which its recipe casts.
-  bool quantized() const { return dtype == recipe.format(fp8::Role::kWeight); }
-  DType gathered_dtype() const {
-    return quantized() && !recipe.gathers_fp8() ? DType::kBF16 : dtype;
+  bool quantized() const { return dtype == DType::kE4M3; }
+  DType gathered_dtype() const { return gathered_dtype_in(0); }
+
+  const fp8::Recipe& recipe_in(int phase) const;
+  DType gathered_dtype_in(int phase) const {
+    return quantized() && !recipe_in(phase).gathers_fp8() ? DType::kBF16 : dtype;
   }
+  // Those of all phases, or none unless it is quantised.
+  std::vector<fp8::Recipe> recipes() const;
 };
 
 // Parameters that are gathered together. Declare units in the order of the forward pass, which is

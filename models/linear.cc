@@ -11,24 +11,38 @@ namespace {
 
 using fp8::Role;
 
-// The shape of a layer's input or output gradient.
-fp8::Tensor ShapeOf(const fsdp::ParamSpec& weight, Role role, int64_t tokens) {
-  return {.rows = tokens,
-          .cols = weight.shape[role == Role::kInput ? 1 : 0],
-          .scale_mode = weight.recipe.scale_mode(role)};
-}
+// Room for casts of layers' inputs or output gradients, in either orientation.
+struct CastSize {
+  void Fit(const fsdp::ParamSpec& weight, const fp8::Recipe& recipe, Role role, int64_t tokens) {
+    const fp8::Tensor shape = {.rows = tokens,
+                               .cols = weight.shape[role == Role::kInput ? 1 : 0],
+                               .scale_mode = recipe.scale_mode(role)};
+    bytes = std::max(bytes, ElementsFor(recipe.format(role), shape.padded_rows() * shape.cols));
+    if (shape.scale_mode == ScaleMode::kTensor) return;
+    for (const ScaleLayout& layout : {shape.layout(), shape.transposed_layout()}) {
+      scale_bytes = std::max(scale_bytes, layout.count() * SizeOf(layout.dtype()));
+    }
+  }
 
-int64_t ScaleBytes(const ScaleLayout& layout) {
-  return layout.mode == ScaleMode::kTensor ? 0 : layout.count() * SizeOf(layout.dtype());
-}
+  int64_t bytes = 0;
+  int64_t scale_bytes = 0;
+};
 
 // Gives `memory` a transpose and a state of its own.
-fp8::Tensor WithOwnTranspose(fp8::Tensor memory, int64_t bytes, int64_t scale_bytes,
-                             Workspace& space) {
-  memory.transposed = space.New(DType::kE4M3, bytes);
-  memory.transposed_block_scales = space.New(DType::kU8, scale_bytes);
+fp8::Tensor WithOwnTranspose(fp8::Tensor memory, CastSize size, Workspace& space) {
+  memory.transposed = space.New(DType::kE4M3, size.bytes);
+  memory.transposed_block_scales = space.New(DType::kU8, size.scale_bytes);
   memory.state = space.New(DType::kU8, sizeof(fp8::TensorState)).as<fp8::TensorState>();
   return memory;
+}
+
+bool CastInputAlike(const fsdp::ParamSpec& a, const fsdp::ParamSpec& b) {
+  return std::ranges::equal(a.recipes(), b.recipes(), &fp8::Recipe::CastsInputLike);
+}
+
+// Which products of a layer are not quantised in this pass.
+fp8::Bf16Products WideProducts(const fsdp::Fp8Weight& weight) {
+  return weight.scaler == nullptr ? fp8::Bf16Products::All() : weight.recipe().bf16;
 }
 
 fp8::Tensor Shaped(fp8::Tensor memory, const fsdp::Fp8Weight& weight, Role role, int64_t tokens) {
@@ -39,6 +53,7 @@ fp8::Tensor Shaped(fp8::Tensor memory, const fsdp::Fp8Weight& weight, Role role,
   memory.block_scales = memory.block_scales.Reinterpret(memory.layout().dtype());
   memory.transposed_block_scales =
       memory.transposed_block_scales.Reinterpret(memory.layout().dtype());
+  if (weight.recipe().bf16.weight_gradient) memory.transposed = {};
   return memory;
 }
 
@@ -67,28 +82,25 @@ size_t PlaceInGroup(const fsdp::UnitSpec& unit, int param) {
 decltype(Workspace::temporary_casts) NewTemporaryCasts(Workspace& space,
                                                        absl::Span<const fsdp::UnitSpec> units) {
   decltype(Workspace::temporary_casts) casts;
-  std::array<int64_t, casts.size()> bytes = {}, scale_bytes = {};
+  std::array<CastSize, casts.size()> sizes;
   for (const fsdp::UnitSpec& unit : units) {
     const bool is_head = &unit == &units.front() || &unit == &units.back();
+    const int64_t tokens = is_head ? space.head_tokens : space.max_tokens;
     for (int param = 0; param < std::ssize(unit.params); ++param) {
-      if (!unit.params[param].quantized()) continue;
-      for (const Role role : {Role::kInput, Role::kGradOutput}) {
-        const fp8::Tensor shape =
-            ShapeOf(unit.params[param], role, is_head ? space.head_tokens : space.max_tokens);
-        const bool apart = space.fuses_casts && role == Role::kGradOutput &&
-                           unit.params[param].recipe.scaling == fp8::Scaling::kDelayed;
-        const size_t i = apart ? PlaceInGroup(unit, param) : 0;
-        bytes[i] = std::max(bytes[i], shape.padded_rows() * shape.cols);
-        scale_bytes[i] = std::max(
-            {scale_bytes[i], ScaleBytes(shape.layout()), ScaleBytes(shape.transposed_layout())});
+      const fsdp::ParamSpec& weight = unit.params[param];
+      for (const fp8::Recipe& recipe : weight.recipes()) {
+        if (recipe.bf16 == fp8::Bf16Products::All()) continue;
+        const bool apart = space.fuses_casts && recipe.scaling == fp8::Scaling::kDelayed;
+        sizes[0].Fit(weight, recipe, Role::kInput, tokens);
+        sizes[apart ? PlaceInGroup(unit, param) : 0].Fit(weight, recipe, Role::kGradOutput, tokens);
       }
     }
   }
   for (size_t i = 0; i < casts.size(); ++i) {
-    if (bytes[i] == 0) continue;
-    casts[i] = WithOwnTranspose({.bytes = space.New(DType::kE4M3, bytes[i]),
-                                 .block_scales = space.New(DType::kU8, scale_bytes[i])},
-                                bytes[i], scale_bytes[i], space);
+    if (sizes[i].bytes == 0) continue;
+    casts[i] = WithOwnTranspose({.bytes = space.New(DType::kE4M3, sizes[i].bytes),
+                                 .block_scales = space.New(DType::kU8, sizes[i].scale_bytes)},
+                                sizes[i], space);
   }
   return casts;
 }
@@ -128,7 +140,7 @@ struct LinearGroup::SlotCast {
     return absl::OkStatus();
   }
 
-  fsdp::Fp8Weight weight;  // Empty unless the layer is FP8.
+  fsdp::Fp8Weight weight;  // Empty if there is no such cast.
   fp8::Slot slot;
   fp8::Tensor tensor;
   absl::InlinedVector<fp8::Slot, 3> record_in;
@@ -138,29 +150,32 @@ LinearGroup::LinearGroup(Workspace& space, const fsdp::UnitSpec& unit,
                          absl::Span<const std::string_view> layers, int64_t max_tokens,
                          bool keeps_input)
     : space_(space), rows_(RowsOf(unit, layers, max_tokens)), keeps_input_(keeps_input) {
-  const fp8::Recipe* recipe = nullptr;
+  const fsdp::ParamSpec* owner = nullptr;  // Of `cast`.
   fp8::Tensor cast;
   for (const std::string_view name : layers) {
     const int index = FindParam(unit, name);
     const fsdp::ParamSpec& weight = unit.params.at(index);
     width_ = weight.shape[1];
-    if (!weight.quantized()) {
-      keeps_input_ = true;
-    } else if (recipe == nullptr || !recipe->CastsInputLike(weight.recipe)) {
-      recipe = &weight.recipe;
-      const fp8::Tensor shape = ShapeOf(weight, Role::kInput, max_tokens);
-      cast = WithOwnTranspose(space.temporary_casts[0], shape.padded_rows() * shape.cols,
-                              ScaleBytes(shape.transposed_layout()), space);
+    keeps_input |= !weight.quantized();
+    CastSize size;
+    for (const fp8::Recipe& recipe : weight.recipes()) {
+      keeps_input |= recipe.bf16.weight_gradient;
+      if (!recipe.bf16.weight_gradient) size.Fit(weight, recipe, Role::kInput, max_tokens);
+    }
+    if (weight.quantized() && (owner == nullptr || !CastInputAlike(*owner, weight))) {
+      owner = &weight;
+      cast = WithOwnTranspose(space.temporary_casts[0], size, space);
     }
     layers_.push_back({index, weight.quantized() ? cast : fp8::Tensor()});
   }
-  input_ = keeps_input_ ? space.New(space.dtype, max_tokens * width_) : space.temporary;
+  input_ = keeps_input ? space.New(space.dtype, max_tokens * width_) : space.temporary;
 }
 
-// The model drops no forward pass of a step, so that pass can record its inputs.
+// The model drops no forward pass of a step, so that pass can record its inputs. It casts an input
+// even if no product reads the cast, since a weight's amax counts only if its input is recorded.
 LinearGroup::SlotCast LinearGroup::InputCast(const Call& call, const Linear& layer) const {
   const fsdp::Fp8Weight weight = call.pass->fp8_weight(layer.weight);
-  if (weight.scaler == nullptr) return {};
+  if (WideProducts(weight) == fp8::Bf16Products::All()) return {};
   SlotCast cast = {weight,
                    {weight.product, Role::kInput},
                    Shaped(layer.cast, weight, Role::kInput, call.tokens())};
@@ -174,7 +189,7 @@ LinearGroup::SlotCast LinearGroup::InputCast(const Call& call, const Linear& lay
 LinearGroup::SlotCast LinearGroup::GradientCast(const Call& call, size_t index,
                                                 bool records) const {
   const fsdp::Fp8Weight weight = call.pass->fp8_weight(layers_[index].weight);
-  if (weight.scaler == nullptr) return {};
+  if (weight.scaler == nullptr || !weight.recipe().casts(Role::kGradOutput)) return {};
   const bool apart = space_.fuses_casts && weight.recipe().scaling == fp8::Scaling::kDelayed;
   SlotCast cast = {
       weight,
@@ -208,9 +223,11 @@ absl::Status LinearGroup::Forward(const Call& call,
   if (space_.fuses_casts && first != layers_.end()) {
     if (const SlotCast cast = InputCast(call, *first); cast.has_known_scale()) {
       ABSL_ASSIGN_OR_RETURN(input.cast, cast.Prepare(call.stream));
-      if (!keeps_input_ && first->cast.state == layers_.back().cast.state) {
-        input.wide.data = nullptr;
-      }
+      const auto reads_only_cast = [&](const Linear& layer) {
+        const fp8::Bf16Products wide = WideProducts(call.pass->fp8_weight(layer.weight));
+        return layer.cast.state == first->cast.state && !wide.forward && !wide.weight_gradient;
+      };
+      if (!keeps_input_ && std::ranges::all_of(layers_, reads_only_cast)) input.wide.data = nullptr;
     }
   }
   ABSL_RETURN_IF_ERROR(produce(input));
@@ -221,13 +238,13 @@ absl::Status LinearGroup::Multiply(const Call& call, const fp8::TensorState* don
                                    View addend) const {
   for (size_t i = 0; i < products(); ++i) {
     const SlotCast cast = InputCast(call, layers_[i]);
-    const bool in_fp8 = cast.weight.scaler != nullptr;
-    if (in_fp8 && std::exchange(done, cast.tensor.state) != cast.tensor.state) {
+    if (cast.weight.scaler != nullptr &&
+        std::exchange(done, cast.tensor.state) != cast.tensor.state) {
       ABSL_RETURN_IF_ERROR(cast.Run(call.stream, Input(call)));
     }
     if (outputs.empty()) continue;
     const View out = rows_.joined() ? outputs : rows_.Part(outputs, i, call.tokens()).view();
-    if (in_fp8) {
+    if (!WideProducts(cast.weight).forward) {
       ABSL_RETURN_IF_ERROR(fp8::LinearForward(call.stream, cast.tensor, cast.weight.tensor, out,
                                               addend, cast.weight.recipe()));
       continue;
@@ -253,7 +270,9 @@ absl::StatusOr<LinearGroup::Outputs> LinearGroup::PrepareGradients(const Call& c
   if (!space_.fuses_casts) return gradients;
   // All or none: a cast that is made later could overwrite one that is made now.
   for (size_t i = 0; i < layers_.size(); ++i) {
-    if (!GradientCast(call, i, /*records=*/true).has_known_scale()) return gradients;
+    const SlotCast cast = GradientCast(call, i, /*records=*/true);
+    const fp8::Bf16Products wide = WideProducts(cast.weight);
+    if (!cast.has_known_scale() || wide.input_gradient || wide.weight_gradient) return gradients;
   }
   for (size_t i = 0; i < layers_.size(); ++i) {
     ABSL_ASSIGN_OR_RETURN(gradients[i].cast,
@@ -268,34 +287,35 @@ absl::Status LinearGroup::Propagate(const Call& call, const Outputs& gradients, 
   for (size_t i = 0; i < products(); ++i) {
     fsdp::Gradient dw = call.GradientOf(layers_[i].weight);
     const bool trains = !dw.view.empty();
-    if (dx.empty() && !trains) continue;
-    const View dx_addend = i == 0 ? View{} : dx;
-    if (const SlotCast dy = GradientCast(call, i, /*records=*/!dx.empty());
-        dy.weight.scaler != nullptr) {
-      const fp8::Recipe& recipe = dy.weight.recipe();
-      ABSL_RETURN_IF_ERROR(gradients[i].cast.empty() ? dy.Run(stream, gradients[i].wide.view())
-                                                     : absl::OkStatus());
-      ABSL_RETURN_IF_ERROR(dx.empty()
-                               ? absl::OkStatus()
-                               : fp8::LinearInputGradient(stream, dy.tensor, dy.weight.tensor, dx,
-                                                          dx_addend, recipe));
-      if (!trains) continue;
-      ABSL_RETURN_IF_ERROR(fp8::LinearWeightGradient(
-          stream, dy.tensor, InputCast(call, layers_[i]).tensor, dw.view, dw.addend(), recipe));
-      continue;
+    const SlotCast cast = GradientCast(call, i, /*records=*/!dx.empty());
+    const fp8::Bf16Products wide = WideProducts(cast.weight);
+    const fp8::Recipe& recipe = cast.weight.recipe();
+    const bool needs_cast = !dx.empty() || (trains && !wide.weight_gradient);
+    if (needs_cast && cast.weight.scaler != nullptr && gradients[i].cast.empty()) {
+      ABSL_RETURN_IF_ERROR(cast.Run(stream, gradients[i].wide.view()));
     }
-    ABSL_ASSIGN_OR_RETURN(const Matrix weights, WideWeights(call, i));
-    const Matrix dy = {gradients[i].wide.view().First(call.tokens() * weights.rows), call.tokens(),
-                       weights.rows};
-    ABSL_RETURN_IF_ERROR(
-        dx.empty() ? absl::OkStatus()
-                   : stream.Matmul({.a = dy, .b = weights, .out = dx, .addend = dx_addend}));
+    const int64_t outputs = rows_.joined() ? rows_.width() : gradients[i].wide.width;
+    const Matrix dy = {gradients[i].wide.view().First(call.tokens() * outputs), call.tokens(),
+                       outputs};
+
+    const View dx_addend = i == 0 ? View{} : dx;
+    if (!dx.empty() && wide.input_gradient) {
+      ABSL_ASSIGN_OR_RETURN(const Matrix weights, WideWeights(call, i));
+      ABSL_RETURN_IF_ERROR(stream.Matmul({.a = dy, .b = weights, .out = dx, .addend = dx_addend}));
+    } else if (!dx.empty()) {
+      ABSL_RETURN_IF_ERROR(
+          fp8::LinearInputGradient(stream, cast.tensor, cast.weight.tensor, dx, dx_addend, recipe));
+    }
     if (!trains) continue;
-    dw.view.count = weights.view.count;
-    ABSL_RETURN_IF_ERROR(stream.Matmul({.a = dy.T(),
-                                        .b = {input_, call.tokens(), width_},
-                                        .out = dw.view,
-                                        .addend = dw.addend()}));
+    dw.view.count = outputs * width_;
+    ABSL_RETURN_IF_ERROR(wide.weight_gradient
+                             ? stream.Matmul({.a = dy.T(),
+                                              .b = {input_, call.tokens(), width_},
+                                              .out = dw.view,
+                                              .addend = dw.addend()})
+                             : fp8::LinearWeightGradient(stream, cast.tensor,
+                                                         InputCast(call, layers_[i]).tensor,
+                                                         dw.view, dw.addend(), recipe));
   }
   for (const Linear& layer : layers_) ABSL_RETURN_IF_ERROR(call.Report(layer.weight));
   return absl::OkStatus();

@@ -25,8 +25,9 @@ decltype(Workspace::temporary_casts) NewTemporaryCasts(Workspace& space,
 // none is FP8. Each FP8 weight and gradient has its own scale, and a product takes only one.
 bool CanJoin(const fsdp::UnitSpec& unit, absl::Span<const std::string_view> layers);
 
-// Linear layers that read one input, each in FP8 or not as its weight was declared. This is the one
-// place that computes a linear layer, so a bias or an adapter is one more index in `Linear`.
+// Linear layers that read one input, with each product quantised or not as its recipe says. This is
+// the one place that computes a linear layer, so a bias or an adapter is one more index in
+// `Linear`.
 class LinearGroup {
  public:
   using Outputs = absl::InlinedVector<Output, 3>;
@@ -87,8 +88,8 @@ class LinearGroup {
   const Workspace& space_;
   const SharedRows rows_;
   int64_t width_ = 0;
-  bool keeps_input_;
-  View input_;  // The workspace's `temporary` unless it is kept.
+  const bool keeps_input_;  // For the caller.
+  View input_;              // The workspace's `temporary` unless it is kept.
   std::vector<Linear> layers_;
 };
 

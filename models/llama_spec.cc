@@ -153,7 +153,9 @@ absl::StatusOr<std::vector<pipeline::StageSpec>> LlamaStages(const LlamaConfig& 
   table.inputs = 0;
   specs.front().units.front() = table;
   if (stages == 1) return specs;
-  specs.front().units.front().params.front().dtype = ActivationTypeOf(units);  // Not an FP8 head's.
+  fsdp::ParamSpec& embedding = specs.front().units.front().params.front();
+  embedding.dtype = ActivationTypeOf(units);  // Not an FP8 head's.
+  embedding.later_recipes.clear();
   specs.back().units.push_back(std::move(table));
   return specs;
 }

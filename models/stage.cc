@@ -18,7 +18,7 @@ bool AreAlike(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
   }
   return std::ranges::equal(a.params, b.params, [](const auto& first, const auto& second) {
     return first.shape == second.shape && first.dtype == second.dtype &&
-           first.recipe == second.recipe;
+           first.recipes() == second.recipes();
   });
 }
 

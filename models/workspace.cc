@@ -21,18 +21,22 @@ int64_t CpuScratchBytes(const Workspace& space, const AttentionShape& largest) {
 }
 
 // For the casts and the three products of an FP8 layer.
-int64_t GpuScratchBytes(const Workspace& space, const fsdp::ParamSpec& weight, bool is_head) {
+int64_t GpuScratchBytes(const Workspace& space, const fsdp::ParamSpec& weight,
+                        const fp8::Recipe& recipe, bool is_head) {
   const int64_t out = weight.shape[0], in = weight.shape[1];
   const int64_t tokens = is_head ? space.head_tokens : space.max_tokens;
   int64_t bytes = 0;
-  if (weight.recipe.scaling == fp8::Scaling::kRowwise) {
+  if (recipe.scaling == fp8::Scaling::kRowwise) {
     bytes = RowAmaxBytes(std::max(tokens, std::min(out, in)), std::max(out, in));
   }
-  if (weight.recipe.emulate) {
+  const auto depths = {in, out, RoundUp(tokens, kFp8Multiple),
+                       RoundUp(space.max_tokens % tokens, kFp8Multiple)};
+  if (recipe.emulate ||
+      (recipe.scaling == fp8::Scaling::kMxfp8 && !std::ranges::all_of(depths, HasWholeMxBlocks))) {
     return std::max({bytes, DecodedBytes(tokens, out, in), DecodedBytes(tokens, in, out),
                      DecodedBytes(out, in, RoundUp(tokens, kFp8Multiple))});
   }
-  if (weight.recipe.scaling != fp8::Scaling::kBlockwise) return bytes;
+  if (recipe.scaling != fp8::Scaling::kBlockwise) return bytes;
   // If whole sequences need no padding, only the one short sequence of a sample does.
   const int64_t length = space.options.max_length;
   const int64_t rows =
@@ -51,7 +55,9 @@ int64_t GpuScratchBytes(const Workspace& space, const AttentionShape& largest,
   for (const fsdp::UnitSpec& unit : units) {
     const bool is_head = &unit == &units.front() || &unit == &units.back();
     for (const fsdp::ParamSpec& param : unit.params) {
-      if (param.quantized()) bytes = std::max(bytes, GpuScratchBytes(space, param, is_head));
+      for (const fp8::Recipe& recipe : param.recipes()) {
+        bytes = std::max(bytes, GpuScratchBytes(space, param, recipe, is_head));
+      }
     }
   }
   return bytes;

@@ -72,7 +72,7 @@ HWY_INLINE void WidenRows(const Matrix& from, Block block, float* to, int64_t st
 
 template <DType kFormat>
 HWY_INLINE void DecodeRows(const Operand from, Block block, float* to, int64_t stride) {
-  const ScaleLayout layout = {from.scales.mode, from.matrix.rows, from.matrix.cols};
+  const ScaleLayout layout = from.layout();
   const int64_t width = layout.block_cols();
   for (int64_t row = block.row; row < block.row + block.rows; ++row, to += stride) {
     const uint8_t* codes = from.matrix.view.as<uint8_t>() + row * layout.cols + block.col;
@@ -91,12 +91,41 @@ HWY_INLINE void DecodeRows(const Operand from, Block block, float* to, int64_t s
   }
 }
 
+// A vector of values, from half as many bytes.
+HWY_INLINE Floats DecodeFp4(const uint8_t* pairs) {
+  const hn::ScalableTag<uint64_t> u64;
+  const auto bytes = hn::PromoteTo(u64, hn::LoadU(hn::Rebind<uint8_t, decltype(u64)>(), pairs));
+  const Words codes = hn::BitCast(kU, hn::Or(bytes, hn::ShiftLeft<28>(bytes)));
+  const Words size = hn::And(codes, SplatBits(7));
+  const Floats normal = hn::BitCast(kF, hn::ShiftLeft<22>(hn::Add(size, SplatBits(126 << 1))));
+  // Read as normal numbers, the codes 0 and 1 are 0.5 and 0.75.
+  const Floats magnitude = hn::Min(normal, hn::MulSub(normal, Splat(2), Splat(1)));
+  return hn::CopySignToAbs(magnitude, hn::BitCast(kF, hn::ShiftLeft<28>(codes)));
+}
+
+HWY_INLINE void DecodeFp4Rows(const Operand from, Block block, float* to, int64_t stride) {
+  const ScaleLayout layout = from.layout();
+  for (int64_t row = block.row; row < block.row + block.rows; ++row, to += stride) {
+    const uint8_t* pairs = from.matrix.view.as<uint8_t>() + (row * layout.cols + block.col) / 2;
+    for (int64_t run = 0; run < block.cols; run += kFp8Multiple) {
+      const Floats scale = Splat(
+          from.scales.data == nullptr ? 1 : layout.Read(from.scales.data, row, block.col + run));
+      for (int64_t at = run; at < run + kFp8Multiple; at += kLanes) {
+        const Floats value = hn::Mul(DecodeFp4(pairs + at / 2), scale);
+        Store(from.round_to_bf16 ? RoundToBf16(value) : value, to + at, kLanes);
+      }
+    }
+  }
+}
+
 void WidenVectors(const Operand& from, const Block& block, float* to, int64_t stride) {
   const DType dtype = from.matrix.view.dtype;
   if (dtype == DType::kE4M3) {
     DecodeRows<DType::kE4M3>(from, block, to, stride);
   } else if (dtype == DType::kE5M2) {
     DecodeRows<DType::kE5M2>(from, block, to, stride);
+  } else if (IsFp4(dtype)) {
+    DecodeFp4Rows(from, block, to, stride);
   } else {
     WithWideType(
         dtype, [&]<typename T>(T) SHARD8_LAMBDA { WidenRows<T>(from.matrix, block, to, stride); });

@@ -8,7 +8,7 @@
 
 namespace shard8::cpu {
 
-// Widens host memory of any float type to FP32, which is exact.
+// Widens host memory of any float type but FP4 to FP32, which is exact.
 void Widen(View from, float* to);
 
 // A rectangle of a matrix as it is stored.
@@ -22,11 +22,16 @@ struct Block {
 // A matrix, and what its elements become on their way into a product.
 struct Operand {
   Matrix matrix;
-  Scales scales;               // Optional, for FP8.
+  Scales scales;               // Optional, for FP8 and FP4.
   bool round_to_bf16 = false;  // After scaling.
+
+  ScaleLayout layout() const { return {scales.mode, matrix.rows, matrix.cols}; }
+  // Whether every scaled element is a normal BF16 number, as NVFP4's are, or else zero or NaN.
+  bool scales_exactly() const { return scales.mode == ScaleMode::kVector16; }
 };
 
-// Widens a block to rows that are `stride` floats apart. With scales, it starts where one does.
+// Widens a block to rows that are `stride` floats apart. With scales, it starts where one does. A
+// block of FP4 has whole runs of 16.
 void WidenBlock(const Operand& from, const Block& block, float* to, int64_t stride);
 
 // Highway's bit for the vector instructions that kernels use, such as `HWY_AVX2`.

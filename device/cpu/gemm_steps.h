@@ -26,7 +26,7 @@ struct GemmSteps {
       : part(part),
         k(gemm.a.matrix.logical_cols()),
         terms_per_word(gemm.pairs() ? 2 : 1),
-        scales_sums(gemm.pairs() && gemm.a.scales.data != nullptr) {
+        scales_sums(gemm.pairs() && gemm.a.scales.data != nullptr && !gemm.a.scales_exactly()) {
     const bool amx = gemm.unit.tiles != nullptr;
     const int64_t grain = PairProduct::kWordMultiple * terms_per_word;
     const ScaleMode mode = gemm.a.scales.mode;

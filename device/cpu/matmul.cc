@@ -56,7 +56,7 @@ Gemm GemmOf(const MatmulArgs& args, int64_t index) {
     matrix->view = item(matrix->view, matrix->rows * matrix->cols);
   }
   const DType dtype = args.a.view.dtype;
-  if (dtype == DType::kBF16 || (IsFp8(dtype) && !args.emulate)) gemm.unit = ChosenBf16Unit();
+  if (dtype == DType::kBF16 || (!IsWideFloat(dtype) && !args.emulate)) gemm.unit = ChosenBf16Unit();
   if (args.a_scale.data == nullptr) return gemm;
   // One scale for each operand multiplies the sums, as on a GPU.
   if (args.a_scale.mode == ScaleMode::kTensor && !args.emulate) {
@@ -65,6 +65,10 @@ Gemm GemmOf(const MatmulArgs& args, int64_t index) {
   } else {
     gemm.a = {args.a, args.a_scale, args.emulate};
     gemm.b = {args.b, args.b_scale, args.emulate};
+  }
+  if (args.a_scale.mode == ScaleMode::kVector16) {
+    gemm.alpha = Nvfp4Factor(*gemm.a.layout().AmaxIn(args.a_scale.data),
+                             *gemm.b.layout().AmaxIn(args.b_scale.data));
   }
   return gemm;
 }

@@ -39,7 +39,7 @@ class WordBlock {
   void CopyTo(const Block& words, float* to, int64_t stride) const {
     const Block part = ElementsOf(words);
     if (across_ == 2) {
-      PairColumns(from_.matrix, part, to, stride);
+      PairColumns(from_, part, to, stride);
     } else if (down_ == 2) {
       PairRows(from_.matrix, part, to, stride);
     } else {
@@ -94,7 +94,7 @@ inline int64_t PackedWords(const Gemm& gemm, const GemmSteps& steps, int64_t dep
 // Writes the scales of each run of a stored block's rows, `stride` after those of the last run.
 inline void PackScales(const Operand& from, const Block& block, int64_t run, float* to,
                        int64_t stride) {
-  const ScaleLayout layout = {from.scales.mode, from.matrix.rows, from.matrix.cols};
+  const ScaleLayout layout = from.layout();
   for (int64_t row = 0; row < block.rows; ++row) {
     float* place = to + row;
     for (int64_t col = 0; col < block.cols; col += run, place += stride) {

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "device/cpu/targets.h"
+#include "device/scratch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "device/cpu/pairs.cc"
@@ -69,7 +70,25 @@ HWY_INLINE void PairEachRow(D d, const Matrix& from, Block block, float* to, int
   }
 }
 
-void PairColumnVectors(const Matrix& from, const Block& block, float* to, int64_t stride) {
+HWY_INLINE void PairFp4(const Operand& from, const Block& block, float* to, int64_t stride) {
+  const Operand source = from.scales_exactly() ? from : Operand{from.matrix};
+  std::array<float, 2 * GemmScratch::kDepth> values;
+  for (int64_t row = 0; row < block.rows; ++row, to += stride) {
+    WidenBlock(source, {block.row + row, 1, block.col, block.cols}, values.data(), 0);
+    ForVectors(block.cols / 2, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+      const auto halves = [&](int64_t at) SHARD8_LAMBDA {
+        return hn::BitCast(kTerms, hn::LoadU(kF, &values[at]));
+      };
+      const Terms first = halves(2 * i);
+      const Terms second = 2 * n > kLanes ? halves(2 * i + kLanes) : first;
+      Store(hn::BitCast(kF, hn::ConcatOdd(kTerms, second, first)), to + i, n);
+    });
+  }
+}
+
+void PairColumnVectors(const Operand& operand, const Block& block, float* to, int64_t stride) {
+  const Matrix& from = operand.matrix;
+  if (IsFp4(from.view.dtype)) return PairFp4(operand, block, to, stride);
   if (from.view.dtype == DType::kBF16) {
     PairEachRow(kTerms, from, block, to, stride, [](Terms terms) SHARD8_LAMBDA { return terms; });
     return;
@@ -100,7 +119,7 @@ namespace shard8::cpu {
 HWY_EXPORT(PairColumnVectors);
 HWY_EXPORT(PairRowVectors);
 
-void PairColumns(const Matrix& from, const Block& block, float* to, int64_t stride) {
+void PairColumns(const Operand& from, const Block& block, float* to, int64_t stride) {
   HWY_DYNAMIC_DISPATCH(PairColumnVectors)(from, block, to, stride);
 }
 

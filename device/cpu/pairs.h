@@ -10,9 +10,10 @@
 
 namespace shard8::cpu {
 
-// Pairs each two columns of a block of BF16 or FP8, into rows that are `stride` words apart. An odd
-// one out is paired with zero. Every FP8 value is a normal BF16 number, or is not finite.
-void PairColumns(const Matrix& from, const Block& block, float* to, int64_t stride);
+// Pairs each two columns of a block of BF16, FP8 or FP4, into rows that are `stride` words apart.
+// An odd one out is paired with zero. Every FP8 or FP4 value is a normal BF16 number, or is not
+// finite. Scales are applied only if the operand `scales_exactly`.
+void PairColumns(const Operand& from, const Block& block, float* to, int64_t stride);
 
 // The same for each two rows, and only for BF16.
 void PairRows(const Matrix& from, const Block& block, float* to, int64_t stride);

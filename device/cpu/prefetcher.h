@@ -15,9 +15,9 @@ class Prefetcher {
  public:
   Prefetcher() = default;
   Prefetcher(const Matrix& matrix, const Block& block)
-      : row_(matrix.view.Slice(block.row * matrix.cols + block.col, 0).as<std::byte>()),
-        stride_(matrix.cols * SizeOf(matrix.view.dtype)),
-        row_bytes_(block.cols * SizeOf(matrix.view.dtype)),
+      : row_(matrix.view.as<std::byte>() + BytesOf(matrix, block.row * matrix.cols + block.col)),
+        stride_(BytesOf(matrix, matrix.cols)),
+        row_bytes_(BytesOf(matrix, block.cols)),
         rows_(block.rows) {}
   // For the size of `block`, from `first` on.
   template <typename T>
@@ -45,6 +45,10 @@ class Prefetcher {
 
  private:
   static constexpr int64_t kBytesPerTurn = 4 * kCacheLine;
+
+  static int64_t BytesOf(const Matrix& matrix, int64_t values) {
+    return ElementsFor(matrix.view.dtype, values) * SizeOf(matrix.view.dtype);
+  }
 
   const std::byte* row_ = nullptr;
   int64_t stride_ = 0;

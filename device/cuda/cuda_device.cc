@@ -73,18 +73,25 @@ class CudaStream final : public Stream {
     if (products_ == nullptr) {
       ABSL_ASSIGN_OR_RETURN(products_, Products::Create(device(), tunes_));
     }
-    if (args.emulate) return RunDecoded(args);
+    const bool has_part_blocks = args.a_scale.mode == ScaleMode::kVector32 &&
+                                 !HasWholeMxBlocks(args.k()) && args.out.dtype != DType::kF16;
+    if (args.emulate || has_part_blocks) return RunDecoded(args);
     const bool by_128 =
         args.a_scale.mode == ScaleMode::kVector128 || args.a_scale.mode == ScaleMode::kBlock128;
-    return by_128 && args.m() % kFp8Multiple != 0 ? RunPadded(args) : products_->Run(stream_, args);
+    return by_128 && args.m() % kFp8Multiple != 0 ? RunPadded(args)
+                                                  : products_->Run(stream_, {args});
   }
 
   absl::Status RunDecoded(const MatmulArgs& args) {
     const int64_t a_count = RoundUp(args.m() * args.k(), kAlignment);
     ABSL_ASSIGN_OR_RETURN(View scratch,
                           Scratch(DType::kU8, DecodedBytes(args.m(), args.n(), args.k())));
-    scratch = scratch.Reinterpret(DType::kBF16);
-    MatmulArgs decoded = {.a = args.a, .b = args.b, .out = args.out, .addend = args.addend};
+    ProductArgs decoded = {{.a = args.a, .b = args.b, .out = args.out, .addend = args.addend}};
+    if (args.a_scale.mode == ScaleMode::kVector16) {
+      decoded.factors = scratch.as<float>();
+      ABSL_RETURN_IF_ERROR(WriteFactors(*this, args, scratch.as<float>()));
+    }
+    scratch = scratch.Slice(kAlignment, scratch.count - kAlignment).Reinterpret(DType::kBF16);
     decoded.a.view = scratch.First(a_count);
     decoded.b.view = scratch.Slice(a_count, scratch.count - a_count);
     ABSL_RETURN_IF_ERROR(Decode(*this, args.a, args.a_scale, decoded.a.view));
@@ -110,7 +117,7 @@ class CudaStream final : public Stream {
       padded.addend = padded.out;
       ABSL_RETURN_IF_ERROR(copy(args.addend, padded.out, args.n()));
     }
-    ABSL_RETURN_IF_ERROR(products_->Run(stream_, padded));
+    ABSL_RETURN_IF_ERROR(products_->Run(stream_, {padded}));
     return copy(padded.out, args.out, args.n());
   }
 
@@ -127,21 +134,22 @@ MemoryAccount Pooled(int ordinal, std::shared_ptr<Allocator> source) {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int ordinal, std::shared_ptr<Allocator> allocator, std::string description,
-             bool is_hopper, bool tunes_products)
+  CudaDevice(int ordinal, std::shared_ptr<Allocator> allocator, std::string description, int major,
+             bool tunes_products)
       : Device(Pooled(ordinal, std::move(allocator)), Pooled(ordinal, PinnedAllocator(ordinal))),
         ordinal_(ordinal),
         description_(std::move(description)),
-        is_hopper_(is_hopper),
+        major_(major),
         tunes_products_(tunes_products) {}
 
   DeviceKind kind() const override { return DeviceKind::kCuda; }
   int ordinal() const override { return ordinal_; }
   std::string description() const override { return description_; }
 
-  // Later GPUs have `kVector32`, but nothing here has been checked against one.
+  // Blackwell has FP4 products too, but those are emulated here.
   bool HasScaleMode(ScaleMode mode) const override {
-    return mode == ScaleMode::kTensor || (is_hopper_ && mode != ScaleMode::kVector32);
+    if (mode == ScaleMode::kVector32) return major_ >= 10;
+    return mode == ScaleMode::kTensor || (major_ == 9 && mode != ScaleMode::kVector16);
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> CreateStream() override { return NewStream(0); }
@@ -203,7 +211,7 @@ class CudaDevice final : public Device {
 
   const int ordinal_;
   const std::string description_;
-  const bool is_hopper_;
+  const int major_;  // Of the compute capability.
   const bool tunes_products_;
   std::mutex mutex_;
   std::weak_ptr<void> attached_;
@@ -252,7 +260,7 @@ absl::StatusOr<std::unique_ptr<Device>> CreateDevice(const DeviceOptions& option
   }
   return std::make_unique<CudaDevice>(
       ordinal, options.allocator ? options.allocator : DeviceAllocator(ordinal),
-      std::move(description), /*is_hopper=*/gpu.major == 9, options.tune_products);
+      std::move(description), gpu.major, options.tune_products);
 }
 
 absl::StatusOr<std::unique_ptr<Stream>> BorrowStream(Device& device, cudaStream_t stream) {

@@ -60,6 +60,7 @@ int32_t ModeOf(Scales scales) {
       return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
     case ScaleMode::kVector32:
       return CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
+    case ScaleMode::kVector16:  // Always emulated.
     case ScaleMode::kTensor:
       break;
   }
@@ -94,7 +95,7 @@ absl::Status SetScales(const Owned<cublasLtMatmulDesc_t>& operation, const Matmu
   return Set(set, operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, args.a_scale.data);
 }
 
-absl::Status Describe(Owned<cublasLtMatmulDesc_t>& operation, const MatmulArgs& args) {
+absl::Status Describe(Owned<cublasLtMatmulDesc_t>& operation, const ProductArgs& args) {
   cublasLtMatmulDesc_t raw = nullptr;
   ABSL_RETURN_IF_ERROR(Check(cublasLtMatmulDescCreate(&raw, CUBLAS_COMPUTE_32F, CUDA_R_32F)));
   operation.reset(raw);
@@ -106,6 +107,10 @@ absl::Status Describe(Owned<cublasLtMatmulDesc_t>& operation, const MatmulArgs& 
   ABSL_RETURN_IF_ERROR(Set(set, operation, CUBLASLT_MATMUL_DESC_TRANSB, mode(args.a)));
   if (args.fast_accumulation && IsFp8(args.a.view.dtype)) {
     ABSL_RETURN_IF_ERROR(Set(set, operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1}));
+  }
+  if (args.factors != nullptr) {
+    ABSL_RETURN_IF_ERROR(Set(set, operation, CUBLASLT_MATMUL_DESC_POINTER_MODE,
+                             int32_t{CUBLASLT_POINTER_MODE_DEVICE}));
   }
   if (args.a_scale.mode != ScaleMode::kTensor) {
     ABSL_RETURN_IF_ERROR(
@@ -159,7 +164,7 @@ absl::StatusOr<std::unique_ptr<Products>> Products::Create(Device& device, bool 
   return products;
 }
 
-absl::StatusOr<std::unique_ptr<Products::Plan>> Products::MakePlan(const MatmulArgs& args) const {
+absl::StatusOr<std::unique_ptr<Products::Plan>> Products::MakePlan(const ProductArgs& args) const {
   if (args.batch > std::numeric_limits<int32_t>::max()) {
     return absl::InvalidArgumentError("cuBLASLt takes batches of less than 2^31 products");
   }
@@ -195,10 +200,10 @@ absl::StatusOr<std::unique_ptr<Products::Plan>> Products::MakePlan(const MatmulA
                       args.k(), args.n(), Name(args.out.dtype)));
 }
 
-absl::Status Products::Run(cudaStream_t stream, const MatmulArgs& args) {
+absl::Status Products::Run(cudaStream_t stream, const ProductArgs& args) {
   const View addend = AddendOrOut(args);
   const auto code = [](auto value) { return static_cast<int64_t>(value); };
-  const std::array<int64_t, 16> key = {args.m(),
+  const std::array<int64_t, 17> key = {args.m(),
                                        args.n(),
                                        args.k(),
                                        args.batch,
@@ -208,6 +213,7 @@ absl::Status Products::Run(cudaStream_t stream, const MatmulArgs& args) {
                                        code(args.a.transposed),
                                        code(args.b.transposed),
                                        code(args.fast_accumulation),
+                                       code(args.factors != nullptr),
                                        code(args.a_scale.mode),
                                        code(args.b_scale.mode),
                                        AlignmentOf(args.a.view, args.a.cols),
@@ -228,7 +234,7 @@ absl::Status Products::Run(cudaStream_t stream, const MatmulArgs& args) {
   return Launch(stream, plan, args);
 }
 
-absl::Status Products::Tune(cudaStream_t stream, Plan& plan, const MatmulArgs& args) const {
+absl::Status Products::Tune(cudaStream_t stream, Plan& plan, const ProductArgs& args) const {
   ABSL_ASSIGN_OR_RETURN(const auto start, device_.CreateTimedEvent());
   ABSL_ASSIGN_OR_RETURN(const auto end, device_.CreateTimedEvent());
   const auto record = [&](const Event& event) {
@@ -252,13 +258,15 @@ absl::Status Products::Tune(cudaStream_t stream, Plan& plan, const MatmulArgs& a
   return absl::OkStatus();
 }
 
-absl::Status Products::Launch(cudaStream_t stream, const Plan& plan, const MatmulArgs& args) const {
-  const float alpha = 1;
-  const float beta = args.addend.empty() ? 0 : 1;
-  return Check(cublasLtMatmul(
-      handle_, plan.operation.get(), &alpha, args.b.view.data, plan.b.get(), args.a.view.data,
-      plan.a.get(), &beta, AddendOrOut(args).data, plan.out.get(), args.out.data, plan.out.get(),
-      &plan.candidates.front().algo, workspace_.view().data, kWorkspaceBytes, stream));
+absl::Status Products::Launch(cudaStream_t stream, const Plan& plan,
+                              const ProductArgs& args) const {
+  const std::array<float, 2> on_host = {1, args.addend.empty() ? 0.0F : 1.0F};
+  const float* factors = args.factors == nullptr ? on_host.data() : args.factors;
+  return Check(cublasLtMatmul(handle_, plan.operation.get(), factors, args.b.view.data,
+                              plan.b.get(), args.a.view.data, plan.a.get(), factors + 1,
+                              AddendOrOut(args).data, plan.out.get(), args.out.data, plan.out.get(),
+                              &plan.candidates.front().algo, workspace_.view().data,
+                              kWorkspaceBytes, stream));
 }
 
 }  // namespace shard8::cuda

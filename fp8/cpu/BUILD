@@ -6,7 +6,9 @@ shard8_library(
         "blocks.cc",
         "blocks.h",
         "caster-inl.h",
+        "fp4.cc",
         "kernels.cc",
+        "tally-inl.h",
         "transpose-inl.h",
     ],
     implementation_deps = [

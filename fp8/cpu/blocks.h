@@ -13,6 +13,8 @@ void CastVectorsOnCpu(Stream& stream, const CastArgs& args);
 void SquareAmaxesOnCpu(Stream& stream, View source, int64_t first, const ScaleLayout& layout,
                        uint32_t* amaxes);
 void CastSquaresOnCpu(Stream& stream, const CastArgs& args, int64_t first);
+void CastFp4OnCpu(Stream& stream, const CastArgs& args);
+void HadamardAmaxOnCpu(Stream& stream, const CastArgs& args, uint32_t* amax);
 
 }  // namespace shard8::fp8
 

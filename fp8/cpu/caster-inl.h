@@ -15,6 +15,7 @@
 
 #include "device/cpu/simd-inl.h"
 #include "fp8/cpu/rounding-inl.h"
+#include "fp8/cpu/tally-inl.h"
 #include "fp8/kernels.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -54,15 +55,25 @@ HWY_INLINE uint32_t AmaxOf(const T* from, int64_t count) {
   return M::AsFloatBits(hn::ReduceMax(M::kD, largest));
 }
 
+// `Dither::GapAt`.
+HWY_INLINE Floats GapsAt(Floats magnitude, DType format) {
+  const Floats binade = hn::And(magnitude, hn::BitCast(kF, SplatBits(kExponentBits)));
+  return hn::Mul(hn::Max(binade, Splat(Dither::MinNormal(format))), Splat(Dither::Epsilon(format)));
+}
+
+// `NearestValue`, for magnitudes within the format's range.
+HWY_INLINE Floats NearestValues(Floats magnitude, DType format) {
+  const Floats large = hn::Mul(GapsAt(magnitude, format), Splat(0x1p23F));
+  return hn::Sub(hn::Add(magnitude, large), large);
+}
+
 // `Dither::Round`, for magnitudes within the format's range.
 HWY_INLINE Floats RoundAtRandom(const Dither& dither, Floats magnitude, int64_t index,
                                 DType format) {
   const Words random = hn::ShiftRight<8>(RandomWords(dither, index));
   const Floats uniform =
       hn::Mul(hn::ConvertTo(kF, hn::BitCast(hn::ScalableTag<int32_t>(), random)), Splat(0x1p-24F));
-  const Floats binade = hn::And(magnitude, hn::BitCast(kF, SplatBits(kExponentBits)));
-  const Floats gap =
-      hn::Mul(hn::Max(binade, Splat(Dither::MinNormal(format))), Splat(Dither::Epsilon(format)));
+  const Floats gap = GapsAt(magnitude, format);
   const Floats gaps =
       hn::Mul(magnitude, hn::BitCast(kF, hn::Sub(SplatBits(254U << 23), hn::BitCast(kU, gap))));
   const Floats below = hn::Floor(gaps);
@@ -139,21 +150,14 @@ class Caster {
   // The scale of a block with this amax.
   HWY_INLINE float ScaleOfBlock(uint32_t amax) {
     const float scale = args_.scale.rule.For(amax);
-    if (kExtras && CountsForRange(args_, amax)) {
-      tally_.scale_max = Larger(tally_.scale_max, ToBits(scale));
-      tally_.inverted_scale_min = Larger(tally_.inverted_scale_min, ~ToBits(scale));
-    }
+    if (kExtras && CountsForRange(args_, amax)) tally_.NoteScale(scale);
     return scale;
   }
 
   HWY_INLINE void Publish() const {
     TensorState& state = *args_.to.state;
     state.amax = Larger(state.amax, hn::ReduceMax(kU, amax_));
-    state.scale_max = Larger(state.scale_max, tally_.scale_max);
-    state.inverted_scale_min = Larger(state.inverted_scale_min, tally_.inverted_scale_min);
-    state.elements += tally_.elements;
-    state.saturated += tally_.saturated;
-    state.underflowed += tally_.underflowed;
+    if (kExtras) tally_.AddTo(state);
   }
 
  private:
@@ -178,11 +182,7 @@ class Caster {
                                         hn::Or(code, sign));
       StoreLanes(hn::U8FromU32(byte), kU8, to + i, n);
       if (!kExtras || !args_.count) return;
-      tally_.elements += n;
-      tally_.saturated +=
-          hn::CountTrue(kF, hn::Gt(hn::Abs(scaled), Splat(SaturationThreshold(MaxValue(kFormat)))));
-      tally_.underflowed += hn::CountTrue(
-          kU, hn::And(hn::Eq(code, hn::Zero(kU)), hn::Ne(MagnitudeBits(values), hn::Zero(kU))));
+      tally_.Count(values, scales(i), NearestValues(clamped, kFormat), kFormat, n);
     });
     amax_ = amax;
   }
@@ -213,7 +213,7 @@ class Caster {
 
   const CastArgs& args_;
   Words amax_;
-  TensorState tally_ = {};
+  Tally tally_;
 };
 
 // Cuts [0, count) among the stream's threads, and calls `work(caster, range)` on each.

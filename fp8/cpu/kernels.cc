@@ -82,6 +82,16 @@ class VectorKernels final : public Kernels {
     return absl::OkStatus();
   }
 
+  absl::Status CastFp4(Stream& stream, const CastArgs& args) const override {
+    CastFp4OnCpu(stream, args);
+    return absl::OkStatus();
+  }
+
+  absl::Status HadamardAmax(Stream& stream, const CastArgs& args, uint32_t* amax) const override {
+    HadamardAmaxOnCpu(stream, args, amax);
+    return absl::OkStatus();
+  }
+
   absl::Status SquareAmaxes(Stream& stream, View source, int64_t first, const ScaleLayout& layout,
                             uint32_t* amaxes) const override {
     SquareAmaxesOnCpu(stream, source, first, layout, amaxes);

@@ -5,6 +5,7 @@ shard8_library(
     name = "tile_writer",
     hdrs = [
         "encoder.h",
+        "tally.h",
         "tile_bytes.h",
         "tile_writer.h",
     ],
@@ -20,6 +21,7 @@ cuda_kernels(
         "blocks.cu",
         "blocks.h",
         "caster.h",
+        "fp4.cu",
         "kernels.cu",
     ],
     visibility = ["//fp8:__pkg__"],

@@ -7,17 +7,9 @@ namespace {
 
 constexpr int kSide = Square::kSide;
 
-// Spares most of the atomics on an address that many threads raise. A stale read only costs one.
-__device__ void Raise(uint32_t* largest, uint32_t value) {
-  if (value > *largest) atomicMax(largest, value);
-}
-
 __device__ float ScaleOfBlock(const CastArgs& args, uint32_t amax) {
   const float scale = args.scale.rule.For(amax);
-  if (CountsForRange(args, amax)) {
-    Raise(&args.to.state->scale_max, ToBits(scale));
-    Raise(&args.to.state->inverted_scale_min, ~ToBits(scale));
-  }
+  if (CountsForRange(args, amax)) NoteScale(*args.to.state, scale);
   return scale;
 }
 

@@ -14,6 +14,8 @@ absl::Status CastVectors(Stream& stream, const CastArgs& args);
 absl::Status SquareAmaxes(Stream& stream, View source, int64_t first, const ScaleLayout& layout,
                           uint32_t* amaxes);
 absl::Status CastSquares(Stream& stream, const CastArgs& args, int64_t first);
+absl::Status CastFp4(Stream& stream, const CastArgs& args);
+absl::Status HadamardAmax(Stream& stream, const CastArgs& args, uint32_t* amax);
 
 }  // namespace shard8::fp8::gpu
 

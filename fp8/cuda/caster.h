@@ -17,6 +17,16 @@ static_assert(kThreads == kBlockThreads);
 constexpr int kRun = 16;
 using Bytes = Pack<uint32_t, kRun / 4>;
 
+// Spares most of the atomics on an address that many threads raise. A stale read only costs one.
+__device__ inline void Raise(uint32_t* largest, uint32_t value) {
+  if (value > *largest) atomicMax(largest, value);
+}
+
+__device__ inline void NoteScale(TensorState& state, float scale) {
+  Raise(&state.scale_max, ToBits(scale));
+  Raise(&state.inverted_scale_min, ~ToBits(scale));
+}
+
 // With `kPacked`, a run is aligned and either whole or empty. Missing elements read as zero.
 template <bool kPacked, typename T>
 __device__ Pack<T, kRun> LoadRun(const T* from, int64_t valid) {

@@ -171,6 +171,14 @@ class GpuKernels final : public Kernels {
     return gpu::CastVectors(stream, args);
   }
 
+  absl::Status CastFp4(Stream& stream, const CastArgs& args) const override {
+    return gpu::CastFp4(stream, args);
+  }
+
+  absl::Status HadamardAmax(Stream& stream, const CastArgs& args, uint32_t* amax) const override {
+    return gpu::HadamardAmax(stream, args, amax);
+  }
+
   absl::Status SquareAmaxes(Stream& stream, View source, int64_t first, const ScaleLayout& layout,
                             uint32_t* amaxes) const override {
     return gpu::SquareAmaxes(stream, source, first, layout, amaxes);

@@ -250,10 +250,10 @@ void Driver::CheckNoStrayGradients() const {
   }
 }
 
-Fp8Weight Driver::Fp8WeightOf(int unit, int param) {
+const Pass& Driver::PassWithFp8Weight(int unit, int param) {
   TORCH_CHECK(units_[unit].lent, "the FP8 weight \"", units_[unit].spec.params[param].name,
               "\" is not gathered; use it only while unit \"", NameOf(unit), "\" runs");
-  return cursor_->Find(unit)->fp8_weight(param);
+  return *cursor_->Find(unit);
 }
 
 }  // namespace shard8::fsdp::libtorch::internal

@@ -48,7 +48,7 @@ class Driver {
   void Arrive(const Tape& tape, const Tag& tag, const at::Tensor& gradient);
 
   // Throws unless the unit is running, forward or backward.
-  Fp8Weight Fp8WeightOf(int unit, int param);
+  const Pass& PassWithFp8Weight(int unit, int param);
 
  private:
   struct Param {

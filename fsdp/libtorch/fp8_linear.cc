@@ -25,13 +25,14 @@ struct Fp8Cast {
   Fp8Cast(Stream& stream, const Fp8Weight& weight, Role role, const at::Tensor& matrix,
           bool with_transpose) {
     const ScaleMode mode = weight.recipe().scale_mode(role);
-    const int64_t bytes = fp8::Tensor::BytesFor(matrix.size(0), matrix.size(1), mode);
+    const DType format = weight.recipe().format(role);
+    const int64_t bytes = fp8::Tensor::BytesIn(format, matrix.size(0), matrix.size(1), mode);
     memory = at::empty({bytes + kAlignment}, at::kByte);
     void* start = memory.data_ptr();
     size_t room = memory.nbytes();
-    tensor = fp8::Tensor::Place(std::align(kAlignment, bytes, start, room),
-                                weight.recipe().format(role), matrix.size(0), matrix.size(1), mode);
-    if (!with_transpose) tensor.transposed = {};
+    tensor = fp8::Tensor::Place(std::align(kAlignment, bytes, start, room), format, matrix.size(0),
+                                matrix.size(1), mode);
+    if (!with_transpose || weight.recipe().bf16.weight_gradient) tensor.transposed = {};
     OrThrow(weight.scaler->Cast(stream, {weight.product, role}, ViewOf(matrix.contiguous()), tensor,
                                 weight.microbatch));
   }
@@ -39,6 +40,20 @@ struct Fp8Cast {
   at::Tensor memory;
   fp8::Tensor tensor;
 };
+
+// What the backward pass needs of the input.
+struct SavedInput {
+  std::optional<Fp8Cast> cast;  // Unless all products are in BF16.
+  at::Tensor wide;              // If the weight gradient is.
+};
+
+at::Tensor InBf16(const at::Tensor& matrix) {
+  return matrix.detach().to(at::kBFloat16).contiguous();
+}
+
+Matrix MatrixOf(const at::Tensor& matrix) {
+  return {ViewOf(matrix), matrix.size(0), matrix.size(1)};
+}
 
 std::shared_ptr<Driver> DriverOf(const Link& link) {
   std::shared_ptr<Driver> driver = link.driver.lock();
@@ -49,7 +64,7 @@ std::shared_ptr<Driver> DriverOf(const Link& link) {
 // Its edges lead to the input and to the weight.
 class Fp8LinearBackward final : public torch::autograd::Node {
  public:
-  Fp8LinearBackward(torch::autograd::edge_list edges, Link link, Fp8Cast input)
+  Fp8LinearBackward(torch::autograd::edge_list edges, Link link, SavedInput input)
       : Node(std::move(edges)), link_(std::move(link)), input_(std::move(input)) {}
 
   std::string name() const override { return "shard8::Fp8LinearBackward"; }
@@ -63,35 +78,58 @@ class Fp8LinearBackward final : public torch::autograd::Node {
     TORCH_CHECK(input_.has_value(), "the backward pass of this Fp8Linear call has already run");
     const std::shared_ptr<Driver> driver = DriverOf(link_);
     Stream& stream = driver->stream();
-    const Fp8Weight weight = driver->Fp8WeightOf(link_.unit, link_.param);
-    const fp8::Tensor& x = input_->tensor;
-    const Fp8Cast dy(stream, weight, Role::kGradOutput, given, should_compute_output(1));
-    OrThrow(weight.scaler->Record(stream, {weight.product, Role::kGradOutput}, dy.tensor));
-    OrThrow(weight.scaler->Record(stream, {weight.product, Role::kInput}, x));
+    const Pass& pass = driver->PassWithFp8Weight(link_.unit, link_.param);
+    const Fp8Weight weight = pass.fp8_weight(link_.param);
+    const fp8::Recipe& recipe = weight.recipe();
+    const int64_t out = weight.tensor.rows, in = weight.tensor.cols;
+    std::optional<Fp8Cast> dy;
+    if (recipe.casts(Role::kGradOutput)) {
+      dy.emplace(stream, weight, Role::kGradOutput, given, should_compute_output(1));
+      OrThrow(weight.scaler->Record(stream, {weight.product, Role::kGradOutput}, dy->tensor));
+    }
+    const std::optional<Fp8Cast>& x = input_->cast;
+    if (x) OrThrow(weight.scaler->Record(stream, {weight.product, Role::kInput}, x->tensor));
+    const bool reads_wide = recipe.bf16.input_gradient || recipe.bf16.weight_gradient;
+    const at::Tensor wide = reads_wide ? InBf16(given) : at::Tensor();
     if (should_compute_output(0)) {
-      results[0] = at::empty({x.rows, x.cols}, given.options());
-      OrThrow(fp8::LinearInputGradient(stream, dy.tensor, weight.tensor, ViewOf(results[0]), {},
-                                       weight.recipe()));
+      results[0] = at::empty({given.size(0), in}, given.options());
+      const View dx = ViewOf(results[0]);
+      OrThrow(recipe.bf16.input_gradient
+                  ? stream.Matmul({MatrixOf(wide), {pass.param(link_.param), out, in}, dx})
+                  : fp8::LinearInputGradient(stream, dy->tensor, weight.tensor, dx, {}, recipe));
     }
     if (should_compute_output(1)) {
-      results[1] = at::empty({weight.tensor.rows, x.cols}, at::kFloat);
-      OrThrow(
-          fp8::LinearWeightGradient(stream, dy.tensor, x, ViewOf(results[1]), {}, weight.recipe()));
+      results[1] = at::empty({out, in}, at::kFloat);
+      const View dw = ViewOf(results[1]);
+      OrThrow(recipe.bf16.weight_gradient
+                  ? stream.Matmul({MatrixOf(wide).T(), MatrixOf(input_->wide), dw})
+                  : fp8::LinearWeightGradient(stream, dy->tensor, x->tensor, dw, {}, recipe));
     }
     return results;
   }
 
   const Link link_;
-  std::optional<Fp8Cast> input_;
+  std::optional<SavedInput> input_;
 };
 
 at::Tensor Fp8Product(const Link& link, const at::Tensor& matrix, const at::Tensor& param) {
   const std::shared_ptr<Driver> driver = DriverOf(link);
   Stream& stream = driver->stream();
-  const Fp8Weight weight = driver->Fp8WeightOf(link.unit, link.param);
-  Fp8Cast x(stream, weight, Role::kInput, matrix, torch::autograd::compute_requires_grad(param));
+  const Pass& pass = driver->PassWithFp8Weight(link.unit, link.param);
+  const Fp8Weight weight = pass.fp8_weight(link.param);
+  const fp8::Recipe& recipe = weight.recipe();
+  const bool trains = torch::autograd::compute_requires_grad(param);
+  SavedInput x;
+  if (recipe.bf16 != fp8::Bf16Products::All()) {
+    x.cast.emplace(stream, weight, Role::kInput, matrix, trains);
+  }
+  // A copy, since autograd does not watch this one for changes in place.
+  if (trains && recipe.bf16.weight_gradient) x.wide = InBf16(matrix).clone();
   at::Tensor y = at::empty({matrix.size(0), param.size(0)}, matrix.options());
-  OrThrow(fp8::LinearForward(stream, x.tensor, weight.tensor, ViewOf(y), {}, weight.recipe()));
+  const Matrix wide_weight = {pass.param(link.param), param.size(0), param.size(1)};
+  OrThrow(recipe.bf16.forward
+              ? stream.Matmul({MatrixOf(InBf16(matrix)), wide_weight.T(), ViewOf(y)})
+              : fp8::LinearForward(stream, x.cast->tensor, weight.tensor, ViewOf(y), {}, recipe));
   if (torch::autograd::compute_requires_grad(matrix, param)) {
     torch::autograd::set_history(
         y, c10::make_intrusive<Fp8LinearBackward>(

@@ -15,9 +15,9 @@ namespace shard8::fsdp::libtorch {
 
 // Not thread-safe.
 //
-// `torch::nn::Linear` with its three products in FP8. Both feature counts are multiples of 16. It
-// runs only in a `ShardedModel`, which gathers and casts the weight and keeps the scales, so there
-// `weight` never has data.
+// `torch::nn::Linear` with its three products in FP8, or as its recipe says. Both feature counts
+// are multiples of 16. It runs only in a `ShardedModel`, which gathers and casts the weight and
+// keeps the scales, so there `weight` never has data.
 class Fp8LinearImpl : public torch::nn::LinearImpl {
  public:
   Fp8LinearImpl(int64_t in_features, int64_t out_features, fp8::Recipe recipe = {});

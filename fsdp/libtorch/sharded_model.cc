@@ -209,6 +209,12 @@ void ShardedModel::StepOptimizer(torch::optim::Optimizer& optimizer) {
   });
 }
 
+void ShardedModel::SetRecipePhase(int phase) {
+  State& state = *state_;
+  state.CheckReady("SetRecipePhase", /*in_step=*/false);
+  state.FailingAllRanks([&] { OrThrow(state.manager->SetRecipePhase(phase, *state.stream)); });
+}
+
 at::Tensor ShardedModel::GatherParameter(const std::string& name) {
   State& state = *state_;
   state.CheckReady("GatherParameter", /*in_step=*/false);

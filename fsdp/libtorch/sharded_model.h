@@ -40,8 +40,8 @@ class ShardedModel {
   // master shards FP32. Those that need no gradient now stay frozen.
   //
   // `adjust_unit` sees each unit's spec, and may change its policies, `tied`, `inputs`, and its
-  // parameters' `recipe` and `init`. The module's values of a parameter with an `init` are not
-  // read.
+  // parameters' `recipe`, `later_recipes` and `init`. The module's values of a parameter with an
+  // `init` are not read.
   ShardedModel(const comm::Mesh& mesh, torch::nn::Module& module, const Options& options = {},
                const std::function<void(UnitSpec&)>& adjust_unit = {});
   ShardedModel(const ShardedModel&) = delete;
@@ -75,6 +75,9 @@ class ShardedModel {
 
   // In place of `optimizer.step()`. It changes nothing if the last step was not finite.
   void StepOptimizer(torch::optim::Optimizer& optimizer);
+
+  // As `ShardManager::SetRecipePhase`.
+  void SetRecipePhase(int phase);
 
   // Like `Forward`, but without gradients, and inside or outside a step.
   at::Tensor Evaluate(absl::FunctionRef<at::Tensor()> body);

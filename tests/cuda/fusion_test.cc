@@ -64,7 +64,8 @@ class Slots {
     for (const fp8::SlotReport& report : Update()) {
       if (!report.ran) continue;
       figures.push_back({report.amax, report.scale_min, report.scale_max, report.saturated,
-                         report.underflowed, report.next_scale});
+                         report.underflowed, report.next_scale,
+                         std::round(100 * report.snr_db.value_or(-1))});
     }
     Expect(figures.size() >= 2 * tensors.size());
     return std::pair(bytes, figures);

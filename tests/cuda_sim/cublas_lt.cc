@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -104,6 +105,13 @@ struct OperandScales {
     return mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F ||
            mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
   }
+  bool by_32() const { return mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0; }
+
+  float At(int64_t line, int64_t term) const {
+    if (!by_32()) return data[Place(line, term)];
+    return testing::DecodeE8M0(
+        reinterpret_cast<const uint8_t*>(data)[testing::Vector32Place(k, line, term)]);
+  }
 
   int64_t Place(int64_t line, int64_t term) const {
     if (!by_128()) return scalar() ? 0 : line;
@@ -112,7 +120,10 @@ struct OperandScales {
                : testing::Block128Place(k, line, term);
   }
 
-  uint64_t bytes() const { return (Place(lines - 1, k - 1) + 1) * sizeof(float); }
+  uint64_t bytes() const {
+    if (by_32()) return (lines + 127) / 128 * ((k + 127) / 128) * 512;  // Whole tiles.
+    return (Place(lines - 1, k - 1) + 1) * sizeof(float);
+  }
 
   const float* data;
   uint64_t mode;
@@ -140,6 +151,8 @@ struct Product {
   bool HasScaleModes() const {
     const OperandScales of_a = ScalesOf(true), of_b = ScalesOf(false);
     if (of_a.scalar() && of_b.scalar()) return true;
+    // Transformer Engine passes only whole blocks, so more is not relied on.
+    if (major >= 10) return of_a.by_32() && of_b.by_32() && a.cols % 32 == 0;
     if (major != 9) return false;
     if (!of_a.by_128() || !of_b.by_128()) {
       return of_a.mode == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F && of_b.mode == of_a.mode;
@@ -183,16 +196,15 @@ struct Product {
     static const bool kExact = std::getenv("SHARD8_SIM_EXACT_SUMS") != nullptr;
     const auto dot = kExact || major > 9 ? FullPrecisionDot : ReducedPrecisionDot;
     const std::vector<float> b_lines = testing::Transposed(b_values, k, of_b.lines);
-    const int64_t stretch = of_a.by_128() ? 128 : k;
+    int64_t stretch = of_a.by_128() ? 128 : k;
+    if (of_a.by_32()) stretch = 32;
     std::vector<float> sums(of_a.lines * of_b.lines);
     for (int64_t i = 0; i < std::ssize(sums); ++i) {
       const int64_t row = i / of_b.lines, col = i % of_b.lines;
       for (int64_t term = 0; term < k; term += stretch) {
         const float sum =
             dot(&a_values[row * k + term], &b_lines[col * k + term], std::min(stretch, k - term));
-        sums[i] += of_a.scalar()
-                       ? sum
-                       : sum * of_a.data[of_a.Place(row, term)] * of_b.data[of_b.Place(col, term)];
+        sums[i] += of_a.scalar() ? sum : sum * of_a.At(row, term) * of_b.At(col, term);
       }
     }
     return sums;
@@ -279,6 +291,7 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
              {{CUBLASLT_MATMUL_DESC_TRANSA, 4},
               {CUBLASLT_MATMUL_DESC_TRANSB, 4},
               {CUBLASLT_MATMUL_DESC_FAST_ACCUM, 1},
+              {CUBLASLT_MATMUL_DESC_POINTER_MODE, 4},
               {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, 4},
               {CUBLASLT_MATMUL_DESC_B_SCALE_MODE, 4},
               {CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, 8},
@@ -355,12 +368,19 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   for (const OperandScales& scales : {product.ScalesOf(true), product.ScalesOf(false)}) {
     fits = fits && (scales.data == nullptr || Fits(scales.data, scales.bytes(), 16));
   }
+  const bool factors_on_gpu =
+      product.settings.Get(CUBLASLT_MATMUL_DESC_POINTER_MODE) == CUBLASLT_POINTER_MODE_DEVICE;
+  for (const void* factor : {alpha, beta}) fits = fits && Fits(factor, 4, 4) == factors_on_gpu;
   if (!fits) return CUBLAS_STATUS_NOT_SUPPORTED;
   LoadKernel(lock, "a product of shape " + std::to_string(product.d.rows) + " x " +
                        std::to_string(product.d.cols) + " x " + std::to_string(product.a.cols));
-  const cudaError_t queued = EnqueueLaunch(stream, [=, alpha = *static_cast<const float*>(alpha),
-                                                    beta = *static_cast<const float*>(beta)] {
-    product.Run(alpha, a, b, beta, c, d);
+  const auto read = [=] {
+    return std::pair(*static_cast<const float*>(alpha), *static_cast<const float*>(beta));
+  };
+  const auto on_host = factors_on_gpu ? std::nullopt : std::optional(read());
+  const cudaError_t queued = EnqueueLaunch(stream, [=] {
+    const auto [of_sums, of_addend] = on_host ? *on_host : read();
+    product.Run(of_sums, a, b, of_addend, c, d);
     return true;
   });
   return queued == cudaSuccess ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;

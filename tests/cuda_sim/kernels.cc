@@ -7,6 +7,7 @@
 #include "device/cuda/decode.cu"
 #include "examples/fused_cast.cu"
 #include "fp8/cuda/blocks.cu"
+#include "fp8/cuda/fp4.cu"
 #include "fp8/cuda/kernels.cu"
 #include "fsdp/cuda/kernels.cu"
 #include "fsdp/optim/cuda/kernels.cu"

@@ -4,8 +4,12 @@ load("//tests:suite.bzl", "suite", "suites")
 shard8_library(
     name = "probes",
     testonly = True,
-    srcs = ["quantized.cc"],
+    srcs = [
+        "fp4_reference.cc",
+        "quantized.cc",
+    ],
     hdrs = [
+        "fp4_reference.h",
         "lab.h",
         "probes.h",
         "quantized.h",
@@ -31,6 +35,10 @@ suites(
                 "scaler_test.cc",
             ],
         ),
+        suite(
+            name = "fp4",
+            srcs = ["fp4_test.cc"],
+        ),
     ],
     deps = [
         ":probes",
@@ -42,7 +50,10 @@ suites(
 
 filegroup(
     name = "fixtures",
-    srcs = ["torchao.json"],
+    srcs = [
+        "fp4.json",
+        "torchao.json",
+    ],
     visibility = ["//tools/gpu_check:__pkg__"],
 )
 
@@ -57,6 +68,7 @@ suites(
     ],
     deps = [
         ":probes",
+        "//fp8:kernels",
         "//third_party:cuda_headers",
     ],
 )

@@ -7,11 +7,14 @@
 #include <optional>
 #include <vector>
 
+#include "fp8/linear.h"
 #include "fp8/scaler.h"
 #include "tests/support/bench.h"
+#include "tests/support/reference.h"
 
 namespace shard8::testing {
 
+// Those of FP8.
 inline constexpr std::array kScalings = {fp8::Scaling::kDelayed, fp8::Scaling::kCurrent,
                                          fp8::Scaling::kRowwise, fp8::Scaling::kBlockwise,
                                          fp8::Scaling::kMxfp8};
@@ -19,7 +22,8 @@ inline constexpr std::array kScalings = {fp8::Scaling::kDelayed, fp8::Scaling::k
 // Emulated only where the device needs that.
 inline fp8::Recipe RecipeOn(const Device& device, fp8::Scaling scaling) {
   fp8::Recipe recipe = {.scaling = scaling};
-  recipe.emulate = !device.HasScaleMode(recipe.scale_mode(fp8::Role::kInput));
+  recipe.emulate =
+      !device.HasProduct(recipe.format(fp8::Role::kInput), recipe.scale_mode(fp8::Role::kInput));
   return recipe;
 }
 
@@ -80,6 +84,27 @@ class Lab {
   std::vector<fp8::TensorBuffer> buffers_;
   std::vector<fp8::SlotReport> reports_;
 };
+
+struct Products {
+  Floats y, dx, dw;
+};
+
+// The weight gradient is computed twice, and added up.
+inline Products Multiply(Bench& bench, const fp8::Recipe& recipe, int64_t tokens,
+                         const Floats& x_values, const Floats& w_values, const Floats& dy_values) {
+  Lab lab(bench, recipe);
+  const fp8::Tensor x = lab.CastMatrix(bench.Put(x_values), tokens, fp8::Role::kInput);
+  const fp8::Tensor dy = lab.CastMatrix(bench.Put(dy_values), tokens, fp8::Role::kGradOutput);
+  const fp8::Tensor w = lab.CastMatrix(bench.Put(w_values), dy.cols, fp8::Role::kWeight);
+  const View y = bench.New(DType::kF32, tokens * w.rows);
+  const View dx = bench.Put(Floats(x_values.size()));
+  const View dw = bench.New(DType::kF32, w.rows * w.cols);
+  Must(fp8::LinearForward(bench.stream(), x, w, y, {}, recipe));
+  Must(fp8::LinearInputGradient(bench.stream(), dy, w, dx, dx, recipe));
+  Must(fp8::LinearWeightGradient(bench.stream(), dy, x, dw, {}, recipe));
+  Must(fp8::LinearWeightGradient(bench.stream(), dy, x, dw, dw, recipe));
+  return {bench.Get(y), bench.Get(dx), Scaled(bench.Get(dw), 0.5)};
+}
 
 }  // namespace shard8::testing
 

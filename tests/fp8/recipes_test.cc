@@ -8,7 +8,6 @@
 
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators_range.hpp"
-#include "fp8/linear.h"
 #include "fp8/sharded_weights.h"
 #include "nlohmann/json.hpp"
 #include "tests/fp8/lab.h"
@@ -94,27 +93,6 @@ TEST_CASE("A NaN at any place in a block reaches its bytes, every rank and no hi
     }
     Expect(Must(lab.scaler().SaveState(rank.stream())).products == clean.products);
   });
-}
-
-struct Products {
-  Floats y, dx, dw;
-};
-
-// The weight gradient is computed twice, and added up.
-Products Multiply(Bench& bench, const fp8::Recipe& recipe, int64_t tokens, const Floats& x_values,
-                  const Floats& w_values, const Floats& dy_values) {
-  Lab lab(bench, recipe);
-  const fp8::Tensor x = lab.CastMatrix(bench.Put(x_values), tokens, Role::kInput);
-  const fp8::Tensor dy = lab.CastMatrix(bench.Put(dy_values), tokens, Role::kGradOutput);
-  const fp8::Tensor w = lab.CastMatrix(bench.Put(w_values), dy.cols, Role::kWeight);
-  const View y = bench.New(DType::kF32, tokens * w.rows);
-  const View dx = bench.Put(Floats(x_values.size()));
-  const View dw = bench.New(DType::kF32, w.rows * w.cols);
-  Must(fp8::LinearForward(bench.stream(), x, w, y, {}, recipe));
-  Must(fp8::LinearInputGradient(bench.stream(), dy, w, dx, dx, recipe));
-  Must(fp8::LinearWeightGradient(bench.stream(), dy, x, dw, {}, recipe));
-  Must(fp8::LinearWeightGradient(bench.stream(), dy, x, dw, dw, recipe));
-  return {bench.Get(y), bench.Get(dx), Scaled(bench.Get(dw), 0.5)};
 }
 
 TEST_CASE("Each recipe's three products match scalar ones, natively and emulated") {

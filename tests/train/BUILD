@@ -85,6 +85,11 @@ suites(
             sim_tags = ["no_asan"],
         ),
         suite(
+            name = "phases",
+            srcs = ["phases_test.cc"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
             name = "head",
             srcs = ["head_test.cc"],
             sim_tags = ["no_asan"],

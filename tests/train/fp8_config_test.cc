@@ -1,6 +1,7 @@
 #include <memory>
 #include <string>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/match.h"
@@ -50,24 +51,69 @@ TEST_CASE("The record of a config is a config with the same recipes") {
   for (
       const std::string_view config :
       {R"({"recipe": "rowwise", "weight": {"margin": 1}, "stochastic_rounding": true})",
+       R"({"recipe": "nvfp4", "hadamard": false, "weight_gradient": "bf16"})",
+       R"({"layers": [{"match": "mlp", "recipe": "nvfp4"}], "weight_tiles": false})",
+       R"({"precision": "bf16", "scale_rounding": "even", "phases": [{"from_step": 2, "precision": "fp8", "recipe": "mxfp4"}]})",
+       R"({"recipe": "nvfp4", "phases": [{"from_step": 2, "recipe": "delayed", "head": "fp8"}]})",
        R"({"layers": [{"match": "mlp", "recipe": "mxfp8"}, {"match": "up", "precision": "bf16"}]})",
        R"({"recipe": "current", "amax": "most_recent", "layers": [{"match": "mlp", "recipe": "delayed"}]})"}) {
     const train::Model model = Must(Load(config)), again = Must(Load(model.fp8.json));
     for (size_t i = 0; i < model.units[1].params.size(); ++i) {
-      const auto effect = [&](const train::Model& of, fp8::Role role) {
+      const auto effect = [&](const train::Model& of, fp8::Role role, int phase) {
         const fsdp::ParamSpec& param = of.units[1].params[i];
-        const fp8::Recipe& recipe = param.recipe;
-        return std::tuple(param.dtype, recipe.scaling, recipe.stochastic_rounding,
+        const fp8::Recipe& recipe = param.recipe_in(phase);
+        return std::tuple(param.dtype, recipe.scaling, recipe.rounds_stochastically(), recipe.bf16,
+                          recipe.nvfp4.hadamard, recipe.nvfp4.weight_tiles, recipe.scale_rounding,
                           recipe.format(role), recipe.power_of_two(role), recipe.history(role),
                           recipe.options(role).margin);
       };
       CAPTURE(config, i);
-      for (const fp8::Role role : fp8::kRoles) CHECK((effect(again, role) == effect(model, role)));
+      for (const fp8::Role role : fp8::kRoles) {
+        for (const int phase : {0, 1})
+          CHECK((effect(again, role, phase) == effect(model, role, phase)));
+      }
     }
   }
 }
 
+TEST_CASE("Rules name the first or last blocks, and each phase changes what the one before left") {
+  const train::Model model = Must(Load(R"({"recipe": "nvfp4",
+      "layers": [{"first_blocks": 1, "last_blocks": 2, "match": "mlp", "precision": "bf16"},
+                 {"last_blocks": 9, "match": "q_proj", "forward": "bf16"}],
+      "phases": [{"from_step": 10, "recipe": "current"},
+                 {"from_step": 20, "precision": "fp8", "layers": [{"last_blocks": 1, "precision": "bf16"}]}]})"));
+  // For each of the four blocks, its last layer's recipes.
+  std::string seen;
+  for (int block = 1; block <= 4; ++block) {
+    for (const fp8::Recipe& recipe : model.units[block].params.back().recipes()) {
+      seen += recipe.bf16 == fp8::Bf16Products::All() ? '-' : Name(recipe.scaling)[0];
+    }
+    seen += ';';
+    CHECK(model.units[block].params[1].recipe_in(1).bf16 == fp8::Bf16Products{.forward = true});
+  }
+  CHECK(seen == "--c;ncc;--c;;");
+  CHECK(!model.units.back().params.back().quantized());
+  CHECK(std::tuple(model.fp8.PhaseOf(9), model.fp8.PhaseOf(10), model.fp8.PhaseOf(20)) ==
+        std::tuple(0, 1, 2));
+  const fsdp::ParamSpec& weight = model.units[2].params.back();
+  CHECK((weight.recipe.rounds_stochastically() && !weight.recipe_in(1).rounds_stochastically()));
+}
+
+TEST_CASE("A replay with another recipe takes that recipe's own defaults") {
+  for (const auto& [from, to] :
+       {std::pair("delayed", "nvfp4"), {"nvfp4", "delayed"}, {"mxfp4", "nvfp4"}}) {
+    train::Options options = With({.fp8_recipe = from});
+    options.replay.fp8 = Must(train::Model::Load(options, false)).fp8.json;
+    options.fp8_recipe = to;
+    CHECK(Must(train::Model::Load(options, false)).fp8.json ==
+          Must(train::Model::Load(With({.fp8_recipe = to}), false)).fp8.json);
+  }
+}
+
 TEST_CASE("Options that change nothing get a note") {
+  CHECK(absl::StrContains(Must(Load(R"({"hadamard": false})")).fp8.note, "no layer uses nvfp4"));
+  CHECK(absl::StrContains(Must(Load(R"({"recipe": "mxfp8", "scale_rounding": "ceil"})")).fp8.note,
+                          "no layer uses mxfp4"));
   CHECK(Must(Load(R"({"history": 3})")).fp8.note.empty());
   CHECK(Must(Load(R"({"recipe": "rowwise"})")).fp8.note.empty());
   CHECK(absl::StrContains(Must(Load(R"({"recipe": "rowwise", "history": 3})")).fp8.note,
@@ -121,6 +167,19 @@ TEST_CASE("A bad FP8 config is refused with its place and cause") {
   refused(R"({"layers": [{"match": "mlp", "precision": "fp32"}]})", "fp8 or bf16");
   refused(R"({"fast_accumulation": true, "layers": [{"match": "up", "recipe": "blockwise"}]})",
           "model.layers.0.mlp.up_proj: blockwise");
+  refused(R"({"forward": "fp8"})", "forward must be bf16 or recipe");
+  refused(R"({"scale_rounding": "up"})", "floor or ceil or even");
+  refused(R"({"layers": [3]})", "rule 1 of layers: it needs");
+  refused(R"({"layers": [{"last_blocks": 0}]})", "last_blocks must be a whole number from 1");
+  refused(R"({"layers": [{"first_blocks": 1, "match": "lm_head"}]})", "no layer of those blocks");
+  refused(R"({"phases": {"from_step": 2}})", "phases must be a list");
+  refused(R"({"phases": [{"precision": "bf16"}]})", "phase 1 of phases: it needs \"from_step\"");
+  refused(R"({"phases": [{"from_step": 0}]})", "from_step must be a whole number from 1");
+  refused(R"({"phases": [{"from_step": 5}, {"from_step": 5}]})",
+          "phase 2 of phases: from_step must be above");
+  refused(R"({"phases": [{"from_step": 5, "phases": []}]})", "no option \"phases\"");
+  refused(R"({"margin": 1, "phases": [{"from_step": 5, "recipe": "nvfp4"}]})",
+          "q_proj in phase 1: nvfp4 has no margin");
   ExpectError(Run(With({.fp8_config = "absent.json"})).status(),
               {"--fp8_config: cannot open absent.json"});
   ExpectError(Run(With({.precision = "bf16", .fp8_config = "a.json"})).status(),

@@ -78,7 +78,7 @@ done
 steps=$(($(newest) + 2))
 "$train" "${flags[@]}" --steps=$steps --export --out=run --resume >output
 "$train" "${flags[@]}" --steps=$steps --export --out=unbroken --ranks=1 >output
-without_speed() { sed 's/"tokens_per_s":[^,]*,//' "$1/metrics.jsonl"; }
+without_speed() { sed -E 's/,"(tokens_per_s|elapsed_s|time)":[^,}]*//g' "$1/metrics.jsonl"; }
 diff <(without_speed run) <(without_speed unbroken)
 cmp run/fp8.jsonl unbroken/fp8.jsonl
 cmp run/model/model.safetensors unbroken/model/model.safetensors

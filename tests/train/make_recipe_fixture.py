@@ -1,9 +1,9 @@
-"""Remakes tests/train/parity/even/recipes.json: that Llama's first steps under each FP8 recipe.
+"""Remakes tests/train/parity/even/recipes.json and mixes.json: that Llama's first steps by recipe.
 
-    tools/env --name=pytorch python tests/train/make_recipe_fixture.py
+    PYTHONPATH=tests/fp8 tools/env --name=pytorch python tests/train/make_recipe_fixture.py
 
-It emulates the rules of docs/fp8.md in PyTorch, on one rank. Tensors are FP32, and are rounded
-wherever the trainer stores BF16 or FP8.
+It emulates the rules of docs/fp8.md and docs/fp4.md in PyTorch, on one rank. Tensors are FP32, and are rounded
+wherever the trainer stores BF16, FP8 or FP4.
 """
 
 import json
@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from make_fp4_fixture import cast_fp4
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import cross_entropy, rms_norm, silu
@@ -30,6 +31,24 @@ CONFIGS: list[dict[str, Any]] = [
             {"match": "gate", "recipe": "rowwise"},
             {"match": "1.mlp.up", "recipe": "mxfp8", "emulate": True},
         ]
+    },
+]
+# FP4, products in BF16, and phases.
+MIXES: list[dict[str, Any]] = [
+    {"recipe": "nvfp4", "stochastic_rounding": False},
+    {"recipe": "mxfp4", "scale_rounding": "even"},
+    {"recipe": "nvfp4", "stochastic_rounding": False, "forward": "bf16"},
+    {
+        "recipe": "mxfp4",
+        "input_gradient": "bf16",
+        "layers": [{"last_blocks": 1, "weight_gradient": "bf16"}],
+    },
+    {
+        "precision": "bf16",
+        "phases": [
+            {"from_step": 2, "precision": "fp8", "recipe": "mxfp4"},
+            {"from_step": 3, "layers": [{"first_blocks": 1, "match": "mlp", "precision": "bf16"}]},
+        ],
     },
 ]
 
@@ -55,17 +74,38 @@ class Layer:
     """The casts of one linear layer's three slots."""
 
     def __init__(self, name: str, config: dict[str, Any]) -> None:
-        settings = {"recipe": "delayed", "margin": 0, "precision": "fp8", **config}
-        for rule in config.get("layers", []):
-            if re.search(rule["match"], name):
-                settings |= rule
-        narrow = settings["precision"] == "fp8" and name != "lm_head.weight"
-        self.recipe = settings["recipe"] if narrow else "bf16"
-        self.margin = settings["margin"]
+        self.name = name
+        self.phases = {phase["from_step"]: phase for phase in config.get("phases", [])}
+        self.settings: dict[str, Any] = {"recipe": "delayed", "margin": 0, "precision": "fp8"}
+        self.change(config)
         self.seen: dict[str, list[Tensor]] = defaultdict(list)
         self.history: dict[str, Tensor] = {}
 
-    def end_step(self) -> None:
+    def change(self, config: dict[str, Any]) -> None:
+        self.settings |= config
+        # The model has two blocks.
+        ends = {"first_blocks": "layers.0.", "last_blocks": "layers.1."}
+        for rule in config.get("layers", []):
+            in_blocks = all(part in self.name for key, part in ends.items() if key in rule)
+            if in_blocks and re.search(rule.get("match", ""), self.name):
+                self.settings |= rule
+        narrow = self.settings["precision"] == "fp8" and self.name != "lm_head.weight"
+        self.recipe = self.settings["recipe"] if narrow else "bf16"
+        self.margin = self.settings["margin"]
+
+    def product(self, name: str, a: Tensor, b: Tensor) -> Tensor:
+        """One of the layer's three, which sums along the rows of both."""
+        if self.settings.get(name) == "bf16":
+            return bf16(a) @ bf16(b).T
+        over_tokens = name == "weight_gradient"
+        if self.recipe in ("nvfp4", "mxfp4"):
+            left = cast_fp4(bf16(a), self.settings, False, over_tokens)
+            return left @ cast_fp4(bf16(b), self.settings, not over_tokens, over_tokens).T
+        left = self.cast("input" if name == "forward" else "grad_output", a)
+        return left @ self.cast("input" if over_tokens else "weight", b).T
+
+    def end_step(self, step: int) -> None:
+        self.change(self.phases.get(step + 1, {}))
         self.history = {slot: torch.stack(amaxes).max() for slot, amaxes in self.seen.items()}
 
     def cast(self, slot: str, x: Tensor) -> Tensor:
@@ -100,7 +140,7 @@ class Linears(torch.autograd.Function):  # type: ignore[misc]
         ctx.layers = layers
         ctx.save_for_backward(x, *weights)
         return tuple(
-            layer.cast("input", x) @ layer.cast("weight", weight).T
+            layer.product("forward", x, weight)
             for layer, weight in zip(layers, weights, strict=True)
         )
 
@@ -110,8 +150,8 @@ class Linears(torch.autograd.Function):  # type: ignore[misc]
         dx = torch.zeros_like(x)
         dws = []
         for layer, weight, dy in zip(ctx.layers, weights, dys, strict=True):
-            dx = bf16(dx + layer.cast("grad_output", dy) @ layer.cast("weight", weight.T).T)
-            dws.append(layer.cast("grad_output", dy.T) @ layer.cast("input", x.T).T)
+            dx = bf16(dx + layer.product("input_gradient", dy, weight.T))
+            dws.append(layer.product("weight_gradient", dy.T, x.T))
         return None, dx, *dws
 
 
@@ -171,7 +211,7 @@ def train(model: Llama) -> list[dict[str, float]]:
         {"params": [w], "weight_decay": flags["weight_decay"] * (w.ndim > 1)} for w in weights
     ]
     optimizer = torch.optim.AdamW(groups, lr=flags["lr"], betas=(0.9, 0.95), eps=1e-8)
-    steps = []
+    steps: list[dict[str, float]] = []
     for batch in batches[:STEPS]:
         optimizer.zero_grad()
         # A microbatch is one sequence. Its gradients are cast before they are divided.
@@ -182,14 +222,15 @@ def train(model: Llama) -> list[dict[str, float]]:
         norm = torch.nn.utils.clip_grad_norm_(weights, flags["clip_norm"])
         optimizer.step()
         for layer in model.layers.values():
-            layer.end_step()
+            layer.end_step(len(steps) + 1)
         steps.append({"loss": total.item() / len(batch), "grad_norm": norm.item()})
     return steps
 
 
 def main() -> None:
-    runs = [{"config": config, "steps": train(Llama(config))} for config in CONFIGS]
-    (FOLDER / "even/recipes.json").write_text(json.dumps(runs, indent=2) + "\n")
+    for name, configs in (("recipes", CONFIGS), ("mixes", MIXES)):
+        runs = [{"config": config, "steps": train(Llama(config))} for config in configs]
+        (FOLDER / f"even/{name}.json").write_text(json.dumps(runs, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/str_format.h"
 #include "catch2/catch_test_macros.hpp"
@@ -45,7 +46,7 @@ void ExpectBytes(int64_t planned, int64_t measured, Where where = Where::current
 
 TEST_CASE("A plan equals every rank's peak and each purpose's share, and matches the bytes sent") {
   const TempFolder folder;
-  const int variant = GENERATE(range(0, 8));
+  const int variant = GENERATE(range(0, 10));
   train::Options options = FixtureOptions("even");
   options.model = folder.Write("config.json",
                                R"({"vocab_size": 128, "hidden_size": 64, "intermediate_size": 160,
@@ -55,7 +56,8 @@ TEST_CASE("A plan equals every rank's peak and each purpose's share, and matches
   options.precision = std::vector<std::string>{"fp32", "bf16", "fp8"}[variant % 3];
   if (variant >= 5) {
     options.precision = "fp8";
-    nlohmann::json config = Fp8Configs()[variant - 2];
+    // blockwise, mxfp8, the mix, nvfp4 and phases.
+    nlohmann::json config = Fp8Configs()[std::array{3, 4, 8, 5, 7}[variant - 5]];
     config["head"] = "fp8";
     options.fp8_config = Fp8Options("even", folder, config).fp8_config;
   }
@@ -75,10 +77,13 @@ TEST_CASE("A plan equals every rank's peak and each purpose's share, and matches
   const train::Job job = Must(train::Job::Load(options));
   OnRanks(options.ranks, [&](Rank& rank) {
     const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
-    Must(trainer->Step(0));
+    const int64_t step = variant == 9 ? 2 : 0;  // The bytes are those of the phase in BF16.
+    Must(trainer->UseRecipesOf(step + 1));
+    const int64_t earlier_bytes = step == 0 ? 0 : BytesSent(trainer->shards().mesh());
+    Must(trainer->Step(step));
     // The plan leaves out the small all-reduces at the end of a step.
     ExpectClose({static_cast<float>(plan.wire_bytes())},
-                {static_cast<float>(BytesSent(trainer->shards().mesh()))}, 0.01);
+                {static_cast<float>(BytesSent(trainer->shards().mesh()) - earlier_bytes)}, 0.01);
     const MemoryStats memory = Exercise(job, *trainer, rank, folder);
     ExpectBytes(plan.memory_bytes(), memory.peak_bytes);
     for (int purpose = 0; purpose < kPurposeCount; ++purpose) {

@@ -42,7 +42,7 @@ class CountingStream final : public Stream {
     return inner_.Zero({data, DType::kU8, bytes});
   }
   absl::Status DoMatmul(const MatmulArgs& args) override {
-    if (IsFp8(args.a.view.dtype)) ++products[args.b_scale.mode];
+    if (!IsWideFloat(args.a.view.dtype)) ++products[args.b_scale.mode];
     if (args.fast_accumulation) ++fast;
     return inner_.Matmul(args);
   }
@@ -76,7 +76,9 @@ TEST_CASE("All three products of every eligible layer get FP8 bytes and the reci
            {"current", {{kTensor, 3 * kLayers}}},
            {"rowwise", {{kRow, 3 * kLayers}}},
            {"blockwise", {{kBlock128, 2 * kLayers}, {kVector128, kLayers}}},
-           {"mxfp8", {{kVector32, 3 * kLayers}}}}) {
+           {"mxfp8", {{kVector32, 3 * kLayers}}},
+           {"nvfp4", {{kVector16, 3 * kLayers}}},
+           {"mxfp4", {{kVector32, 3 * kLayers}}}}) {
     CAPTURE(recipe);
     CHECK((CountProducts(Fp8Options("even", folder, {{"recipe", recipe}})) ==
            std::pair(expected, 0)));
@@ -85,6 +87,21 @@ TEST_CASE("All three products of every eligible layer get FP8 bytes and the reci
       {"match": "layers\\.0\\.", "precision": "bf16"}, {"match": "k_proj", "recipe": "rowwise"}]})");
   CHECK((CountProducts(Fp8Options("even", folder, mixed)) ==
          std::pair(Counts{{kTensor, 18}, {kRow, 3}}, 7)));
+}
+
+TEST_CASE("Any of a layer's products can stay in BF16, and the others are quantised") {
+  const TempFolder folder;
+  for (int wide = 0; wide < 8; ++wide) {
+    CAPTURE(wide);
+    const auto choice = [&](int bit) { return (wide >> bit & 1) != 0 ? "bf16" : "recipe"; };
+    const json config = {{"recipe", "blockwise"},
+                         {"forward", choice(0)},
+                         {"input_gradient", choice(1)},
+                         {"weight_gradient", choice(2)}};
+    auto counts = CountProducts(Fp8Options("even", folder, config)).first;
+    CHECK(counts[ScaleMode::kBlock128] == 14 * (2 - wide % 2 - wide / 2 % 2));
+    CHECK(counts[ScaleMode::kVector128] == 14 * (1 - wide / 4));
+  }
 }
 
 // Hopper's sums move a curve as far as another recipe does, so only exact ones can tell recipes
@@ -124,6 +141,21 @@ TEST_CASE(
   CHECK(std::ranges::all_of(slots, [](const json& slot) {
     return slot["amax"] > 0 && slot[slot["scale"].is_null() ? "scale_min" : "scale"] > 1;
   }));
+}
+
+// FP4 is emulated in BF16 on a GPU, so its sums are exact everywhere.
+TEST_CASE("FP4, products in BF16 and phases follow their emulation in PyTorch") {
+  const TempFolder folder;
+  const json emulated = json::parse(ReadFile("tests/train/parity/even/mixes.json"));
+  const size_t index = GENERATE_COPY(range(size_t{0}, emulated.size()));
+  CAPTURE(emulated[index]["config"].dump());
+  train::Options options = Fp8Options("even", folder, emulated[index]["config"]);
+  options.steps = 3;
+  options.attention = "tiled";
+  const std::vector<json> steps = Run(options).Lines();
+  ExpectSameCurve(steps, emulated[index]["steps"], 1e-3, 1e-2);
+  CHECK_THROWS(
+      ExpectSameCurve(steps, emulated[(index + 1) % emulated.size()]["steps"], 1e-3, 1e-2));
 }
 
 // A power of two leaves the significand alone, so blocks matter only to what underflows.

@@ -28,23 +28,16 @@ train::Options Quick(const TempFolder& out, int64_t steps) {
   return options;
 }
 
-// All of metrics.jsonl but the speed.
-std::vector<json> Curve(const Run& run) {
-  Must(run.status());
-  std::vector<json> lines = run.Lines();
-  for (json& line : lines) line.erase("tokens_per_s");
-  return lines;
-}
-
 TEST_CASE("In FP8, a run saved on 2 ranks and resumed on 3 continues bit for bit") {
   const TempFolder inputs;
-  // A history that wraps around, and then a mix of recipes with stochastic rounding.
-  for (const json& config : {json{{"history", 2}}, Fp8Configs().back()}) {
+  // A history that wraps around, a mix of recipes with stochastic rounding, and FP4.
+  for (const json& config : {json{{"history", 2}}, Fp8Configs().back(), json{{"recipe", "nvfp4"}},
+                             json{{"recipe", "mxfp4"}}}) {
     const TempFolder whole;
     const TempFolder broken;
     train::Options options = Quick(whole, 6);
     options.precision = "fp8";
-    options.fp8_config = inputs.Write("fp8.json", config.dump());
+    options.fp8_config = Fp8Options("tied", inputs, config).fp8_config;
     options.fp8_stats = options.export_model = true;
     options.warmup_steps = 5;
     const Run unbroken(options);
@@ -59,7 +52,7 @@ TEST_CASE("In FP8, a run saved on 2 ranks and resumed on 3 continues bit for bit
     options.ranks = 3;
     options.resume = true;
     const Run resumed(options);
-    CHECK(Curve(resumed) == Curve(unbroken));
+    CHECK(CurveOf(resumed) == CurveOf(unbroken));
     CHECK(resumed.Lines("fp8.jsonl") == unbroken.Lines("fp8.jsonl"));
     CHECK((ReadFile(broken.path() / "model/model.safetensors") ==
            ReadFile(whole.path() / "model/model.safetensors")));
@@ -88,7 +81,7 @@ TEST_CASE(
   fs::remove_all(broken.path() / "checkpoints/step-00000004");
   options.ranks = 3;
   options.resume = true;
-  CHECK(Curve(Run(options)) == Curve(unbroken));
+  CHECK(CurveOf(Run(options)) == CurveOf(unbroken));
   CHECK((ReadFile(broken.path() / "model/model.safetensors") ==
          ReadFile(whole.path() / "model/model.safetensors")));
 }
@@ -107,27 +100,27 @@ TEST_CASE("One rank's wish to stop saves that step on all, without --checkpoint_
   CHECK(!fs::exists(out.path() / "model"));
   out.Write("metrics.jsonl",
             ReadFile(out.path() / "metrics.jsonl") + "{\"step\":1");  // Of 10, say.
-  CHECK(Curve(Run(options)) == Curve(Run(Quick(whole, 5))));
+  CHECK(CurveOf(Run(options)) == CurveOf(Run(Quick(whole, 5))));
 }
 
 TEST_CASE("A damaged newest checkpoint is named, and the one before it used") {
   const TempFolder out;
   train::Options options = Quick(out, 3);
   options.checkpoint_every = 1;
-  const std::vector<json> expected = Curve(Run(options));
+  const std::vector<json> expected = CurveOf(Run(options));
   const std::string file = out.Write("checkpoints/step-00000003/rank-00001.safetensors", "");
   options.resume = true;
   const Run resumed(options);
-  CHECK(Curve(resumed) == expected);
+  CHECK(CurveOf(resumed) == expected);
   ExpectSaid(resumed, {"damaged", file, "checkpoint of step 2"});
 
   // A finished run has nothing left to train, and can still export.
   options.export_model = true;
-  CHECK(Curve(Run(options)) == expected);
+  CHECK(CurveOf(Run(options)) == expected);
   options.model = out.path() / "model";
   options.out = "";
   options.resume = false;
-  CHECK(Curve(Run(options))[0]["loss"] < expected[0]["loss"]);
+  CHECK(CurveOf(Run(options))[0]["loss"] < expected[0]["loss"]);
 }
 
 TEST_CASE("A run that cannot continue the folder's is refused, and changes nothing there") {
@@ -160,7 +153,7 @@ TEST_CASE("The position in the data survives a change of the batch") {
   const TempFolder out;
   train::Options options = Quick(whole, 3);
   options.lr = 0;  // A loss then depends only on the data.
-  const std::vector<json> expected = Curve(Run(options));
+  const std::vector<json> expected = CurveOf(Run(options));
   options.out = out.path();
   options.steps = options.checkpoint_every = 1;
   options.global_batch = 8;
@@ -168,7 +161,7 @@ TEST_CASE("The position in the data survives a change of the batch") {
   options.steps = 2;
   options.global_batch = 4;
   options.resume = true;
-  CHECK(Curve(Run(options)).at(1)["loss"] == expected[2]["loss"]);
+  CHECK(CurveOf(Run(options)).at(1)["loss"] == expected[2]["loss"]);
 }
 
 TEST_CASE("A full disk or an unwritable folder ends the run, and earlier checkpoints stay whole") {
@@ -193,7 +186,7 @@ TEST_CASE("A full disk or an unwritable folder ends the run, and earlier checkpo
   fs::remove(in_the_way);
   const Run resumed(options);
   ExpectSaid(resumed, {"Resuming from the checkpoint of step 2"});
-  CHECK(Curve(resumed) == Curve(Run(Quick(whole, 5))));
+  CHECK(CurveOf(resumed) == CurveOf(Run(Quick(whole, 5))));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "tests/train/run.h"
 
+#include <algorithm>
 #include <sstream>
 
 #include "absl/strings/str_cat.h"
@@ -51,18 +52,36 @@ std::vector<json> FixtureSteps(std::string_view name, std::string_view run) {
 
 train::Options Fp8Options(std::string_view name, const TempFolder& folder, json config) {
   train::Options options = FixtureOptions(name);
-  if (options.device == "cuda" && config.value("recipe", "") == "mxfp8") {
-    config.emplace("emulate", true);
-  }
+  const auto emulate = [&](json& settings) {
+    const std::string recipe = settings.value("recipe", "");
+    if (options.device == "cuda" && (recipe == "mxfp8" || recipe.ends_with("fp4"))) {
+      settings.emplace("emulate", true);
+    }
+  };
+  emulate(config);
+  if (config.contains("phases")) std::ranges::for_each(config["phases"], emulate);
   options.precision = "fp8";
   options.fp8_config = folder.Write("fp8.json", config.dump());
   return options;
 }
 
+json PhasedConfig() {
+  return json::parse(R"({"history": 2, "layers": [
+        {"first_blocks": 1, "match": "attn", "weight_gradient": "bf16"},
+        {"last_blocks": 1, "match": "up|q_", "forward": "bf16"}],
+      "phases": [
+        {"from_step": 2, "recipe": "nvfp4", "layers": [
+          {"match": "down", "input_gradient": "bf16"}, {"match": "gate", "recipe": "delayed"}]},
+        {"from_step": 3, "precision": "bf16"},
+        {"from_step": 4, "precision": "fp8", "recipe": "delayed", "forward": "recipe"},
+        {"from_step": 6, "history": 3, "stochastic_rounding": true}]})");
+}
+
 std::vector<json> Fp8Configs() {
   std::vector<json> configs;
-  configs.reserve(fp8::kScalingNames.size() + 1);
+  configs.reserve(fp8::kScalingNames.size() + 2);
   for (const std::string_view name : fp8::kScalingNames) configs.push_back({{"recipe", name}});
+  configs.push_back(PhasedConfig());
   configs.push_back(json::parse(R"({"stochastic_rounding": true, "layers": [
       {"match": "0.self_attn.k", "precision": "bf16"}, {"match": "0.self_attn.v", "margin": 2},
       {"match": "1.self_attn.[kv]", "recipe": "blockwise"}, {"match": "gate", "recipe": "rowwise"},
@@ -95,6 +114,15 @@ std::vector<json> Run::Lines(std::string_view file) const {
   std::vector<json> lines;
   for (const auto line : absl::StrSplit(ReadFile(out_ / file), '\n', absl::SkipEmpty())) {
     lines.push_back(json::parse(line));
+  }
+  return lines;
+}
+
+std::vector<json> CurveOf(const Run& run) {
+  Must(run.status());
+  std::vector<json> lines = run.Lines();
+  for (json& line : lines) {
+    for (const char* key : {"tokens_per_s", "elapsed_s", "time"}) line.erase(key);
   }
   return lines;
 }

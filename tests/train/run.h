@@ -18,10 +18,13 @@ namespace shard8::testing {
 train::Options FixtureOptions(std::string_view name, std::string_view run = "expected");
 std::vector<nlohmann::json> FixtureSteps(std::string_view name, std::string_view run = "expected");
 
-// The same in FP8, with this --fp8_config in `folder`. On a GPU, mxfp8 is emulated unless it says.
+// The same in FP8, with this --fp8_config in `folder`. On a GPU, mxfp8 and FP4 are emulated unless
+// it says.
 train::Options Fp8Options(std::string_view name, const TempFolder& folder, nlohmann::json config);
 
-// Each recipe, and then a mix of recipes and options that differs between blocks.
+// Changes the recipe at steps 2, 3, 4 and 6, and has each product in BF16 somewhere.
+nlohmann::json PhasedConfig();
+// Each recipe, then that, and last a mix of recipes and options that differs between blocks.
 std::vector<nlohmann::json> Fp8Configs();
 
 // Each of the optimizer's flags alone, and then in combinations.
@@ -43,6 +46,9 @@ class Run {
   absl::Status status_;
   std::string console_;
 };
+
+// All of metrics.jsonl but what the clock decides.
+std::vector<nlohmann::json> CurveOf(const Run& run);
 
 // The steps of the checkpoints in a run's folder.
 std::vector<int64_t> CheckpointsIn(const TempFolder& out);

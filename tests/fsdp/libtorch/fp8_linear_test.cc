@@ -126,6 +126,36 @@ TEST_CASE("Under every recipe, and in BF16, Fp8Linear is near Linear") {
   });
 }
 
+TEST_CASE(
+    "In a later phase, each of Fp8Linear's products is in FP4 or in BF16, as its recipe says") {
+  const int wide = GENERATE(0, 1, 2, 4, 7);
+  const fp8::Recipe later = {.scaling = fp8::Scaling::kNvfp4,
+                             .bf16 = {(wide & 1) != 0, (wide & 2) != 0, (wide & 4) != 0}};
+  const auto add_phase = [&](fsdp::UnitSpec& unit) { unit.params[0].later_recipes = {later}; };
+  RunSharded(
+      {.net = Maker<Fp8Layer>(fp8::Recipe{}), .microbatches = 1, .adjust_unit = add_phase},
+      [&](const RankRun& run) {
+        const auto& net = dynamic_cast<Fp8Layer&>(run.net);
+        run.Train(0);
+        run.model.SetRecipePhase(1);
+        const Tensor weight = run.model.GatherParameter("layer.weight");
+        const Tensor bias = run.model.GatherParameter("layer.bias");
+        run.Train(1);
+        if (run.rank > 0) return;
+        const auto expect_error = [](const Tensor& actual, const Tensor& exact, bool in_bf16) {
+          const auto error = ((actual - exact).norm() / exact.norm()).item<double>();
+          Expect(in_bf16 ? error < 0.005 : error > 0.08 && error < 0.25);
+        };
+        const Tensor x = Fp8Layer::Input({1}), dy = Fp8Layer::OutputGradient({1});
+        expect_error(net.output, torch::linear(x, weight, bias), later.bf16.forward);
+        expect_error(net.input.grad(), dy.matmul(weight), later.bf16.input_gradient);
+        const Tensor dw = run.model.named_parameters()["layer.weight"].grad();
+        expect_error(dw,
+                     dy.flatten(0, 1).t().mm(x.flatten(0, 1)).flatten().narrow(0, 0, dw.numel()),
+                     later.bf16.weight_gradient);
+      });
+}
+
 TEST_CASE("Fp8Linear refuses what FP8 cannot take") {
   ExpectError(Thrown([] { Fp8Linear(16, 10); }), {"multiples of 16", "torch::nn::Linear"});
   Fp8Linear alone(16, 16);

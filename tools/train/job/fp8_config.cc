@@ -7,12 +7,10 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
+#include "absl/strings/str_join.h"
 #include "device/within.h"
-#include "fp8/linear.h"
 #include "io/input_file.h"
-#include "tools/train/job/pattern.h"
-#include "tools/train/job/recipe_json.h"
+#include "tools/train/job/layer_recipes.h"
 
 namespace shard8::train {
 namespace {
@@ -20,14 +18,10 @@ namespace {
 constexpr int64_t kMaxFileBytes = 1 << 20;
 constexpr int kMaxDepth = 8;
 constexpr size_t kMaxKeys = 64;
-constexpr size_t kMaxRules = 1024;
+constexpr int kMaxFromStep = 1'000'000'000;
 
-struct Layer {
-  std::string name;
-  fsdp::ParamSpec* weight = nullptr;  // Null if it cannot run in FP8.
-  fp8::Recipe recipe;
-  bool in_fp8 = true;
-};
+// The layers' recipes in one phase.
+using Phase = std::vector<LayerRecipe>;
 
 // Takes comments, and refuses a repeated key, of which JSON would keep the last without a word.
 absl::StatusOr<Json> Parse(const std::string& text) {
@@ -60,7 +54,8 @@ absl::StatusOr<Json> Parse(const std::string& text) {
 absl::StatusOr<Json> ReplayedSettings(const RecipeOptions& options) {
   ABSL_ASSIGN_OR_RETURN(Json settings, Parse(options.replayed));
   fp8::Recipe recipe;
-  ABSL_RETURN_IF_ERROR(ReadRecipe(settings, {"layers", "head", "custom"}, recipe));
+  ABSL_RETURN_IF_ERROR(
+      ReadRecipe(settings, {"precision", "layers", "head", "phases", "custom"}, recipe));
   if (settings.contains("custom") &&
       (options.custom_recipe == nullptr || settings["custom"] != options.custom_recipe->name())) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -72,6 +67,9 @@ absl::StatusOr<Json> ReplayedSettings(const RecipeOptions& options) {
   const fp8::Recipe plain = {.scaling = recipe.scaling};
   const fp8::Role gradient = fp8::Role::kGradOutput;
   if (recipe.format(gradient) == plain.format(gradient)) settings.erase("format");
+  if (recipe.rounds_stochastically() == plain.rounds_stochastically()) {
+    settings.erase("stochastic_rounding");
+  }
   for (const fp8::Role role : fp8::kRoles) {
     if (recipe.power_of_two(role) != plain.power_of_two(role)) continue;
     settings[Name(role)]["power_of_two"] = nullptr;
@@ -104,83 +102,62 @@ absl::StatusOr<Json> ReadSettings(const RecipeOptions& options) {
   return settings;
 }
 
-// Makes the head's weight FP8 and returns it, or returns null if the settings leave it in BF16.
-absl::StatusOr<fsdp::ParamSpec*> ReadHead(const Json& settings,
-                                          std::vector<fsdp::UnitSpec>& units) {
-  ABSL_ASSIGN_OR_RETURN(const int choice,
-                        ReadChoice("head", settings.value("head", Json("bf16")), {"fp8", "bf16"}));
-  if (choice != 0) return nullptr;
-  fsdp::ParamSpec& weight = models::HeadWeightOf(units);
-  if (!fp8::SupportsWeight(weight.shape[0], weight.shape[1])) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "an fp8 head needs a vocab_size and a hidden_size that are multiples of 16, not ",
-        weight.shape[0], " and ", weight.shape[1]));
-  }
-  weight.dtype = DType::kE4M3;
-  return &weight;
-}
-
-std::vector<Layer> LayersOf(std::vector<fsdp::UnitSpec>& units, fsdp::ParamSpec* head,
-                            const fp8::Recipe& recipe) {
-  std::vector<Layer> layers;
-  for (fsdp::UnitSpec& block : absl::MakeSpan(units).subspan(1, units.size() - 2)) {
-    for (fsdp::ParamSpec& param : block.params) {
-      if (param.shape.size() != 2) continue;
-      layers.push_back(
-          {std::string(LayerOf(param.name)), param.quantized() ? &param : nullptr, recipe});
-    }
-  }
-  layers.push_back({"lm_head", head, recipe});
-  layers.back().recipe.keep_bf16 = units.front().tied;
-  return layers;
-}
-
-absl::Status ApplyRule(const Json& rule, std::vector<Layer>& layers) {
-  if (!rule.is_object() || !rule.contains("match") || !rule["match"].is_string()) {
-    return absl::InvalidArgumentError("it needs \"match\", a regular expression for layer names");
-  }
-  const absl::StatusOr<Pattern> matches = CompilePattern(rule["match"].get<std::string>());
-  if (!matches.ok()) {
-    return absl::InvalidArgumentError(absl::StrCat("match ", matches.status().message()));
-  }
-  bool matched = false;
-  bool eligible = false;
-  for (Layer& layer : layers) {
-    if (!(*matches)(layer.name)) continue;
-    matched = true;
-    eligible = eligible || layer.weight != nullptr;
-    ABSL_RETURN_IF_ERROR(ReadRecipe(rule, {"match", "precision"}, layer.recipe));
-    if (!rule.contains("precision")) continue;
-    ABSL_ASSIGN_OR_RETURN(const int choice,
-                          ReadChoice("precision", rule["precision"], {"fp8", "bf16"}));
-    layer.in_fp8 = choice == 0;
-  }
-  if (eligible || (matched && rule.value("precision", "") == "bf16")) return absl::OkStatus();
-  if (matched) {
+// The first is that of the top level. `first_steps` gets the steps at which the others begin.
+absl::StatusOr<std::vector<Phase>> ReadPhases(const Json& settings, Phase layers,
+                                              std::vector<int64_t>& first_steps) {
+  ABSL_RETURN_IF_ERROR(ApplySettings(settings, "phases", layers));
+  std::vector<Phase> phases = {layers};
+  const Json changes = settings.value("phases", Json::array());
+  if (!changes.is_array() || changes.size() >= fsdp::kMaxRecipePhases) {
     return absl::InvalidArgumentError(
-        "it matches only layers that always run in bf16: the head without \"head\": \"fp8\", or "
-        "sizes that are not multiples of 16");
+        absl::StrCat("phases must be a list of up to ", fsdp::kMaxRecipePhases - 1, " objects"));
   }
-  return absl::InvalidArgumentError(
-      absl::StrCat("it matches no layer; they have names like ", layers.front().name));
+  const auto add = [&](const Json& change) -> absl::Status {
+    if (!change.contains("from_step")) {
+      return absl::InvalidArgumentError(
+          "it needs \"from_step\", the first step that it applies to");
+    }
+    ABSL_ASSIGN_OR_RETURN(const int step,
+                          ReadWholeNumber("from_step", change["from_step"], 1, kMaxFromStep));
+    if (!first_steps.empty() && step <= first_steps.back()) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "from_step must be above the previous phase's ", first_steps.back(), ", not ", step));
+    }
+    ABSL_RETURN_IF_ERROR(ApplySettings(change, "from_step", layers));
+    first_steps.push_back(step);
+    phases.push_back(layers);
+    return absl::OkStatus();
+  };
+  for (const Json& change : changes) {
+    const std::string place = absl::StrCat("phase ", phases.size(), " of phases");
+    ABSL_RETURN_IF_ERROR(Within(place, add(change)));
+  }
+  return phases;
 }
 
-absl::Status Assign(const std::vector<Layer>& layers, const RecipeOptions& options) {
-  bool customised = false;
-  for (const Layer& layer : layers) {
-    if (layer.weight == nullptr) continue;
-    if (!layer.in_fp8) {
-      layer.weight->dtype = DType::kBF16;
+// Gives the weight of layer `index` its type, and its recipe in each phase.
+absl::Status Assign(absl::Span<const Phase> phases, size_t index, const RecipeOptions& options) {
+  std::vector<fp8::Recipe> recipes;
+  bool quantized = false;
+  for (const Phase& phase : phases) {
+    const LayerRecipe& layer = phase[index];
+    if (!layer.quantized()) {
+      recipes.push_back({.keep_bf16 = layer.recipe.keep_bf16, .bf16 = fp8::Bf16Products::All()});
       continue;
     }
-    ABSL_RETURN_IF_ERROR(Within(layer.name, fp8::CheckRecipe(layer.recipe)));
-    layer.weight->recipe = layer.recipe;
-    if (layer.recipe.scaling != fp8::Scaling::kDelayed) continue;
-    layer.weight->recipe.custom = options.custom_recipe;
-    customised = true;
+    const std::string when = recipes.empty() ? "" : absl::StrCat(" in phase ", recipes.size());
+    ABSL_RETURN_IF_ERROR(Within(layer.name + when, fp8::CheckRecipe(layer.recipe)));
+    quantized = true;
+    recipes.push_back(layer.recipe);
+    if (layer.recipe.scaling == fp8::Scaling::kDelayed)
+      recipes.back().custom = options.custom_recipe;
   }
-  if (customised || options.custom_recipe == nullptr) return absl::OkStatus();
-  return absl::InvalidArgumentError("a custom recipe replaces \"delayed\", but no layer uses that");
+  fsdp::ParamSpec& weight = *phases[0][index].weight;
+  weight.dtype = quantized ? DType::kE4M3 : DType::kBF16;
+  if (!quantized) return absl::OkStatus();
+  weight.recipe = recipes[0];
+  weight.later_recipes.assign(recipes.begin() + 1, recipes.end());
+  return absl::OkStatus();
 }
 
 bool SetsHistory(const fp8::Recipe& recipe) {
@@ -196,47 +173,65 @@ std::optional<int> CommonTo(const fp8::Recipe& recipe, int fp8::ScaleOptions::* 
   return value;
 }
 
+// `used` has the scalings that quantise a layer in some phase.
+std::string NoteOnUnusedOptions(absl::Span<const Phase> phases, const std::set<fp8::Scaling>& used,
+                                bool customised) {
+  using enum fp8::Scaling;
+  std::set<std::string_view> notes;
+  for (const Phase& phase : phases) {
+    for (const LayerRecipe& layer : phase) {
+      const fp8::Recipe& recipe = layer.recipe;
+      if (SetsHistory(recipe) && (customised || !used.contains(kDelayed))) {
+        notes.insert(
+            "history and amax have no effect, since no layer uses delayed scaling's own rule");
+      }
+      if (!(recipe.nvfp4.hadamard && recipe.nvfp4.weight_tiles) && !used.contains(kNvfp4)) {
+        notes.insert("hadamard and weight_tiles have no effect, since no layer uses nvfp4");
+      }
+      if (recipe.scale_rounding != fp8::Recipe().scale_rounding && !used.contains(kMxfp4)) {
+        notes.insert("scale_rounding has no effect, since no layer uses mxfp4");
+      }
+    }
+  }
+  return absl::StrJoin(notes, "; ");
+}
+
 absl::StatusOr<Fp8Config> Configure(const RecipeOptions& options,
                                     std::vector<fsdp::UnitSpec>& units) {
   ABSL_ASSIGN_OR_RETURN(const Json settings, ReadSettings(options));
-  fp8::Recipe recipe;
-  ABSL_RETURN_IF_ERROR(ReadRecipe(settings, {"layers", "head"}, recipe));
-  const Json rules = settings.value("layers", Json::array());
-  if (!rules.is_array() || rules.size() > kMaxRules) {
+  std::vector<int64_t> first_steps;
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Phase> phases,
+                        ReadPhases(settings, DefaultLayerRecipes(units), first_steps));
+  for (size_t layer = 0; layer < phases[0].size(); ++layer) {
+    ABSL_RETURN_IF_ERROR(Assign(phases, layer, options));
+  }
+  std::set<fp8::Scaling> named, used;
+  for (const Phase& phase : phases) {
+    for (const LayerRecipe& layer : phase) {
+      named.insert(layer.recipe.scaling);
+      if (layer.quantized()) used.insert(layer.recipe.scaling);
+    }
+  }
+  const bool customised = options.custom_recipe != nullptr;
+  if (customised && !used.contains(fp8::Scaling::kDelayed)) {
     return absl::InvalidArgumentError(
-        absl::StrCat("layers must be a list of up to ", kMaxRules, " rules"));
+        "a custom recipe replaces \"delayed\", but no layer uses that");
   }
-  ABSL_ASSIGN_OR_RETURN(fsdp::ParamSpec* const head, ReadHead(settings, units));
-  std::vector<Layer> layers = LayersOf(units, head, recipe);
-  for (size_t i = 0; i < rules.size(); ++i) {
-    ABSL_RETURN_IF_ERROR(
-        Within(absl::StrCat("rule ", i + 1, " of layers"), ApplyRule(rules[i], layers)));
-  }
-  ABSL_RETURN_IF_ERROR(Assign(layers, options));
 
-  const auto any_layer = [&](const auto& predicate) {
-    return std::ranges::any_of(layers, predicate);
-  };
-  Json record = WriteRecipe(recipe, any_layer([&](const Layer& layer) {
-                              return layer.recipe.scaling != recipe.scaling;
-                            }));
-  const bool has_history = any_layer([](const Layer& layer) {
-    return layer.weight != nullptr && layer.in_fp8 &&
-           layer.weight->recipe.history(fp8::Role::kInput) > 0;
-  });
-  const bool sets_history = any_layer([](const Layer& layer) { return SetsHistory(layer.recipe); });
-  if (options.custom_recipe != nullptr) record["custom"] = options.custom_recipe->name();
-  if (head != nullptr) record["head"] = "fp8";
-  record["layers"] = rules;
-  return Fp8Config{
-      .recipe = std::string(Name(recipe.scaling)),
-      .history = CommonTo(recipe, &fp8::ScaleOptions::history),
-      .margin = CommonTo(recipe, &fp8::ScaleOptions::margin),
-      .json = record.dump(-1, ' ', false, Json::error_handler_t::replace),
-      .note =
-          sets_history && !has_history
-              ? "history and amax have no effect, since no layer uses delayed scaling's own rule"
-              : ""};
+  fp8::Recipe recipe;
+  ABSL_RETURN_IF_ERROR(ReadRecipe(settings, {"precision", "layers", "head", "phases"}, recipe));
+  Json record = WriteRecipe(recipe, named);
+  if (customised) record["custom"] = options.custom_recipe->name();
+  if (settings.value("precision", "") == "bf16") record["precision"] = "bf16";
+  if (phases[0].back().allowed) record["head"] = "fp8";
+  record["layers"] = settings.value("layers", Json::array());
+  if (!first_steps.empty()) record["phases"] = settings["phases"];
+  return Fp8Config{.recipe = std::string(Name(recipe.scaling)),
+                   .history = CommonTo(recipe, &fp8::ScaleOptions::history),
+                   .margin = CommonTo(recipe, &fp8::ScaleOptions::margin),
+                   .json = record.dump(-1, ' ', false, Json::error_handler_t::replace),
+                   .note = NoteOnUnusedOptions(phases, used, customised),
+                   .first_steps = std::move(first_steps)};
 }
 
 }  // namespace
@@ -246,7 +241,9 @@ models::Precision PrecisionOf(const PrecisionOptions& options) {
   return options.precision == "bf16" ? models::Precision::kBf16 : models::Precision::kFp8;
 }
 
-std::string_view LayerOf(std::string_view weight) { return absl::StripSuffix(weight, ".weight"); }
+int Fp8Config::PhaseOf(int64_t step) const {
+  return static_cast<int>(std::ranges::upper_bound(first_steps, step) - first_steps.begin());
+}
 
 absl::StatusOr<Fp8Config> ConfigureFp8(const RecipeOptions& options,
                                        std::vector<fsdp::UnitSpec>& units) {

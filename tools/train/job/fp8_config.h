@@ -1,9 +1,9 @@
 #ifndef SHARD8_TOOLS_TRAIN_JOB_FP8_CONFIG_H_
 #define SHARD8_TOOLS_TRAIN_JOB_FP8_CONFIG_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -19,6 +19,9 @@ struct RecipeOptions : PrecisionOptions {
 
 // What the flags and `--fp8_config` come to together.
 struct Fp8Config {
+  // The recipe phase of a step, which counts from 1.
+  int PhaseOf(int64_t step) const;
+
   // The values of the flags, whether given, in the file or by default. None if the roles differ.
   std::string recipe = "delayed";
   std::optional<int> history = fp8::ScaleOptions().history;
@@ -27,14 +30,12 @@ struct Fp8Config {
   std::string json = "null";
   // About options that change nothing. A sweep may pass those, so they are no error.
   std::string note;
+  std::vector<int64_t> first_steps;  // Of the recipe phases from 1 on.
 };
 
 models::Precision PrecisionOf(const PrecisionOptions& options);
 
-// A linear layer's name, from its weight's.
-std::string_view LayerOf(std::string_view weight);
-
-// Gives each linear layer of a Llama in FP8 its recipe, or takes it out of FP8. docs/fp8.md
+// Gives each linear layer of a Llama in FP8 its recipes, or takes it out of FP8. docs/fp8.md
 // specifies the file.
 absl::StatusOr<Fp8Config> ConfigureFp8(const RecipeOptions& options,
                                        std::vector<fsdp::UnitSpec>& units);

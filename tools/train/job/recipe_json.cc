@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -17,9 +18,15 @@ using Names = absl::Span<const std::string_view>;
 
 constexpr auto kScaleKeys = std::to_array<std::string_view>(
     {"margin", "power_of_two", "history", "amax", "start_at_one", "max_headroom"});
-constexpr auto kRecipeKeys =
-    std::to_array<std::string_view>({"recipe", "format", "stochastic_rounding", "fast_accumulation",
-                                     "emulate", "input", "weight", "grad_output"});
+constexpr auto kRecipeKeys = std::to_array<std::string_view>(
+    {"recipe", "format", "stochastic_rounding", "fast_accumulation", "emulate", "forward",
+     "input_gradient", "weight_gradient", "hadamard", "weight_tiles", "scale_rounding", "input",
+     "weight", "grad_output"});
+constexpr auto kProducts = std::to_array<std::pair<const char*, bool fp8::Bf16Products::*>>(
+    {{"forward", &fp8::Bf16Products::forward},
+     {"input_gradient", &fp8::Bf16Products::input_gradient},
+     {"weight_gradient", &fp8::Bf16Products::weight_gradient}});
+constexpr auto kRoundings = std::to_array<std::string_view>({"floor", "ceil", "even"});
 constexpr auto kFormats = std::to_array<std::string_view>({"hybrid", "e4m3"});
 constexpr auto kAmaxes = std::to_array<std::string_view>({"largest", "most_recent"});
 
@@ -67,11 +74,7 @@ template <typename Int>
 absl::Status ReadInt(const Json& object, std::string_view key, int min, int max, Int& to) {
   const auto value = object.find(key);
   if (value == object.end()) return absl::OkStatus();
-  const double number = value->is_number() ? value->get<double>() : NAN;
-  if (number != std::floor(number) || number < min || number > max) {
-    return Wrong(key, absl::StrCat("a whole number from ", min, " to ", max), *value);
-  }
-  to = static_cast<int>(number);
+  ABSL_ASSIGN_OR_RETURN(to, ReadWholeNumber(key, *value, min, max));
   return absl::OkStatus();
 }
 
@@ -105,7 +108,31 @@ absl::Status ReadRole(const Json& object, fp8::Role role, fp8::ScaleOptions& to)
   return absl::InvalidArgumentError(absl::StrCat(Name(role), ": ", status.message()));
 }
 
+absl::Status ReadRounding(const Json& object, fp8::Recipe& recipe) {
+  // One key sets two fields, whose defaults differ.
+  const char* const stochastic = "stochastic_rounding";
+  if (IsNull(object, stochastic)) {
+    recipe.stochastic_rounding = fp8::Recipe().stochastic_rounding;
+    recipe.nvfp4.stochastic_rounding = fp8::Nvfp4Options().stochastic_rounding;
+  } else {
+    ABSL_RETURN_IF_ERROR(ReadBool(object, stochastic, recipe.stochastic_rounding));
+    ABSL_RETURN_IF_ERROR(ReadBool(object, stochastic, recipe.nvfp4.stochastic_rounding));
+  }
+  if (!object.contains("scale_rounding")) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(const int rounding,
+                        ReadChoice("scale_rounding", object["scale_rounding"], kRoundings));
+  recipe.scale_rounding = static_cast<fp8::ScaleRounding>(rounding);
+  return absl::OkStatus();
+}
+
 }  // namespace
+
+absl::StatusOr<int> ReadWholeNumber(std::string_view key, const Json& value, int min, int max) {
+  const double number = value.is_number() ? value.get<double>() : NAN;
+  if (number == std::floor(number) && number >= min && number <= max)
+    return static_cast<int>(number);
+  return Wrong(key, absl::StrCat("a whole number from ", min, " to ", max), value);
+}
 
 absl::StatusOr<int> ReadChoice(std::string_view key, const Json& value, Names choices) {
   const auto* found = std::ranges::find(choices, value.is_string() ? value.get<std::string>() : "");
@@ -126,7 +153,14 @@ absl::Status ReadRecipe(const Json& object, Names others, fp8::Recipe& recipe) {
     ABSL_ASSIGN_OR_RETURN(const int format, ReadChoice("format", object["format"], kFormats));
     recipe.gradient_format = format == 0 ? DType::kE5M2 : DType::kE4M3;
   }
-  ABSL_RETURN_IF_ERROR(ReadBool(object, "stochastic_rounding", recipe.stochastic_rounding));
+  for (const auto& [key, in_bf16] : kProducts) {
+    if (!object.contains(key)) continue;
+    ABSL_ASSIGN_OR_RETURN(const int choice, ReadChoice(key, object[key], {"bf16", "recipe"}));
+    recipe.bf16.*in_bf16 = choice == 0;
+  }
+  ABSL_RETURN_IF_ERROR(ReadRounding(object, recipe));
+  ABSL_RETURN_IF_ERROR(ReadBool(object, "hadamard", recipe.nvfp4.hadamard));
+  ABSL_RETURN_IF_ERROR(ReadBool(object, "weight_tiles", recipe.nvfp4.weight_tiles));
   ABSL_RETURN_IF_ERROR(ReadBool(object, "fast_accumulation", recipe.fast_accumulation));
   ABSL_RETURN_IF_ERROR(ReadBool(object, "emulate", recipe.emulate));
   ABSL_RETURN_IF_ERROR(ReadRole(object, fp8::Role::kInput, recipe.input));
@@ -134,16 +168,32 @@ absl::Status ReadRecipe(const Json& object, Names others, fp8::Recipe& recipe) {
   return ReadRole(object, fp8::Role::kGradOutput, recipe.grad_output);
 }
 
-Json WriteRecipe(const fp8::Recipe& recipe, bool scaling_varies) {
+Json WriteRecipe(const fp8::Recipe& recipe, std::set<fp8::Scaling> scalings) {
+  scalings.insert(recipe.scaling);
+  const bool scaling_varies = scalings.size() > 1;
   const auto resolved = [&](const auto& option, const Json& value) {
     return option.has_value() || !scaling_varies ? value : Json();
   };
-  const bool hybrid = recipe.format(fp8::Role::kGradOutput) == DType::kE5M2;
+  const DType gradients = recipe.gradient_format.value_or(recipe.format(fp8::Role::kGradOutput));
+  const Json format = IsFp4(gradients) ? Json() : Json(kFormats[gradients == DType::kE5M2 ? 0 : 1]);
   Json json = {{"recipe", Name(recipe.scaling)},
-               {"format", resolved(recipe.gradient_format, kFormats[hybrid ? 0 : 1])},
-               {"stochastic_rounding", recipe.stochastic_rounding},
+               {"format", resolved(recipe.gradient_format, format)},
+               {"stochastic_rounding", recipe.rounds_stochastically()},
                {"fast_accumulation", recipe.fast_accumulation},
                {"emulate", recipe.emulate}};
+  for (const auto& [key, in_bf16] : kProducts) {
+    if (recipe.bf16.*in_bf16) json[key] = "bf16";
+  }
+  if (scalings.contains(fp8::Scaling::kNvfp4)) {
+    json["hadamard"] = recipe.nvfp4.hadamard;
+    json["weight_tiles"] = recipe.nvfp4.weight_tiles;
+    if (scaling_varies && recipe.stochastic_rounding != recipe.nvfp4.stochastic_rounding) {
+      json["stochastic_rounding"] = nullptr;
+    }
+  }
+  if (scalings.contains(fp8::Scaling::kMxfp4)) {
+    json["scale_rounding"] = kRoundings[static_cast<int>(recipe.scale_rounding)];
+  }
   for (const fp8::Role role : fp8::kRoles) {
     const fp8::ScaleOptions& options = recipe.options(role);
     Json& own = json[Name(role)] = {

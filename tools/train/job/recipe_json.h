@@ -3,6 +3,7 @@
 #ifndef SHARD8_TOOLS_TRAIN_JOB_RECIPE_JSON_H_
 #define SHARD8_TOOLS_TRAIN_JOB_RECIPE_JSON_H_
 
+#include <set>
 #include <string_view>
 
 #include "absl/status/statusor.h"
@@ -19,10 +20,11 @@ using Json = nlohmann::ordered_json;
 absl::Status ReadRecipe(const Json& object, absl::Span<const std::string_view> others,
                         fp8::Recipe& recipe);
 
-// Every option that has an effect, with its default resolved. If `scaling_varies`, some layers take
-// these options with another scaling: then all are written, and a default that depends on it is
-// null.
-Json WriteRecipe(const fp8::Recipe& recipe, bool scaling_varies);
+// Every option that has an effect, with its default resolved. Layers take these options with any of
+// `scalings`. If that is not always the recipe's own, a default that depends on it is null.
+Json WriteRecipe(const fp8::Recipe& recipe, std::set<fp8::Scaling> scalings);
+
+absl::StatusOr<int> ReadWholeNumber(std::string_view key, const Json& value, int min, int max);
 
 // The index of the string among `choices`.
 absl::StatusOr<int> ReadChoice(std::string_view key, const Json& value,

@@ -34,10 +34,11 @@ json SettingsOf(const Job& job) {
   return settings;
 }
 
-std::string StateText(const Job& job, int64_t sequences, const Health& health,
+std::string StateText(const Job& job, int64_t sequences, double elapsed_s, const Health& health,
                       const std::string& record) {
   return json({{"model", json::parse(models::ConfigText(job.model.config))},
                {"tokens", sequences * job.options.seq_len},
+               {"elapsed_s", elapsed_s},
                {"settings", SettingsOf(job)},
                {"smoothed_loss", health.smoothed},
                {"best_loss", health.best},
@@ -156,6 +157,11 @@ absl::StatusOr<Resumption> Checkpoints::Resume() {
   resumption.record = RecordOf(state, folder_.parent_path());
   ABSL_RETURN_IF_ERROR(CheckDataIsGiven(resumption.record, job_.options, source));
   trainer_.Seek(resumption.step, CeilDiv(*tokens, job_.options.seq_len));
+  if (const json& elapsed = Member(state, "elapsed_s"); elapsed.is_number()) {
+    trainer_.SetElapsed(elapsed.get<double>());
+  }
+  // A run that trains no more is evaluated as it ended.
+  ABSL_RETURN_IF_ERROR(trainer_.UseRecipesOf(resumption.step));
   newest_ = resumption.step;
   loaded_ = true;
   // Losses on other data set no limit for these.
@@ -206,7 +212,8 @@ absl::Status Checkpoints::Save(int64_t step, const RunFolder* folder, bool in_ba
   if (folder != nullptr) {
     // No checkpoint may outlive a crash that the lines of its steps do not.
     ABSL_RETURN_IF_ERROR(folder->SyncSteps());
-    progress.caller_state = StateText(job_, trainer_.FirstSequence(step), health_, record_);
+    progress.caller_state =
+        StateText(job_, trainer_.FirstSequence(step), trainer_.elapsed_s(), health_, record_);
   }
   Stream& stream = trainer_.stream();
   ABSL_RETURN_IF_ERROR(in_background ? checkpointer_->StartSave(stream, {trainer_.Part()}, progress)

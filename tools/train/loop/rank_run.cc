@@ -27,10 +27,12 @@ constexpr int64_t kValidateEvery = 100;
 absl::Status CheckRecipes(const Job& job, const Device& device) {
   for (const fsdp::UnitSpec& unit : job.model.units) {
     for (const fsdp::ParamSpec& param : unit.params) {
-      const absl::Status status = fp8::CheckRecipe(param.recipe, &device);
-      if (status.ok()) continue;
-      return {status.code(),
-              absl::StrCat(status.message(), "; put \"emulate\": true in --fp8_config")};
+      for (const fp8::Recipe& recipe : param.recipes()) {
+        const absl::Status status = fp8::CheckRecipe(recipe, &device);
+        if (status.ok()) continue;
+        return {status.code(),
+                absl::StrCat(status.message(), "; put \"emulate\": true in --fp8_config")};
+      }
     }
   }
   return absl::OkStatus();
@@ -145,8 +147,9 @@ void RankRun::Say(std::string_view text) {
 
 absl::Status RankRun::WriteStep(const StepMetrics& metrics) {
   ABSL_RETURN_IF_ERROR(trace_ ? trace_->Flush(folder_.get()) : absl::OkStatus());
-  ABSL_ASSIGN_OR_RETURN(const std::string fp8,
-                        options_.fp8_stats ? trainer_->ShareFp8Lines(metrics) : "");
+  ABSL_ASSIGN_OR_RETURN(const std::string fp8, TakesFp8Stats(options_, metrics.step)
+                                                   ? trainer_->ShareFp8Lines(metrics)
+                                                   : "");
   const fsdp::ShardManager& shards = trainer_->shards();
   if (shards.mesh().data_rank() == 0 && shards.fp8_scaler() != nullptr) {
     console_.WarnOfMisfits(metrics, shards.fp8_scaler()->products());

@@ -64,14 +64,16 @@ SHARD8_GROUP(PrecisionOptions, "Precision")
 SHARD8_FLAG(std::string, precision, "fp8", OneOf({"fp32", "bf16", "fp8"}), kPlanned,
             "fp32, bf16 or fp8")
 SHARD8_FLAG(std::optional<std::string>, fp8_recipe, std::nullopt, OneOf(fp8::kScalingNames),
-            kPlanned, "delayed (the default), current, rowwise, blockwise or mxfp8")
+            kPlanned, "delayed (the default), current, rowwise, blockwise or mxfp8; or in FP4, nvfp4 or mxfp4")
 SHARD8_FLAG(std::optional<int>, fp8_history, std::nullopt, Range(1, fp8::kMaxHistory), kPlanned,
             "How many amaxes a delayed scale looks back on. By default, 1024")
 SHARD8_FLAG(std::optional<int>, fp8_margin, std::nullopt, Range(-fp8::kMaxMargin, fp8::kMaxMargin),
             0, "Powers of two of headroom above the amax. By default, 0")
 SHARD8_FLAG(std::string, fp8_config, "", Any(), kPlanned | kPath | kSameTraining,
-            "A JSON file with every recipe option, by tensor role and layer; see fp8.md")
+            "A JSON file with every recipe option, by tensor role, layer and step; see fp8.md")
 SHARD8_FLAG(bool, fp8_stats, false, Any(), kPlanned | kSameTraining, "Also write fp8.jsonl")
+SHARD8_FLAG(int64_t, fp8_stats_every, 1, Range(1, kMaxSteps), kSameTraining,
+            "Take those statistics only in every so many steps, and in the last")
 SHARD8_END_GROUP
 
 SHARD8_GROUP(RankOptions, "Ranks and parallelism")

@@ -73,8 +73,13 @@ absl::Status CheckOptions(const Options& options) {
   if (options.resume && options.out.empty()) {
     return absl::InvalidArgumentError("--resume needs --out, the folder of the run to continue");
   }
-  if (options.given.contains("export_dtype") && !options.export_model) {
+  if (options.given.contains("export_dtype") && options.export_dtype != "fp32" &&
+      !options.export_model) {
     return absl::InvalidArgumentError("--export_dtype needs --export");
+  }
+  if (options.given.contains("fp8_stats_every") && options.fp8_stats_every > 1 &&
+      !options.fp8_stats) {
+    return absl::InvalidArgumentError("--fp8_stats_every needs --fp8_stats");
   }
   if (options.ranks % (int64_t{options.pipeline_ranks} * options.replicas) != 0) {
     return absl::InvalidArgumentError(

@@ -106,6 +106,10 @@ inline std::string ScheduleOf(const RankOptions& options) {
 inline bool SavesInBackground(const OptimizerOptions& options) { return options.offload == "none"; }
 
 // These need options that have passed the check.
+// `step` counts from 1.
+inline bool TakesFp8Stats(const Options& options, int64_t step) {
+  return options.fp8_stats && (step % options.fp8_stats_every == 0 || step == options.steps);
+}
 // How many ranks, or pipelines of them, train on different data.
 int DataRanksOf(const RankOptions& options);
 // The microbatches of a step, and the most that one of those ranks gets.

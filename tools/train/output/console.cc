@@ -34,26 +34,41 @@ std::set<std::string> LayersNotInFp8(const Job& job) {
   return layers;
 }
 
-std::string RecipeOf(const fsdp::ParamSpec& weight) {
-  if (!weight.quantized()) return "bf16";
-  const fp8::Recipe& recipe = weight.recipe;
+std::string RecipeOf(const fsdp::ParamSpec& weight, int phase) {
+  const fp8::Recipe& recipe = weight.recipe_in(phase);
+  if (!weight.quantized() || recipe.bf16 == fp8::Bf16Products::All()) return "bf16";
   return absl::StrCat(recipe.custom ? absl::StrCat("\"", recipe.custom->name(), "\"")
                                     : std::string(Name(recipe.scaling)),
-                      recipe.emulate ? " (emulated)" : "");
+                      recipe.emulate ? " (emulated)" : "",
+                      recipe.bf16.forward ? " (forward in bf16)" : "",
+                      recipe.bf16.input_gradient ? " (input_gradient in bf16)" : "",
+                      recipe.bf16.weight_gradient ? " (weight_gradient in bf16)" : "");
 }
 
 // As in "2 bf16, 26 blockwise".
-std::string CountRecipes(const Job& job) {
+std::string CountRecipes(const Job& job, int phase) {
   std::map<std::string, int> counts;
   for (const fsdp::UnitSpec& block :
        absl::MakeSpan(job.model.units).subspan(1, job.model.config.num_hidden_layers)) {
     for (const fsdp::ParamSpec& param : block.params) {
-      if (param.shape.size() == 2) ++counts[RecipeOf(param)];
+      if (param.shape.size() == 2) ++counts[RecipeOf(param, phase)];
     }
   }
   return absl::StrJoin(counts, ", ", [](std::string* out, const auto& entry) {
     absl::StrAppend(out, entry.second, " ", entry.first);
   });
+}
+
+void DescribeRecipes(const Job& job, Console& console) {
+  const fsdp::ParamSpec& head = models::HeadWeightOf(job.model.units);
+  console.Say("Linear layers in the blocks: " + CountRecipes(job, 0));
+  if (head.quantized()) console.Say("The head: " + RecipeOf(head, 0));
+  for (const int64_t step : job.model.fp8.first_steps) {
+    const int phase = job.model.fp8.PhaseOf(step);
+    console.Say(absl::StrCat(
+        "From step ", step, step > job.options.steps ? ", which is past --steps: " : ": ",
+        CountRecipes(job, phase), head.quantized() ? "; the head " + RecipeOf(head, phase) : ""));
+  }
 }
 
 void DescribeInputs(const Job& job, Console& console) {
@@ -91,9 +106,7 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
   Say(absl::StrFormat("Model: %s, %.2fM parameters, in %s", options.model,
                       static_cast<double>(job.model.config.parameter_count()) / 1e6,
                       options.precision));
-  if (options.precision == "fp8") Say("Linear layers in the blocks: " + CountRecipes(job));
-  const fsdp::ParamSpec& head = models::HeadWeightOf(job.model.units);
-  if (head.quantized()) Say("The head: " + RecipeOf(head));
+  if (options.precision == "fp8") DescribeRecipes(job, *this);
   Say(absl::StrFormat("Data: %s, %d tokens",
                       options.data.empty() ? "shard8's own docs and sources" : options.data,
                       job.data.tokens()));

@@ -1,11 +1,12 @@
 #include "tools/train/output/records.h"
 
+#include <cmath>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "nlohmann/json.hpp"
-#include "tools/train/job/fp8_config.h"
+#include "tools/train/job/layer_recipes.h"
 
 namespace shard8::train {
 namespace {
@@ -13,6 +14,10 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr int kCollectivesFormatVersion = 1;
+
+double Rounded(double value, int steps_in_one) {
+  return std::round(value * steps_in_one) / steps_in_one;
+}
 
 }  // namespace
 
@@ -56,7 +61,10 @@ std::string MetricsLine(const StepMetrics& metrics) {
                {"grad_norm", metrics.grad_norm},
                {"lr", metrics.lr},
                {"tokens_per_s", metrics.tokens_per_s},
-               {"skipped", metrics.skipped}};
+               {"skipped", metrics.skipped},
+               {"tokens", metrics.tokens},
+               {"elapsed_s", Rounded(metrics.elapsed_s, 1000)},
+               {"time", Rounded(metrics.time, 1000)}};
   if (metrics.val_loss.has_value()) line["val_loss"] = *metrics.val_loss;
   return Dump(line);
 }
@@ -64,6 +72,7 @@ std::string MetricsLine(const StepMetrics& metrics) {
 std::string Fp8Lines(const StepMetrics& metrics, absl::Span<const fp8::Product> products) {
   std::string lines;
   for (const fp8::SlotReport& report : metrics.fp8) {
+    if (!products[report.slot.product.value()].recipe.casts(report.slot.role)) continue;
     Json line = {{"step", metrics.step},
                  {"tensor", NameOf(report.slot, products)},
                  {"format", Name(report.format)},
@@ -78,6 +87,7 @@ std::string Fp8Lines(const StepMetrics& metrics, absl::Span<const fp8::Product> 
     }
     line["saturated"] = report.saturated;
     line["underflowed"] = report.underflowed;
+    line["snr_db"] = report.snr_db ? Json(Rounded(*report.snr_db, 100)) : Json();
     lines += Dump(line);
   }
   return lines;

@@ -32,6 +32,10 @@ struct StepMetrics {
   std::optional<double> val_loss;
   std::vector<fp8::SlotReport> fp8;
   StepFlags flags;
+  // At the step's end. The first two count earlier starts of the run.
+  int64_t tokens = 0;
+  double elapsed_s = 0;
+  double time = 0;  // Since 1970.
 };
 
 // Ends in a line feed. Doubles read back exactly, and those that are not finite are null.

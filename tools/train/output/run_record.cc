@@ -11,6 +11,7 @@
 #include "models/hugging_face/config.h"
 #include "nlohmann/json.hpp"
 #include "tools/program/installation.h"
+#include "tools/train/job/layer_recipes.h"
 #include "tools/train/output/records.h"
 
 namespace shard8::train {
@@ -49,8 +50,13 @@ Json ToJson(const Dataset& data) { return {{"tokens", data.tokens()}, {"hash", d
 Json LayerPrecisions(const Job& job) {
   nlohmann::json layers;  // Sorted, so that adding one does not search the others.
   const auto add = [&](std::string_view layer, const fsdp::ParamSpec& weight) {
-    const std::string_view fp8 = weight.recipe.emulate ? "fp8_emulated" : "fp8";
-    layers[layer] = weight.quantized() ? fp8 : Name(weight.dtype);
+    const fp8::Recipe& recipe = weight.recipe_in(job.model.fp8.PhaseOf(1));
+    if (weight.quantized() && recipe.bf16 != fp8::Bf16Products::All()) {
+      layers[layer] =
+          absl::StrCat(recipe.is_fp4() ? "fp4" : "fp8", recipe.emulate ? "_emulated" : "");
+    } else {
+      layers[layer] = Name(weight.quantized() ? DType::kBF16 : weight.dtype);
+    }
   };
   for (const fsdp::UnitSpec& unit : absl::MakeSpan(job.model.units).subspan(1)) {
     for (const fsdp::ParamSpec& param : unit.params) {

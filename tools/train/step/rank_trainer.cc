@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/time/clock.h"
 #include "device/cpu/convert.h"
 
 namespace shard8::train {
@@ -128,16 +129,33 @@ absl::StatusOr<StepMetrics> RankTrainer::TryStep(int64_t index,
       .flags = {result.sums[0], result.sums[1]}};
 }
 
+double RankTrainer::elapsed_s() const {
+  return earlier_s_ +
+         std::chrono::duration<double>(std::chrono::steady_clock::now() - created_).count();
+}
+
+absl::Status RankTrainer::UseRecipesOf(int64_t step) {
+  const int phase = job_.model.fp8.PhaseOf(step);
+  if (std::exchange(phase_, phase) == phase) return absl::OkStatus();
+  return model_->shards().SetRecipePhase(phase, *stream_);
+}
+
 absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index, absl::FunctionRef<StepFlags()> flags) {
-  const auto start = std::chrono::steady_clock::now();
+  const double start = elapsed_s();
+  ABSL_RETURN_IF_ERROR(UseRecipesOf(index + 1));
+  if (fp8::Scaler* scaler = model_->shards().fp8_scaler(); scaler != nullptr) {
+    scaler->TakeStatistics(TakesFp8Stats(job_.options, index + 1));
+  }
   ABSL_ASSIGN_OR_RETURN(StepMetrics metrics, TryStep(index, flags));
   metrics.lr = LearningRate(rates_, index, batch_.steps);
   const Trace::SpanId span = trace_ ? trace_->Begin(*stream_, {"step", "optimizer"}) : 0;
   ABSL_RETURN_IF_ERROR(optimizer_->Step(*stream_, metrics.lr));
   if (trace_ != nullptr) trace_->End(*stream_, span);
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  metrics.tokens = FirstSequence(index + 1) * batch_.seq_len;
+  metrics.elapsed_s = elapsed_s();
+  metrics.time = absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch());
   metrics.tokens_per_s =
-      static_cast<double>(batch_.global_batch * batch_.seq_len) / elapsed.count();
+      static_cast<double>(batch_.global_batch * batch_.seq_len) / (metrics.elapsed_s - start);
   return metrics;
 }
 

@@ -1,6 +1,7 @@
 #ifndef SHARD8_TOOLS_TRAIN_STEP_RANK_TRAINER_H_
 #define SHARD8_TOOLS_TRAIN_STEP_RANK_TRAINER_H_
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -41,12 +42,19 @@ class RankTrainer {
   const models::Llama& model() const { return *model_; }
   const fsdp::ShardManager& shards() const { return model_->shards(); }
 
-  // For checkpoints and exports. These four are not collective.
+  // For checkpoints and exports. These six are not collective.
   Stream& stream() const { return *stream_; }
   fsdp::ModelPart Part() const { return {&model_->shards(), optimizer_->State()}; }
   // Where in the endless stream of sequences the step with this index starts.
   int64_t FirstSequence(int64_t index) const { return index * batch_.global_batch + shift_; }
   void Seek(int64_t index, int64_t sequence) { shift_ += sequence - FirstSequence(index); }
+
+  // How long the run has taken, with any earlier starts.
+  double elapsed_s() const;
+  void SetElapsed(double seconds) { earlier_s_ += seconds - elapsed_s(); }
+
+  // Changes to the recipes of this step, which counts from 1. `Step` does so itself.
+  absl::Status UseRecipesOf(int64_t step);
 
   // `index` counts from 0. `flags` is asked as late in the step as possible.
   absl::StatusOr<StepMetrics> Step(
@@ -68,7 +76,8 @@ class RankTrainer {
 
  private:
   RankTrainer(const Job& job, comm::Communicator& ranks, Trace* trace)
-      : data_(job.data),
+      : job_(job),
+        data_(job.data),
         vocab_size_(job.model.config.vocab_size),
         inputs_(job.options),
         rates_(job.options),
@@ -90,6 +99,7 @@ class RankTrainer {
   // but one, so the sum is exact at any rank count.
   absl::Status ShareLosses(View losses);
 
+  const Job& job_;
   const Dataset& data_;
   const int64_t vocab_size_;
   const InputOptions& inputs_;
@@ -105,6 +115,9 @@ class RankTrainer {
   std::unique_ptr<models::Llama> model_;
   std::unique_ptr<fsdp::Optimizer> optimizer_;
   int64_t shift_ = 0;
+  int phase_ = 0;
+  const std::chrono::steady_clock::time_point created_ = std::chrono::steady_clock::now();
+  double earlier_s_ = 0;
 };
 
 }  // namespace shard8::train
