@@ -33,7 +33,9 @@ CONFIGS: list[dict[str, Any]] = [
         ]
     },
 ]
-# FP4, products in BF16, and phases.
+# FP4, products in BF16, and phases. In FP4 one value that rounds the other way can move a whole
+# step, and through AdamW all later ones. So each of these steps is one sequence, and learns nothing.
+MIX_STEPS = 9
 MIXES: list[dict[str, Any]] = [
     {"recipe": "nvfp4", "stochastic_rounding": False},
     {"recipe": "mxfp4", "scale_rounding": "even"},
@@ -46,8 +48,8 @@ MIXES: list[dict[str, Any]] = [
     {
         "precision": "bf16",
         "phases": [
-            {"from_step": 2, "precision": "fp8", "recipe": "mxfp4"},
-            {"from_step": 3, "layers": [{"first_blocks": 1, "match": "mlp", "precision": "bf16"}]},
+            {"from_step": 4, "precision": "fp8", "recipe": "mxfp4"},
+            {"from_step": 7, "layers": [{"first_blocks": 1, "match": "mlp", "precision": "bf16"}]},
         ],
     },
 ]
@@ -202,8 +204,8 @@ class Llama:
         return cross_entropy(stored(logits), sequence[1:])
 
 
-def train(model: Llama) -> list[dict[str, float]]:
-    flags = json.loads((FOLDER / "even/expected.json").read_text())["flags"]
+def train(model: Llama, count: int, changes: dict[str, int]) -> list[dict[str, float]]:
+    flags = json.loads((FOLDER / "even/expected.json").read_text())["flags"] | changes
     text = torch.tensor(list((FOLDER / "text.txt").read_bytes()))
     batches = text.unfold(0, flags["seq_len"] + 1, flags["seq_len"]).split(flags["global_batch"])
     weights = list(model.weights.values())
@@ -212,7 +214,7 @@ def train(model: Llama) -> list[dict[str, float]]:
     ]
     optimizer = torch.optim.AdamW(groups, lr=flags["lr"], betas=(0.9, 0.95), eps=1e-8)
     steps: list[dict[str, float]] = []
-    for batch in batches[:STEPS]:
+    for batch in batches[:count]:
         optimizer.zero_grad()
         # A microbatch is one sequence. Its gradients are cast before they are divided.
         total = torch.stack([model.loss(sequence) for sequence in batch]).sum()
@@ -228,8 +230,13 @@ def train(model: Llama) -> list[dict[str, float]]:
 
 
 def main() -> None:
-    for name, configs in (("recipes", CONFIGS), ("mixes", MIXES)):
-        runs = [{"config": config, "steps": train(Llama(config))} for config in configs]
+    for name, configs, count, changes in (
+        ("recipes", CONFIGS, STEPS, {}),
+        ("mixes", MIXES, MIX_STEPS, {"lr": 0, "global_batch": 1}),
+    ):
+        runs = [
+            {"config": config, "steps": train(Llama(config), count, changes)} for config in configs
+        ]
         (FOLDER / f"even/{name}.json").write_text(json.dumps(runs, indent=2) + "\n")
 
 

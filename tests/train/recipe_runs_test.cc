@@ -1,6 +1,7 @@
 // The Llama under each recipe.
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <memory>
 #include <string>
@@ -150,12 +151,25 @@ TEST_CASE("FP4, products in BF16 and phases follow their emulation in PyTorch") 
   const size_t index = GENERATE_COPY(range(size_t{0}, emulated.size()));
   CAPTURE(emulated[index]["config"].dump());
   train::Options options = Fp8Options("even", folder, emulated[index]["config"]);
-  options.steps = 3;
+  options.steps = 9;
+  options.lr = 0;
+  options.ranks = 1;
+  options.global_batch = 1;
   options.attention = "tiled";
   const std::vector<json> steps = Run(options).Lines();
-  ExpectSameCurve(steps, emulated[index]["steps"], 1e-3, 1e-2);
-  CHECK_THROWS(
-      ExpectSameCurve(steps, emulated[(index + 1) % emulated.size()]["steps"], 1e-3, 1e-2));
+  const auto agreeing = [&](const json& expected) {
+    return std::ranges::count_if(steps, [&](const json& step) {
+      const auto gap = [&](const char* key) {
+        return std::abs(
+            step[key].get<double>() / expected[step["step"].get<int>() - 1][key].get<double>() - 1);
+      };
+      return gap("loss") < 1e-4 && gap("grad_norm") < 1e-3;
+    });
+  };
+  // Sums differ in their order, so about one sequence in thirty has an amax that rounds to another
+  // BF16 value, and moves a scale. A phase has three steps, so each phase has one that agrees.
+  CHECK(agreeing(emulated[index]["steps"]) >= 7);
+  CHECK(agreeing(emulated[(index + 1) % emulated.size()]["steps"]) <= 1);
 }
 
 // A power of two leaves the significand alone, so blocks matter only to what underflows.

@@ -133,6 +133,10 @@ absl::Status RankRun::BeginOutput(const Resumption& resumption, std::string_view
   if (const std::string& reason = trainer_->model().attention_note(); !reason.empty()) {
     Say("Warning: attention runs in tiles, which is slower: " + reason);
   }
+  if (const std::string note = models::DescribeExport(job_.model.units, ExportTypeOf(options_));
+      options_.export_model && !note.empty()) {
+    Say("Note: " + note);
+  }
   for (const std::string& note : resumption.notes) Say(note);
   if (!folder_->earlier().empty()) {
     Say("Note: moved the files of an earlier run to " + folder_->earlier().string());
