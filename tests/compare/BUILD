@@ -1,3 +1,4 @@
+# browser_test.py needs an environment of its own, and browser_test.sh runs it.
 [sh_test(
     name = test.removesuffix(".py"),
     size = "small",
@@ -14,4 +15,7 @@
         "@shard8_compare//:prefix",
     ],
     tags = ["no_asan"],  # It is all Python.
-) for test in glob(["*_test.py"])]
+) for test in glob(
+    ["*_test.py"],
+    exclude = ["browser_test.py"],
+)]

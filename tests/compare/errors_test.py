@@ -14,6 +14,7 @@ class Input(Case):
         self.assert_refused("RUN_DIR")
         self.assert_refused("--last must be", "a", "--last=0")
         self.assert_refused("--last: invalid", "a", "--last=many")
+        self.assert_refused("--worst must be", "a", "--worst=-1")
         self.assert_refused("unrecognized.*--jsno", "a", "--jsno")
         self.assert_refused("the limit is 256", *["a"] * 257)
 
@@ -25,6 +26,12 @@ class Input(Case):
         metrics.unlink()
         os.mkfifo(metrics)
         self.assert_refused("metrics.jsonl is not a regular file", "a")
+
+    def test_a_parent_of_too_many_runs(self):
+        for number in range(257):
+            (self.folder / str(number)).mkdir()
+            (self.folder / str(number) / "run.json").touch()
+        self.assert_refused("257 runs are too many", ".")
 
     def test_run_json(self):
         path = self.write_run("a", [1]) / "run.json"
@@ -68,6 +75,7 @@ class Input(Case):
             (b"\xff\n" + STEP_2, "malformed"),
             (b'{"step":2,"loss":"1"}\n', "got `str`.*loss"),
             (b'{"step":2}\n', "missing.*loss"),
+            (b'{"step":2,"loss":1,"val_loss":[]}\n', "got `array`.*val_loss"),
             (STEP_1, "step 1 cannot follow step 1"),
             (b"x" * (2 << 20), "longer than 1 MiB"),
         ):

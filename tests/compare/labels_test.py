@@ -1,17 +1,13 @@
 """Runs whose settings differ have different labels."""
 
+import re
 import unittest
 
-from harness import ROLES, Case, column, recipe
+from harness import Case, capped, column, fp4, recipe
 
 
 def rules(*layers):
     return {"fp8": recipe("delayed", layers=layers)}
-
-
-def capped(max_headroom):
-    fp8 = recipe("delayed")
-    return {"fp8": fp8 | {role: fp8[role] | {"max_headroom": max_headroom} for role in ROLES}}
 
 
 class Labels(Case):
@@ -21,7 +17,8 @@ class Labels(Case):
         for name, run in zip(names, runs, strict=True):
             self.write_run(name, [1], **run)
         self.assertEqual(column(self.report(*names), "group"), list(range(len(runs))))
-        return [" ".join(line.split()[1:-5]) for line in self.table(*names)[1 : len(runs) + 1]]
+        rows = [line for line in self.table(*names) if re.match(r"r\d ", line)][: len(runs)]
+        return [re.sub(r"^r\d |( 1)? 1\.0000 .*", "", line) for line in rows]
 
     def test_rules_show_their_keys(self):
         keys = [{"margin": 2}, {"history": 2}, {"max_headroom": 2}, {"weight": {"margin": 2}}]
@@ -61,8 +58,10 @@ class Labels(Case):
         self.assertEqual(self.labels(*runs), ["-", "true"])
 
     def test_a_recipe_without_max_headroom_had_no_cap(self):
-        self.assertEqual(self.labels({"fp8": recipe("delayed")}, capped(10)), ["null", "10"])
-        self.write_run("uncapped", [1], **capped(None))
+        self.assertEqual(
+            self.labels({"fp8": recipe("delayed")}, {"fp8": capped(10)}), ["null", "10"]
+        )
+        self.write_run("uncapped", [1], capped(None))
         self.assertEqual(column(self.report("r0", "uncapped"), "group"), [0, 0])
 
     def test_a_record_without_the_kernel_flags_ran_as_their_defaults_and_the_tiles_do(self):
@@ -71,6 +70,69 @@ class Labels(Case):
         for ran in ("tiled", "cudnn"):
             self.write_run(ran, [1], recipe("current"), {"attention": ran}, **flags)
         self.assertEqual(column(self.report("old", "tiled", "cudnn"), "group"), [0, 0, 1])
+
+    def test_rules_for_the_first_and_last_blocks_read_as_such(self):
+        labels = self.labels(
+            rules({"last_blocks": 2, "precision": "bf16"}),
+            rules({"first_blocks": 1, "last_blocks": 1, "margin": 1}),
+            rules({"first_blocks": 3, "match": "q", "margin": 1}),
+        )
+        self.assertEqual(
+            labels,
+            [
+                "last 2 blocks:precision=bf16",
+                "first block and last block:margin=1",
+                "first 3 blocks:q:margin=1",
+            ],
+        )
+
+    def test_a_recipe_says_how_it_differs_from_its_defaults_even_if_no_run_has_those(self):
+        self.write_run("a", [1])
+        self.write_run("b", [1], fp4("nvfp4", hadamard=False, forward="bf16"))
+        self.assertIn("nvfp4: hadamard=false forward=bf16", self.table("a", "b"))
+
+
+class GroupLabels(Case):
+    def labels(self, *runs):
+        for index, run in enumerate(runs):
+            self.write_run(f"r{index}", [1], **run)
+        return [group["label"] for group in self.report(".")["groups"]]
+
+    def test_a_label_has_the_recipe_and_what_is_not_its_default(self):
+        labels = {
+            "fp32": None,
+            "nvfp4": fp4("nvfp4"),
+            "nvfp4 stochastic_rounding=false": fp4("nvfp4", stochastic_rounding=False),
+            "nvfp4 weight_gradient=bf16": fp4("nvfp4", weight_gradient="bf16"),
+            "mxfp4 stochastic_rounding=true": fp4("mxfp4", stochastic_rounding=True),
+            "mxfp4 scale_rounding=ceil": fp4("mxfp4", scale_rounding="ceil"),
+            "delayed margin=2": capped(margin=2) | {"stochastic_rounding": None},
+            "current format=hybrid": recipe("current"),
+            "current format=e4m3": recipe("current", format="e4m3"),
+        }
+        self.assertEqual(self.labels(*({"fp8": fp8} for fp8 in labels.values())), list(labels))
+
+    def test_planned_changes_of_recipe_are_a_setting(self):
+        rule = {"match": "q", "margin": 1}
+        changes = (
+            {"from_step": 251, "precision": "bf16"},
+            {"from_step": 9, "recipe": "delayed", "layers": [rule]},
+        )
+        self.assertEqual(
+            self.labels({}, *({"fp8": fp4("nvfp4", phases=[change])} for change in changes)),
+            [
+                "fp32",
+                "nvfp4 then bf16 from step 251",
+                "nvfp4 then delayed layers=q:margin=1 from step 9",
+            ],
+        )
+        self.assertEqual(self.report(".")["warnings"], [])
+
+    def test_other_settings_show_in_every_label(self):
+        self.assertEqual(self.labels({"lr": 1}, {"lr": 2}), ["fp32 lr=1", "fp32 lr=2"])
+
+    def test_groups_that_would_read_alike_name_a_run(self):
+        self.assertEqual(self.labels({"steps": 1}, {"steps": 2}), ["fp32 (r0)", "fp32 (r1)"])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the page holds. Drawing it takes a browser, so these read the data that it draws."""
+"""What the page holds. These read the data that it draws, and browser_test.py the drawing."""
 
 import base64
 import hashlib
@@ -8,7 +8,7 @@ import os
 import unittest
 from html.parser import HTMLParser
 
-from harness import Case, recipe, write_lines
+from harness import Case, amend, recipe, stats, write_lines
 
 
 class Page(HTMLParser):
@@ -16,7 +16,8 @@ class Page(HTMLParser):
         super().__init__()
         self.tags, self.scripts, self.text = [], [], ""
         self.feed(text)
-        self.runs = json.loads(self.scripts[0])
+        data = json.loads(self.scripts[0])
+        self.runs, self.groups = data["runs"], data["groups"]
 
     def handle_starttag(self, tag, attrs):
         self.tags.append((tag, dict(attrs)))
@@ -30,18 +31,13 @@ class Page(HTMLParser):
             self.text += data
 
 
-def stats(step, tensor="t", **changes):
-    usual = {"format": "e4m3", "amax": 1, "scale": 224, "saturated": 0, "underflowed": 0}
-    return {"step": step, "tensor": tensor, **usual, **changes}
-
-
 class PageTest(Case):
     def page(self, *args):
         self.compare(*args)
         return Page((self.folder / "compare.html").read_text())
 
-    def grid(self, lines):
-        write_lines(self.write_run("a", [1], recipe("delayed")) / "fp8.jsonl", lines)
+    def grid(self, lines, **options):
+        write_lines(self.write_run("a", [1], recipe("delayed"), **options) / "fp8.jsonl", lines)
         return self.page("a").runs[0]["fp8"]
 
     def test_paths_mean_the_callers_folder_under_bazel_run(self):
@@ -70,13 +66,14 @@ class PageTest(Case):
         run = "<img src=x onerror=f()><!--&lt;%{x}$data"
         tensor = f"</script>{run}"
         folder = self.write_run(run, [None], freeze=tensor)
-        write_lines(folder / "fp8.jsonl", [stats(1, tensor)])
+        write_lines(folder / "fp8.jsonl", [stats(1, tensor, snr_db=1)])
         self.write_run("b", [1], freeze="")
         page = self.page(run, "b")
         self.assertNotIn("img", [tag for tag, _ in page.tags])
         self.assertEqual(len(page.scripts), 3)
         self.assertIn(f"Warning: {run} has a loss", page.text)
-        self.assertEqual(page.text.count(run), 2)
+        # The reference, the warning, the run, and the heading and the row of its worst tensor.
+        self.assertEqual(page.text.count(run), 5)
         for entry, name in ((page.runs[0], run), (page.runs[0]["fp8"]["tensors"][0], tensor)):
             self.assertEqual(entry["name"], name)
             self.assertNotRegex(entry["label"], "[<>%]")
@@ -107,6 +104,38 @@ class PageTest(Case):
         self.assertEqual(run["gap"], {"steps": steps, "values": [0, -0.25, -0.375, None]})
         self.assertEqual(run["paired_gap"], {"steps": steps, "values": [1, 0.5, 0.25, None]})
 
+    def test_a_group_is_a_mean_in_a_band_over_the_steps_that_its_runs_share(self):
+        for name, losses, val in (("a0", [4, 4, 4], 4), ("a1", [2, 2, 2], 2)):
+            amend(self.write_run(name, losses, seed=int(name[1])), {2: {"val_loss": val}})
+        for name, losses, val in (("b0", [5, 6, 9], 5), ("b1", [4, None], 3)):
+            folder = self.write_run(name, losses, seed=int(name[1]), precision="bf16", steps=3)
+            amend(folder, {2: {"val_loss": val}})
+        group = self.page(".", "--last=1").groups[1]
+        self.assertEqual(group["name"], "bf16")
+        band = {"values": [4.5, None], "low": [4, None], "high": [5, None]}
+        self.assertEqual(group["loss"], {"steps": [1, 2], **band, "not_finite": [2]})
+        band = {"values": [0.625, None], "low": [0.25, None], "high": [1, None]}
+        self.assertEqual(group["paired_gap"], {"steps": [1, 2], **band})
+        self.assertEqual(group["val_loss"], {"steps": [2], "values": [4], "low": [3], "high": [5]})
+        band = {"values": [0.375], "low": [0.25], "high": [0.5]}
+        self.assertEqual(group["paired_val_gap"], {"steps": [2], **band})
+
+    def test_a_record_stands_for_the_steps_since_the_last_but_not_for_a_longer_pause(self):
+        steps = (3, 6, 15, 16)
+        grid = self.grid([stats(step, snr_db=step) for step in steps], fp8_stats_every=3)
+        self.assertEqual(grid["ends"], [3, 6, 7, 8, 9, 10, 11, 12, 15, 16])
+        self.assertEqual(grid["tensors"][0]["snr_db"], [3, 6, *[None] * 6, 15, 16])
+
+    def test_sparse_records_of_a_long_run_leave_no_holes(self):
+        grid = self.grid([stats(step) for step in range(7, 1401, 7)], fp8_stats_every=7)
+        self.assertEqual(grid["width"], 4)
+        self.assertEqual(grid["tensors"][0]["saturated"], [0] * 200)
+
+    def test_a_tensor_may_change_its_format_or_run_in_bf16(self):
+        fp4 = {"format": "e2m1", "scale": None, "scale_min": 2, "scale_max": 8}
+        tensor, _ = self.grid([stats(1, **fp4), stats(2, "u"), stats(3)])["tensors"]
+        self.assertEqual((tensor["format"], tensor["limit"]), ("e2m1/e4m3", [3, None, 2]))
+
     def test_a_run_with_torn_last_lines_still_plots(self):
         folder = self.write_run("a", [3, 2, 1])
         write_lines(folder / "fp8.jsonl", [stats(1), stats(1, "u"), stats(2), stats(2, "u")])
@@ -122,7 +151,7 @@ class PageTest(Case):
         (self.write_run("a", [], steps=9) / "fp8.jsonl").write_text('{"st')
         self.write_run("b", [1])
         page = self.page("a", "b")
-        self.assertEqual(page.runs[1]["gap"], {"steps": [], "values": []})
+        self.assertIsNone(page.runs[1]["gap"])
         self.assertIn("No run has FP8 statistics", page.text)
 
     def test_the_limit_is_the_largest_value_over_the_smallest_scale(self):
@@ -148,8 +177,8 @@ class PageTest(Case):
         self.assertEqual([tensor["name"] for tensor in grid["tensors"]], names)
 
     def test_spikes_survive_in_buckets_of_statistics(self):
-        lines = [stats(step) for step in range(1, 1201)]
-        lines[9] = stats(10, amax=7, scale=56, underflowed=0.25)
+        lines = [stats(step, snr_db=31) for step in range(1, 1201)]
+        lines[9] = stats(10, amax=7, scale=56, underflowed=0.25, snr_db=-2.5)
         lines[10] = stats(11, amax=3, saturated=0.5)
         lines[20] = stats(21, amax=None)
         grid = self.grid(lines)
@@ -159,6 +188,7 @@ class PageTest(Case):
         self.assertEqual(tensor["limit"][1:4], [2, 8, 2])
         self.assertEqual(tensor["saturated"][1:4], [0, 0.5, 0])
         self.assertEqual(tensor["underflowed"][1:4], [0, 0.25, 0])
+        self.assertEqual(tensor["snr_db"][1:4], [31, -2.5, 31])
         self.assertEqual((tensor["over"], tensor["not_finite"]), ([2], [5]))
 
     def test_many_runs_share_a_bounded_number_of_cells(self):

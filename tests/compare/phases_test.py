@@ -2,9 +2,9 @@
 
 import unittest
 
-from harness import Case, column, recipe
+from harness import Case, capped, column
 
-FP8 = {"precision": "fp8", "fp8": recipe("delayed")}
+FP8 = {"precision": "fp8", "fp8": capped()}
 BF16 = {"precision": "bf16"}
 
 
@@ -42,7 +42,7 @@ class Changed(Case):
                 ({"seed": 7}, {"seed": 0}, "7, 0"),
                 ({"data": {"hash": "x"}}, {"data": {"hash": "y"}}, "x, y"),
                 ({}, {"val_data": {"hash": "y"}}, "-, y"),
-                (FP8 | {"fp8": recipe("delayed", margin=2)}, FP8, "2, 0"),
+                (FP8 | {"fp8": capped(margin=2)}, FP8, "2, 0"),
                 (cosine | {"steps": 2}, cosine, "2, 4"),
             )
         ):
@@ -72,7 +72,8 @@ class Changed(Case):
         report = self.report(*names)
         self.assertEqual(column(report, "group"), [0, 0, 1, 2, 3])
         self.assertEqual(column(report, "paired_with"), [None, None, None, "a", None])
-        self.assertRegex("\n".join(self.table(*names)), "\na delayed, bf16 from step 3 2 4 ")
+        text = "\n".join(self.table(*names, title="Groups"))
+        self.assertRegex(text, r"\ndelayed, bf16 from step 3 \(a\) 2 4 ")
 
     def test_a_checkpoint_from_elsewhere_has_an_unknown_past(self):
         self.write_phases("whole", 4, {})
@@ -86,7 +87,7 @@ class Changed(Case):
 
     def test_many_changes_are_counted(self):
         self.write_phases("a", 9, *(at(step, ranks=step) for step in range(1, 10)))
-        self.assertRegex(self.table("a")[1], "^a 1, 2 from step 2, .* from step 4 and 5 more 9 ")
+        self.assertRegex(self.table("a")[1], "^a 1, 2 from step 2, .* from step 4 and 5 more$")
 
 
 class Unchanged(Case):

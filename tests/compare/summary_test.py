@@ -3,7 +3,7 @@
 import json
 import unittest
 
-from harness import Case, column, recipe
+from harness import Case, amend, column, recipe
 
 
 class Figures(Case):
@@ -19,6 +19,22 @@ class Figures(Case):
         self.assertEqual(column(report, "tokens_per_s"), [400, 400])
         self.assertEqual(report["common_settings"]["model.hidden_size"], 128)
         self.assertEqual(report["warnings"], [])
+
+    def test_tokens_and_seconds_are_those_of_the_last_step(self):
+        amend(
+            self.write_run("a", [1, 1]), {s: {"tokens": 8 * s, "elapsed_s": s / 4} for s in (1, 2)}
+        )
+        self.write_run("old", [1, 1])
+        report = self.report("a", "old")
+        self.assertEqual(column(report, "tokens"), [16, None])
+        self.assertEqual(column(report, "elapsed_s"), [0.5, None])
+
+    def test_the_worst_run_diverged_or_else_has_the_largest_paired_gap(self):
+        for name, loss in (("a0", 1), ("a1", 4), ("b0", 1.5), ("b1", 5)):
+            self.write_run(name, [loss], seed=int(name[1]), lr=name[0])
+        self.assertEqual(self.report(".")["worst_run"], "b0")
+        self.write_run("c0", [None], lr="c")
+        self.assertEqual(self.report(".")["worst_run"], "c0")
 
     def test_the_final_loss_covers_fifty_steps_by_default(self):
         self.write_run("a", [1000, 51] + [1] * 49)
@@ -55,11 +71,10 @@ class Figures(Case):
         self.assertEqual(first["final_loss"], {"mean": 2, "min": 1, "max": 3, "stdev": 1})
         self.assertEqual(second["seeds"], [2, 1, 7])
         self.assertEqual(second["pairs"], 2)
-        table = self.table(*names)
-        self.assertIn("b2 current 2 1 3.0000 +200.00% +50.00% 100 0", table)
-        self.assertIn(
-            "current 3 1 2.0000 1.2500 to 3.0000 0.9014 2 +37.50% +25.00% to +50.00%", table
-        )
+        table = self.table(*names, title="Groups")
+        self.assertEqual(table[table.index("current") + 1], "b2 2 1 3.0000 +200.00% +50.00% 100 0")
+        self.assertIn("current 2.0000 1.2500 to 3.0000 0.9014 2 +37.50% +25.00% to +50.00%", table)
+        self.assertIn("In every row: runs 3, steps 1.", table)
 
     def test_a_loss_that_is_not_finite_is_never_averaged_away(self):
         self.write_run("early", [None, 2, 2])
@@ -90,6 +105,43 @@ class Figures(Case):
         self.assertRegex(report["warnings"][1], "new has no steps")
 
 
+class Validation(Case):
+    def write(self, name, val_losses, **options):
+        folder = self.write_run(name, [1] * max(val_losses), **options)
+        amend(folder, {step: {"val_loss": loss} for step, loss in val_losses.items()})
+
+    def test_runs_and_groups_have_the_last_evaluation_and_its_gaps(self):
+        self.write("a0", {1: 9, 3: 2})
+        self.write("a1", {1: 9, 3: 4}, seed=1)
+        self.write("b0", {1: 9, 3: 3}, precision="bf16")
+        self.write("b1", {1: 9, 3: 5}, precision="bf16", seed=1)
+        report = self.report(".")
+        self.assertEqual(column(report, "val_loss"), [2, 4, 3, 5])
+        self.assertEqual(column(report, "val_gap"), [0, 1, 0.5, 1.5])
+        self.assertEqual(column(report, "paired_val_gap"), [None, None, 0.5, 0.25])
+        group = report["groups"][1]
+        self.assertEqual((group["val_step"], group["val_pairs"]), (3, 2))
+        self.assertEqual((group["val_loss"]["mean"], group["paired_val_gap"]["mean"]), (4, 0.375))
+        text = "\n".join(self.table(".", title="Groups"))
+        self.assertRegex(text, r"\nbf16 .*4\.0000 .*1\.4142 \+37\.50% \+25\.00% to \+50\.00%\n")
+        self.assertRegex(text, r"\nb1 .* 5\.0000 .*\+25\.00% ")
+
+    def test_a_gap_is_between_evaluations_of_the_same_step(self):
+        self.write("long", {2: 4, 4: 1})
+        self.write("short", {2: 5, 3: 2})
+        self.write("other", {1: 7})
+        self.write_run("none", [1])
+        report = self.report("long", "short", "other", "none")
+        self.assertEqual(column(report, "val_step"), [4, 3, 1, None])
+        self.assertEqual(column(report, "val_loss"), [1, 2, 7, None])
+        self.assertEqual(column(report, "val_gap"), [0, 0.25, None, None])
+
+    def test_an_evaluation_that_was_not_finite_is_not_passed_over(self):
+        self.write("a", {1: 2, 2: None})
+        self.assertEqual(self.table("a")[1], "a 2 1.0000 +0.00% non-finite non-finite 250 0")
+        self.assertRegex(self.report("a")["warnings"][0], "validation loss .* first in step 2")
+
+
 class Settings(Case):
     def test_data_is_judged_by_its_hash(self):
         self.write_run("a", [1])
@@ -104,6 +156,7 @@ class Settings(Case):
     def test_options_that_the_recipe_resolves_and_unknown_keys_split_no_group(self):
         self.write_run("a", [1], recipe("delayed"), lr=1)
         ignored = {"fp8_stats": True, "fp8_margin": 3, "fp8_config": "x.json"}
+        ignored |= {"fp8_stats_every": 5, "export_dtype": "bf16"}
         self.write_run("b", [1], recipe("delayed"), {"new": [1]}, lr=1.0, **ignored)
         self.assertEqual(column(self.report("a", "b"), "settings"), [{}, {}])
 
@@ -115,16 +168,15 @@ class Settings(Case):
             (path / "run.json").write_text(json.dumps(record))
         self.assertRegex(self.table("m0", "m2")[0], "^run margin steps ")
 
-    def test_six_recipes_on_three_seeds_fit_in_100_columns(self):
+    def test_six_recipes_on_three_seeds_fit_in_80_columns(self):
         names = []
         for name in ("fp32", "delayed", "current", "rowwise", "blockwise", "mxfp8"):
             for seed in (1, 2, 3):
                 names.append(f"shakespeare-{name}-{seed}")
                 fp8 = None if name == "fp32" else recipe(name)
                 self.write_run(names[-1], [seed], fp8, seed=seed)
-        lines = self.compare("--no_html", *names).stdout.splitlines()
-        self.assertLessEqual(max(map(len, lines)), 100)
-        self.assertEqual(lines[0].split()[:4], ["run", "recipe", "seed", "steps"])
+        lines = self.table(*names)
+        self.assertEqual(sum(line.startswith("shakespeare-") for line in lines), 18)
         self.assertIn("blockwise, mxfp8: format=e4m3 power_of_two=true", lines)
 
     def test_an_option_has_one_column_unless_the_roles_differ(self):
@@ -140,8 +192,8 @@ class Settings(Case):
         self.write_run("b", [1], recipe("current", layers=rules))
         self.write_run("c", [1], recipe("current", custom="mine"))
         table = self.table("a", "b", "c")
-        self.assertRegex(table[2], "^b current down_proj:precision=bf16 1 ")
-        self.assertRegex(table[3], r"^c current\+mine - 1 ")
+        self.assertRegex(table[2], "^b current down_proj:precision=bf16 1.0000 ")
+        self.assertRegex(table[3], r"^c current\+mine - 1.0000 ")
 
     def test_the_config_shows_only_where_the_model_name_does_not_explain_it(self):
         wider = {"model": {"hidden_size": 256}}
@@ -168,6 +220,33 @@ class Names(Case):
             self.assertTrue((result.stdout + result.stderr).replace("\n", "").isprintable())
             self.assertIn(r"a\x1b[2J\x9b\u202e\nb\xff", result.stderr)
         self.assert_refused(r"gone\\x1b", "gone\x1b")
+
+
+class Parents(Case):
+    def setUp(self):
+        super().setUp()
+        for name in ("b-10", "b-2", "a", ".hidden", "deeper/c"):
+            self.write_run(f"study/{name}", [1])
+        (self.folder / "study/notes.txt").touch()
+
+    def names(self, *args):
+        return column(self.report(*args), "name")
+
+    def test_the_runs_directly_inside_come_in_natural_order(self):
+        self.assertEqual(self.names("study"), ["a", "b-2", "b-10"])
+
+    def test_a_run_named_beforehand_is_the_reference_and_comes_once(self):
+        args = "./study/b-10/", "study"
+        self.assertEqual(self.names(*args), ["b-10", "a", "b-2"])
+        self.assertEqual(self.report(*args)["reference"], "b-10")
+        self.assertIn("reference, which is b-10.", self.compare(*args).stdout.splitlines()[0])
+
+    def test_a_run_named_afterwards_comes_once(self):
+        self.assertEqual(self.names("study", "study/b-2", "study"), ["a", "b-2", "b-10"])
+
+    def test_the_folder_of_a_run_is_no_parent(self):
+        self.write_run("study/a/inner", [1])
+        self.assertEqual(self.names("study/a"), ["a"])
 
 
 if __name__ == "__main__":

@@ -2,12 +2,13 @@
 
 import json
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 
-from . import settings
+from . import differences, settings
 from .runs import Run
-from .summary import Summary
+from .summary import Spread, Summary
+from .worst import Suspect
 
 
 def _strict(value: object) -> object:
@@ -28,7 +29,14 @@ def _phases(run: Run, without: Collection[str]) -> list[dict[str, object]]:
     ]
 
 
-def render(summary: Summary, warnings: Sequence[str]) -> str:
+def _spread(spread: Spread | None) -> dict[str, object] | None:
+    return asdict(spread) if spread else None
+
+
+def render(
+    summary: Summary, worst: Mapping[str, Sequence[Suspect]], warnings: Sequence[str]
+) -> str:
+    """`worst` has the worst tensors of runs, by the name of the run."""
     rows = summary.rows
     common = settings.common([phase.settings for row in rows for phase in row.run.phases])
     own = [{k: v for k, v in row.run.settings.items() if k not in common} for row in rows]
@@ -40,31 +48,45 @@ def render(summary: Summary, warnings: Sequence[str]) -> str:
             "group": row.group,
             "steps": len(row.run.steps),
             "unfinished": row.run.unfinished,
-            "final_loss": row.final_loss,
-            "gap": row.gap,
+            "final_loss": row.train.final,
+            "gap": row.train.gap,
             "paired_with": row.partner.name if row.partner else None,
-            "paired_gap": row.paired_gap,
+            "paired_gap": row.train.paired_gap,
+            "val_step": row.run.val_loss.last_step or None,
+            "val_loss": row.val.final,
+            "val_gap": row.val.gap,
+            "paired_val_gap": row.val.paired_gap,
+            "tokens": row.run.tokens,
+            "elapsed_s": row.run.elapsed_s,
             "tokens_per_s": row.run.tokens_per_s,
             "skipped": row.run.skipped,
-            "non_finite_losses": sum(map(math.isnan, row.run.losses)),
+            "non_finite_losses": len(row.run.loss.not_finite()),
+            "worst_tensors": [asdict(suspect) for suspect in worst.get(row.run.name, ())],
         }
         for index, row in enumerate(rows)
     ]
     groups = [
         {
+            "label": label,
             "runs": [rows[index].run.name for index in group.members],
             "seeds": [rows[index].run.settings.get("seed") for index in group.members],
             "settings": {k: v for k, v in own[group.members[0]].items() if k != "seed"},
             "phases": _phases(rows[group.members[0]].run, {*common, "seed"}),
-            "last_step": group.last_step,
-            "final_loss": asdict(group.loss) if group.loss else None,
-            "pairs": group.pairs,
-            "paired_gap": asdict(group.paired_gap) if group.paired_gap else None,
+            "last_step": group.train.last_step,
+            "final_loss": _spread(group.train.loss),
+            "pairs": group.train.pairs,
+            "paired_gap": _spread(group.train.paired_gap),
+            "val_step": group.val.last_step or None,
+            "val_loss": _spread(group.val.loss),
+            "val_pairs": group.val.pairs,
+            "paired_val_gap": _spread(group.val.paired_gap),
         }
-        for group in summary.groups
+        for group, label in zip(summary.groups, differences.group_labels(summary), strict=True)
     ]
     report = {
         "last": summary.last,
+        "reference": rows[0].run.name,
+        "worst_run": summary.worst_first()[0].run.name,
         "common_settings": common,
         "runs": runs,
         "groups": groups,

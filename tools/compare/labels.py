@@ -31,17 +31,38 @@ def _assignments(prefix: str, members: dict[str, object]) -> Iterator[str]:
             yield f"{name}={setting(value)}"
 
 
+def _rule(rule: dict[str, object]) -> str:
+    """As in down_proj:weight.margin=2, or last 2 blocks:precision=bf16."""
+    rest = dict(sorted(rule.items()))
+    ends = [
+        f"{end} block" if count == 1 else f"{end} {setting(count)} blocks"
+        for end in ("first", "last")
+        if (count := rest.pop(f"{end}_blocks", None)) is not None
+    ]
+    match = [setting(rest.pop("match"))] if "match" in rest else []
+    return ":".join([*([" and ".join(ends)] if ends else []), *match, *_assignments("", rest)])
+
+
+def _planned_change(change: dict[str, object]) -> str:
+    """An entry of a recipe's `phases`, as in bf16 from step 251."""
+    rest = dict(sorted(change.items()))
+    step = setting(rest.pop("from_step"))
+    names = [setting(rest.pop(key)) for key in ("precision", "recipe") if key in rest]
+    return " ".join([*names, *_assignments("", rest), f"from step {step}"])
+
+
 def setting(value: object) -> str:
-    """A rule for layers reads as in down_proj:weight.margin=2."""
     if value == "" or value == []:
         return MISSING
     if isinstance(value, list):
         return ",".join(map(setting, value))
     if isinstance(value, dict):
-        rest = dict(sorted(value.items()))
-        match = [setting(rest.pop("match"))] if "match" in rest else []
-        return ":".join([*match, *_assignments("", rest)])
+        return _planned_change(value) if "from_step" in value else _rule(value)
     return printable(value) if isinstance(value, str) else json.dumps(value)
+
+
+def title(key: str) -> str:
+    return "planned steps" if key == "steps" else shorten(printable(key.removeprefix("fp8.")))
 
 
 def _in_order(phases: Sequence[Phase], key: str, form: Callable[[object], str]) -> str:

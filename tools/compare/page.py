@@ -6,26 +6,35 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 from string import Template
 
 from plotly.offline import get_plotlyjs
 
+from . import plots
+from .fp8_stats import Grid
 from .labels import printable
-from .plots import Json
 from .records import CompareError
-from .tables import Table
+from .summary import Summary
+from .tables import Report, Table
 
 # How page.html starts. Only a file that starts so is ever replaced.
 _SIGNATURE = b"<!DOCTYPE html>\n<!-- Made by shard8's //tools/compare, which may replace it. -->\n"
+_SCRIPTS = ("page.js", "page_curves.js", "page_fp8.js")
 _NO_FP8 = "<p>No run has FP8 statistics. To record them, train in FP8 with --fp8_stats.</p>"
 
 
-def _table(table: Table) -> str:
-    html = ['<div class="scroll"><table>']
+def _table(table: Table | None) -> str:
+    if table is None:
+        return ""
+    html = [f'<h2>{table.title}</h2>\n<div class="scroll"><table>']
     for number, line in enumerate(table.lines()):
+        if heading := table.headings.get(number - 1):
+            html.append(
+                f'<tr><th class="heading" colspan="{len(line)}">{escape(heading)}</th></tr>'
+            )
         tag = "td" if number else "th"
         html.append("<tr>")
         for cell, column in zip(line, table.columns, strict=True):
@@ -40,18 +49,23 @@ def _digest(script: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'"
 
 
-def render(tables: Sequence[Table], warnings: Sequence[str], runs: list[Json], last: int) -> str:
+def render(
+    summary: Summary, grids: Mapping[str, Grid], report: Report, warnings: Sequence[str]
+) -> str:
     here = Path(__file__).parent
-    library, script = get_plotlyjs(), (here / "page.js").read_text("utf-8")
-    has_fp8 = any(run["fp8"] for run in runs)
+    library = get_plotlyjs()
+    script = "\n".join((here / name).read_text("utf-8") for name in _SCRIPTS)
+    data = plots.collect(summary, grids)
     return Template((here / "page.html").read_text("utf-8")).substitute(
         script_digests=f"{_digest(library)} {_digest(script)}",
         warnings="".join(f"<li>Warning: {escape(printable(text))}</li>" for text in warnings),
-        tables="\n".join(map(_table, tables)),
-        last=last,
-        fp8=(here / "page_fp8.html").read_text("utf-8") if has_fp8 else _NO_FP8,
+        reference=escape(report.reference),
+        first_table=_table(report.groups or report.runs),
+        last_tables=_table(report.runs if report.groups else None) + _table(report.tensors),
+        last=summary.last,
+        fp8=(here / "page_fp8.html").read_text("utf-8") if grids else _NO_FP8,
         # Without "<", nothing in the data can end its script element.
-        data=json.dumps(runs, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
         library=library,
         script=script,
     )

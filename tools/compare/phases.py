@@ -46,6 +46,7 @@ class History:
     latest: settings.Settings
     starts: list[Phase]  # Oldest first.
     may_hide_phases: bool
+    stats_every: int  # The largest --fp8_stats_every of any start.
 
 
 def from_record(path: str, record: RunRecord) -> History:
@@ -56,7 +57,9 @@ def from_record(path: str, record: RunRecord) -> History:
     for index, phase in enumerate(record.phases or ()):
         own = settings.from_record(f"{path}: phases[{index}]", phase, record.model)
         starts.append(Phase(phase.first_step, own))
-    return History(latest, starts or [Phase(1, latest)], record.may_hide_phases)
+    every = [start.options.get("fp8_stats_every") for start in (record, *(record.phases or ()))]
+    stats_every = max([1, *(steps for steps in every if isinstance(steps, int))])
+    return History(latest, starts or [Phase(1, latest)], record.may_hide_phases, stats_every)
 
 
 def _logged(starts: Sequence[Phase], steps: Sequence[int]) -> list[Phase]:

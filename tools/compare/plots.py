@@ -1,18 +1,15 @@
-"""The data that page.js draws. Its size is bounded, however long the runs are."""
+"""The data that the page's scripts draw. Its size is bounded, however long the runs are."""
 
 import math
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from . import fp8_stats
+from . import curves, tables, worst
+from .differences import group_labels
+from .fp8_stats import Grid, snr_db
 from .labels import of_names, printable
-from .records import Warn
 from .runs import Run
-from .summary import Summary, mean, relative_gap, shared_steps
-
-MAX_CURVE_BUCKETS = 500
-# Of tensors and buckets of steps, shared by all runs. A cell takes up to about 30 bytes.
-MAX_CELLS = 750_000
+from .series import mean
+from .summary import Row, Summary
 
 # Scales are rounded to FP32, so an amax that sits on its limit may seem just above it.
 _ROUNDING = 1 + 1e-6
@@ -32,105 +29,119 @@ def _rounded(value: float, digits: int) -> float | None:
     return value or 0  # Most shares are zero, and "0" is shorter than "0.0".
 
 
-def _spans(count: int) -> list[range]:
-    width = max(1, math.ceil(count / MAX_CURVE_BUCKETS))
-    return [range(start, min(start + width, count)) for start in range(0, count, width)]
+def _curve(curve: curves.Curve, digits: int) -> Json | None:
+    """The mean, and for several runs the band from the lowest to the highest."""
+    if not curve.steps:
+        return None
+    means = [_rounded(mean(values), digits) for values in curve.values]
+    entry: Json = {"steps": curve.steps, "values": means}
+    if len(curve.values[0]) > 1:
+        for key, edge in (("low", min), ("high", max)):
+            entry[key] = [
+                None if middle is None else _rounded(edge(values), digits)
+                for middle, values in zip(means, curve.values, strict=True)
+            ]
+    if curve.not_finite:
+        entry["not_finite"] = curve.not_finite
+    return entry
 
 
-def _loss_curve(run: Run) -> Json:
-    """Keeps both ends, and the lowest and highest loss of each bucket at their own steps."""
-    kept = {0, len(run.steps) - 1} if run.steps else set()
-    not_finite: list[int] = []
-    for span in _spans(len(run.steps)):
-        finite = [i for i in span if not math.isnan(run.losses[i])]
-        if finite:
-            loss = run.losses.__getitem__
-            kept |= {min(finite, key=loss), max(finite, key=loss)}
-        else:
-            kept.add(span.start)
-        if len(finite) < len(span):
-            not_finite.append(next(run.steps[i] for i in span if math.isnan(run.losses[i])))
-    return {
-        "steps": [run.steps[i] for i in sorted(kept)],
-        "values": [_rounded(run.losses[i], 6) for i in sorted(kept)],
-        "not_finite": not_finite,
+def _curves(summary: Summary, rows: Sequence[Row]) -> Json:
+    """Of one run, or of the runs of a group."""
+    first = summary.rows[0].run
+    runs = [row.run for row in rows]
+    entry: Json = {
+        "loss": _curve(curves.of_values([run.loss for run in runs]), 6),
+        "val_loss": _curve(curves.of_values([run.val_loss for run in runs]), 6),
+        "grad_norm": _curve(curves.of_values([run.grad_norm for run in runs]), 4),
+        "lr": _curve(curves.of_values([run.lr for run in runs]), 4),
     }
-
-
-def _gap_curve(run: Run, reference: Run, last: int) -> Json:
-    """The table's gap as it stood at each step, so the curve ends at the table's figure."""
-    steps, own, other = [], [], []
-    for step, losses in shared_steps([run, reference]):
-        steps.append(step)
-        own.append(losses[0])
-        other.append(losses[1])
-
-    # The lists run backwards, so a window starts at its last step.
-    def gap_at(index: int) -> float:
-        return relative_gap(mean(own[index : index + last]), mean(other[index : index + last]))
-
-    # A bucket also keeps the step at which the losses are furthest apart, so a spike survives.
-    kept = set()
-    for span in _spans(len(steps)):
-        kept |= {span.start, max(span, key=lambda index: abs(own[index] - other[index]))}
-    indices = sorted(kept, reverse=True)
-    return {
-        "steps": [steps[index] for index in indices],
-        "values": [_rounded(gap_at(index), 4) for index in indices],
+    references: dict[str, list[tuple[Run, Run]]] = {
+        "": [(run, first) for run in runs if len(runs) > 1 or run is not first],
+        "paired_": [(row.run, row.partner) for row in rows if row.partner],
     }
+    for kind, pairs in references.items():
+        train = [(run.loss, other.loss) for run, other in pairs]
+        val = [(run.val_loss, other.val_loss) for run, other in pairs]
+        entry[f"{kind}gap"] = _curve(curves.of_gaps(train, summary.last), 4)
+        entry[f"{kind}val_gap"] = _curve(curves.of_gaps(val, last=1), 4)
+    return entry
 
 
-def _series(values: Iterable[float], digits: int) -> list[float | None]:
-    return [None if value < 0 else _rounded(value, digits) for value in values]
+def _columns(grid: Grid, every: int) -> list[int]:
+    """The buckets to draw. A record also stands for the steps that --fp8_stats_every skipped."""
+    columns: list[int] = []
+    record = grid.buckets - 1
+    for bucket in reversed(range(grid.buckets)):
+        if bucket in grid.filled:
+            record = bucket
+        if bucket == record or (record - bucket) * grid.width >= every:
+            columns.append(bucket)
+    return columns[::-1]
 
 
-def _grid(grid: fp8_stats.Grid) -> Json:
+def _grid(grid: Grid, run: Run) -> Json:
+    columns = _columns(grid, run.stats_every)
+
+    def series(values: Sequence[float], digits: int) -> list[float | None]:
+        return [None if values[b] < 0 else _rounded(values[b], digits) for b in columns]
+
+    def places(flags: Iterable[bool]) -> list[int]:
+        return [place for place, flag in enumerate(flags) if flag]
+
+    suspects = worst.of_run(grid, worst.USUAL_COUNT)
+    order = {name: index for index, name in enumerate(grid.tensors)}
     return {
         "width": grid.width,
-        "last_step": grid.last_step,
+        "ends": [min((bucket + 1) * grid.width, grid.last_step) for bucket in columns],
+        "last_step": max(grid.last_step, run.last_step),
+        "worst": [order[suspect.tensor] for suspect in suspects],
+        "worst_table": tables.Table("", tables.tensor_columns(suspects), []).lines(),
         "tensors": [
             {
                 "name": printable(name),
                 "label": _label(printable(name)),
-                "format": tensor.format,
-                "amax": _series(tensor.amax, 4),
-                "limit": _series(tensor.limit, 4),
-                "over": [i for i, excess in enumerate(tensor.excess) if excess > _ROUNDING],
-                "not_finite": sorted(tensor.not_finite),
-                "saturated": _series(tensor.saturated, 2),
-                "underflowed": _series(tensor.underflowed, 2),
+                "format": "/".join(tensor.formats),
+                "amax": series(tensor.amax, 4),
+                "limit": series(tensor.limit, 4),
+                "over": places(tensor.excess[b] > _ROUNDING for b in columns),
+                "not_finite": places(b in tensor.not_finite for b in columns),
+                "saturated": series(tensor.saturated, 2),
+                "underflowed": series(tensor.underflowed, 2),
+                "snr_db": [
+                    round(snr_db(tensor.noise[b]), 1) if tensor.noise[b] > 0 else None
+                    for b in columns
+                ],
             }
             for name, tensor in grid.tensors.items()
         ],
     }
 
 
-def fp8_files(runs: Sequence[Run]) -> dict[str, str]:
-    """The path of each fp8.jsonl, by the name of its run."""
-    paths = {run.name: os.path.join(run.folder, "fp8.jsonl") for run in runs}
-    return {name: path for name, path in paths.items() if os.path.lexists(path)}
-
-
-def collect(summary: Summary, warn: Warn) -> list[Json]:
-    """One entry for each run. `name` is plain text, and `label` is escaped for plotly."""
-    first = summary.rows[0].run
-    files = fp8_files([row.run for row in summary.rows])
-    entries: list[Json] = []
-    names = of_names([row.run.name for row in summary.rows])
-    for row, name in zip(summary.rows, names, strict=True):
-        run = row.run
-        grid = None
-        if run.name in files:
-            grid = fp8_stats.read(files[run.name], MAX_CELLS // len(files), warn)
-        entries.append(
-            {
-                "name": printable(run.name),
-                "label": _label(name),
-                "group": row.group,
-                "loss": _loss_curve(run),
-                "gap": None if run is first else _gap_curve(run, first, summary.last),
-                "paired_gap": _gap_curve(run, row.partner, summary.last) if row.partner else None,
-                "fp8": _grid(grid) if grid and grid.tensors else None,
-            }
-        )
-    return entries
+def collect(summary: Summary, grids: Mapping[str, Grid]) -> Json:
+    """A `name` or `choice` is plain text, and a `label` is escaped for plotly."""
+    rows = summary.rows
+    runs = [
+        {
+            "name": printable(row.run.name),
+            "label": _label(name),
+            "choice": tables.run_with_gap(summary, row),
+            "group": row.group,
+            **_curves(summary, [row]),
+            "fp8": _grid(grids[row.run.name], row.run) if row.run.name in grids else None,
+        }
+        for row, name in zip(rows, of_names([row.run.name for row in rows]), strict=True)
+    ]
+    names = group_labels(summary) if summary.grouped else []
+    groups = [
+        {
+            "name": name,
+            "label": _label(short),
+            "group": index,
+            **_curves(summary, [row for row in rows if row.group == index]),
+        }
+        for index, (name, short) in enumerate(zip(names, of_names(names), strict=True))
+    ]
+    order = {row.run.name: index for index, row in enumerate(rows)}
+    worst_first = [order[row.run.name] for row in summary.worst_first()]
+    return {"runs": runs, "groups": groups, "worst_first": worst_first}

@@ -4,18 +4,19 @@ import math
 import os
 import statistics
 from array import array
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
+from typing import Annotated
 
-from . import phases
+import msgspec
+
+from . import folders, phases
 from .phases import History, Phase
 from .records import CompareError, Warn, read_document, read_lines
+from .series import Series
 from .settings import Settings
 
 FORMAT_VERSION = 1
-MAX_RUNS = 256
 MAX_STEPS = 10_000_000
 MAX_STEP_NUMBER = 2**53
 
@@ -26,10 +27,19 @@ class Run:
     folder: str
     phases: list[Phase]  # At least one. Each differs from the one before.
     may_hide_phases: bool
-    steps: Sequence[int]  # Rising.
-    losses: Sequence[float]  # One for each of `steps`; NaN where it was not finite.
+    stats_every: int  # The most steps between one record of fp8.jsonl and the next.
+    loss: Series
+    val_loss: Series
+    grad_norm: Series
+    lr: Series
     tokens_per_s: float | None  # The median.
     skipped: int
+    tokens: int | None  # Up to the last step, as is `elapsed_s`.
+    elapsed_s: float | None
+
+    @property
+    def steps(self) -> Sequence[int]:
+        return self.loss.steps
 
     @property
     def settings(self) -> Settings:
@@ -38,7 +48,7 @@ class Run:
 
     @property
     def last_step(self) -> int:
-        return self.steps[-1] if self.steps else 0
+        return self.loss.last_step
 
     @property
     def unfinished(self) -> bool:
@@ -52,11 +62,19 @@ class _Version:
 
 
 @dataclass(slots=True)
-class _Metrics:
+class Metrics:
+    """A line of metrics.jsonl. None stands for a loss or a norm that was not finite."""
+
     step: int
     loss: float | None
+    val_loss: float | None | msgspec.UnsetType = msgspec.UNSET
+    grad_norm: float | None | msgspec.UnsetType = msgspec.UNSET
+    lr: float | None | msgspec.UnsetType = msgspec.UNSET
     tokens_per_s: float | None = None
     skipped: bool = False
+    tokens: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
+    elapsed_s: float | None = None
+    time: float | None = None
 
 
 def _load_history(folder: str) -> History:
@@ -65,7 +83,10 @@ def _load_history(folder: str) -> History:
         raise CompareError(f'"{folder}" {problem}; give the folders that train wrote')
     path = os.path.join(folder, "run.json")
     if os.access(folder, os.X_OK) and not os.path.lexists(path):
-        raise CompareError(f"{folder} has no run.json; give the folders that train wrote")
+        raise CompareError(
+            f"{folder} has no run.json, nor has a folder directly inside it; "
+            "give the folders that train wrote, or their parent"
+        )
     # The version comes first, since a newer one may lay out the rest differently.
     version = read_document(path, _Version).format_version
     if version != FORMAT_VERSION:
@@ -76,50 +97,58 @@ def _load_history(folder: str) -> History:
     return phases.from_record(path, read_document(path, phases.RunRecord))
 
 
-def _load(name: str, folder: str, history: History, warn: Warn) -> Run:
-    steps, losses, speeds = array("q"), array("d"), array("d")
-    skipped = previous = 0
+def read_metrics(folder: str, warn: Warn) -> Iterator[Metrics]:
+    """Streams the lines of a run's metrics.jsonl, whose steps rise."""
     path = os.path.join(folder, "metrics.jsonl")
+    previous = 0
     # The trainer makes the file at the end of its first step.
-    for number, line in read_lines(path, _Metrics, warn) if os.path.lexists(path) else ():
+    lines = read_lines(path, Metrics, warn) if os.path.lexists(path) else iter(())
+    for count, (number, line) in enumerate(lines):
         if not previous < line.step <= MAX_STEP_NUMBER:
             raise CompareError(f"{path}:{number}: step {line.step} cannot follow step {previous}")
-        if len(steps) == MAX_STEPS:
+        if count == MAX_STEPS:
             raise CompareError(f"{path} has more than {MAX_STEPS:,} steps")
         previous = line.step
-        steps.append(line.step)
-        losses.append(math.nan if line.loss is None else line.loss)
+        yield line
+
+
+def _load(name: str, folder: str, history: History, warn: Warn) -> Run:
+    loss, val_loss, grad_norm, lr = Series(), Series(), Series(), Series()
+    speeds = array("d")
+    skipped = 0
+    line = Metrics(step=0, loss=None)
+    for line in read_metrics(folder, warn):
+        for series, value in (
+            (loss, line.loss),
+            (val_loss, line.val_loss),
+            (grad_norm, line.grad_norm),
+            (lr, line.lr),
+        ):
+            if value is not msgspec.UNSET:
+                series.add(line.step, math.nan if value is None else value)
         if line.tokens_per_s is not None:
             speeds.append(line.tokens_per_s)
         skipped += line.skipped
-    speed = statistics.median(speeds) if speeds else None
-    resolved = phases.resolve(history, steps)
-    return Run(name, folder, resolved, history.may_hide_phases, steps, losses, speed, skipped)
+    return Run(
+        name=name,
+        folder=folder,
+        phases=phases.resolve(history, loss.steps),
+        may_hide_phases=history.may_hide_phases,
+        stats_every=history.stats_every,
+        loss=loss,
+        val_loss=val_loss,
+        grad_norm=grad_norm,
+        lr=lr,
+        tokens_per_s=statistics.median(speeds) if speeds else None,
+        skipped=skipped,
+        tokens=line.tokens,
+        elapsed_s=line.elapsed_s,
+    )
 
 
-def _names(folders: Sequence[str]) -> list[str]:
-    """The shortest end of each path that no other folder has. A repeated folder gets a number."""
-    # A file name need not be UTF-8, but JSON and HTML must be.
-    paths = [
-        PurePath(os.fsencode(os.path.abspath(folder)).decode(errors="backslashreplace")).parts
-        for folder in folders
-    ]
-    ends = Counter(path[start:] for path in set(paths) for start in range(len(path)))
-    names: list[str] = []
-    for path in paths:
-        start = max(start for start in range(len(path)) if ends[path[start:]] == 1)
-        name = stem = os.path.join(*path[start:])
-        copy = 1
-        while name in names:
-            copy += 1
-            name = f"{stem} #{copy}"
-        names.append(name)
-    return names
-
-
-def load(folders: Sequence[str], warn: Warn) -> list[Run]:
-    if len(folders) > MAX_RUNS:
-        raise CompareError(f"{len(folders)} runs are too many; the limit is {MAX_RUNS}")
+def load(arguments: Sequence[str], warn: Warn) -> list[Run]:
+    """Each of `arguments` is the folder of a run, or a parent of such folders."""
+    paths = folders.expand(arguments)
     # A mistyped folder is reported before any long file is read.
-    histories = [_load_history(folder) for folder in folders]
-    return [_load(*run, warn) for run in zip(_names(folders), folders, histories, strict=True)]
+    histories = [_load_history(path) for path in paths]
+    return [_load(*run, warn) for run in zip(folders.names(paths), paths, histories, strict=True)]

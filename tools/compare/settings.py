@@ -17,9 +17,11 @@ _RESOLVED_BY_FP8 = ("fp8_recipe", "fp8_history", "fp8_margin", "fp8_config")
 _IGNORED = (
     "out",
     "fp8_stats",
+    "fp8_stats_every",
     "checkpoint_every",
     "resume",
     "export",
+    "export_dtype",
     "allow_high_loss",
     *_RESOLVED_BY_FP8,
 )
@@ -36,6 +38,22 @@ _BEFORE_THE_FLAG: Settings = {
     "master_dtype": "fp32",
     "offload": "none",
 }
+# What a recipe has unless --fp8_config says otherwise, at its top level or for a role.
+_RECIPE_DEFAULTS: Settings = {
+    "margin": 0,
+    "history": 1024,
+    "amax": "largest",
+    "start_at_one": False,
+    "max_headroom": 10,
+    "fast_accumulation": False,
+    "emulate": False,
+    "head": "bf16",
+    "hadamard": True,
+    "weight_tiles": True,
+    "scale_rounding": "floor",
+}
+# Keys of which each recipe has its own default.
+SET_BY_RECIPE = ("format", "power_of_two")
 
 
 @dataclass
@@ -115,6 +133,18 @@ def identity(value: object) -> str:
     return json.dumps(value, sort_keys=True)
 
 
+def is_default(key: str, run: Settings) -> bool:
+    """Whether a setting goes without saying. `run` is one of `Columns.values`."""
+    value = run.get(key, "")
+    if value == "" or value == []:
+        return True
+    if key == "fp8.stochastic_rounding":
+        return value is None or value == (run["recipe"] == "nvfp4")
+    name = key.rpartition(".")[2] if key.startswith("fp8.") else key
+    defaults = _RECIPE_DEFAULTS if key.startswith("fp8.") else _BEFORE_THE_FLAG
+    return name in defaults and value == defaults[name]
+
+
 def _keys(runs: Sequence[Mapping[str, object]]) -> list[str]:
     return list(dict.fromkeys(key for run in runs for key in run))
 
@@ -143,6 +173,8 @@ def _shortened(runs: Sequence[Settings]) -> list[Settings]:
         # Having no validation data or no rules reads the same under every recipe.
         rest["val_data"] = rest["val_data"] or ""
         rest.setdefault("fp8.layers", [])
+        if rest.get("fp8.format") is None:  # The FP4 recipes have no choice of format.
+            rest.pop("fp8.format", None)
         short.append({"recipe": f"{recipe}+{custom}" if custom else recipe, **rest})
     prefix = f"fp8.{_ROLES[0]}."
     for option in [key.removeprefix(prefix) for key in _keys(runs) if key.startswith(prefix)]:
@@ -161,6 +193,12 @@ def _follows(key: str, leader: str, runs: Sequence[Settings]) -> bool:
     return len(pairs) == len({pair[0] for pair in pairs})
 
 
+def _worth_a_note(key: str, run: Settings, varies: bool) -> bool:
+    if key.endswith(SET_BY_RECIPE):
+        return varies and key in run
+    return not is_default(key, run)
+
+
 @dataclass
 class Columns:
     keys: list[str]
@@ -177,8 +215,9 @@ def columns(runs: Sequence[Settings]) -> Columns:
         if key == "steps" or key in shared:
             continue
         if key.startswith("fp8.") and _follows(key, "recipe", short):
-            for run in short if _varies(key, short) else ():
-                if key in run:
+            varies = _varies(key, short)
+            for run in short:
+                if _worth_a_note(key, run, varies):
                     result.by_recipe.setdefault(str(run["recipe"]), {})[key] = run[key]
         elif not (key.startswith("model.") and _follows(key, "model", short)):
             result.keys.append(key)

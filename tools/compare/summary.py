@@ -1,18 +1,18 @@
 """Final losses, gaps and groups of seeds.
 
 A figure is None where there is nothing to compute it from, and is not finite where a loss behind it
-was not. Losses of different runs are only ever compared over the same steps.
+was not. Losses of different runs are only ever compared over the same steps. The final
+training loss is a mean over the last steps, and the final validation loss is the last evaluation.
 """
 
 import math
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 from . import labels, phases
 from .records import Warn
 from .runs import Run
+from .series import Series, aligned, mean, relative_gap
 
 
 @dataclass
@@ -24,22 +24,41 @@ class Spread:
 
 
 @dataclass
+class Figures:
+    """Of a run's training loss, or of its validation loss."""
+
+    final: float | None
+    gap: float | None  # To the first run.
+    paired_gap: float | None
+
+
+@dataclass
 class Row:
     run: Run
     group: int  # An index of `Summary.groups`.
-    final_loss: float | None
-    gap: float | None  # To the first run.
     partner: Run | None  # The other run of the first group that has the same `pair_key`.
-    paired_gap: float | None
+    train: Figures
+    val: Figures
+
+    @property
+    def nearest_gap(self) -> float | None:
+        """The paired gap in training loss where there is a partner, and else the plain gap."""
+        return self.train.paired_gap if self.partner else self.train.gap
+
+
+@dataclass
+class GroupFigures:
+    last_step: int  # Where the steps behind `loss` end.
+    loss: Spread | None
+    pairs: int
+    paired_gap: Spread | None
 
 
 @dataclass
 class Group:
     members: list[int]  # Indices of `Summary.rows`.
-    last_step: int  # Where the steps behind `loss` end.
-    loss: Spread | None
-    pairs: int
-    paired_gap: Spread | None
+    train: GroupFigures
+    val: GroupFigures
 
 
 @dataclass
@@ -48,36 +67,45 @@ class Summary:
     rows: list[Row]
     groups: list[Group]
 
+    @property
+    def grouped(self) -> bool:
+        return len(self.groups) < len(self.rows)
 
-def mean(values: Sequence[float]) -> float:
-    return sum(values) / len(values)
+    def worst_first(self) -> list[Row]:
+        """Runs whose final loss is not finite, and then the others from the largest gap down."""
+
+        def badness(row: Row) -> float:
+            if row.train.final is not None and not math.isfinite(row.train.final):
+                return math.inf
+            # A plain gap within the first group is the seed's doing, as a paired gap is not.
+            if row.group == 0 and len(self.groups) > 1:
+                return 0
+            gap = row.nearest_gap
+            return -math.inf if gap is None or math.isnan(gap) else gap
+
+        return sorted(self.rows, key=badness, reverse=True)
 
 
-def relative_gap(loss: float, reference: float) -> float:
-    if loss == reference:
-        return 0.0
-    return (loss - reference) / abs(reference) if reference else math.nan
-
-
-def shared_steps(runs: Sequence[Run]) -> Iterator[tuple[int, list[float]]]:
-    """Each step that all of `runs` have, with their losses, from the last step backwards."""
-    shortest = min(runs, key=lambda run: run.last_step)
-    for step in reversed(shortest.steps):
-        places = [(run, bisect_left(run.steps, step)) for run in runs]
-        if all(run.steps[place] == step for run, place in places):
-            yield step, [run.losses[place] for run, place in places]
-
-
-def _final_losses(runs: Sequence[Run], last: int) -> tuple[int, list[float]]:
+def _final_losses(losses: Sequence[Series], last: int) -> tuple[int, list[float]]:
     """The last shared step and each run's mean loss up to it, or 0 and nothing."""
-    window = list(islice(shared_steps(runs), last))
-    by_run = zip(*(losses for _, losses in window), strict=True)
-    return window[0][0] if window else 0, [mean(losses) for losses in by_run]
+    steps, values = aligned(losses)
+    return (steps[-1], [mean(own[-last:]) for own in values]) if steps else (0, [])
 
 
-def _gap(run: Run, reference: Run, last: int) -> float | None:
-    _, losses = _final_losses([run, reference], last)
+def _gap(loss: Series, reference: Series, last: int) -> float | None:
+    _, losses = _final_losses([loss, reference], last)
     return relative_gap(*losses) if losses else None
+
+
+def _figures(
+    loss_of: Callable[[Run], Series], last: int, run: Run, first: Run, partner: Run | None
+) -> Figures:
+    loss = loss_of(run)
+    return Figures(
+        final=mean(loss.values[-last:]) if loss.steps else None,
+        gap=_gap(loss, loss_of(first), last),
+        paired_gap=_gap(loss, loss_of(partner), last) if partner else None,
+    )
 
 
 def _spread(values: Sequence[float]) -> Spread | None:
@@ -91,12 +119,20 @@ def _spread(values: Sequence[float]) -> Spread | None:
     return Spread(middle, min(values), max(values), stdev)
 
 
+def _group_figures(members: Sequence[tuple[Series, Figures]], last: int) -> GroupFigures:
+    last_step, losses = _final_losses([loss for loss, _ in members if loss.steps], last)
+    gaps = [own.paired_gap for _, own in members if own.paired_gap is not None]
+    return GroupFigures(last_step, _spread(losses), len(gaps), _spread(gaps))
+
+
 def _group(rows: Sequence[Row], index: int, last: int) -> Group:
     members = [number for number, row in enumerate(rows) if row.group == index]
-    started = [rows[number].run for number in members if rows[number].run.steps]
-    last_step, losses = _final_losses(started, last) if started else (0, [])
-    gaps = [gap for number in members if (gap := rows[number].paired_gap) is not None]
-    return Group(members, last_step, _spread(losses), len(gaps), _spread(gaps))
+    own = [rows[number] for number in members]
+    return Group(
+        members,
+        train=_group_figures([(row.run.loss, row.train) for row in own], last),
+        val=_group_figures([(row.run.val_loss, row.val) for row in own], last=1),
+    )
 
 
 def _warn_if_different(
@@ -156,38 +192,27 @@ def _check(runs: Sequence[Run], warn: Warn) -> None:
             warn(f"{run.name} has no steps yet, and counts in no gap or spread")
         elif run.unfinished:
             warn(f"{run.name} is unfinished, at step {run.last_step} of {run.settings['steps']}")
-        if count := sum(map(math.isnan, run.losses)):
-            first = next(
-                s for s, loss in zip(run.steps, run.losses, strict=True) if math.isnan(loss)
-            )
-            warn(
-                f"{run.name} has a loss that is not finite in {count} of its steps, first in step "
-                f"{first}; no mean over such a step is given"
-            )
+        for what, loss in (("loss", run.loss), ("validation loss", run.val_loss)):
+            if steps := loss.not_finite():
+                warn(
+                    f"{run.name} has a {what} that is not finite in {len(steps)} of its steps, "
+                    f"first in step {steps[0]}; no mean over such a step is given"
+                )
 
 
 def summarise(runs: Sequence[Run], last: int, warn: Warn) -> Summary:
     _check(runs, warn)
     groups: dict[str, int] = {}
     first_group: dict[str, Run] = {}
-    rows = []
-    for run in runs:
-        key = phases.group_key(run.phases)
-        rows.append(
-            Row(
-                run=run,
-                group=groups.setdefault(key, len(groups)),
-                final_loss=mean(run.losses[-last:]) if run.steps else None,
-                gap=_gap(run, runs[0], last),
-                partner=None,
-                paired_gap=None,
-            )
-        )
-        if rows[-1].group == 0:
+    indices = [groups.setdefault(phases.group_key(run.phases), len(groups)) for run in runs]
+    for run, group in zip(runs, indices, strict=True):
+        if group == 0:
             first_group.setdefault(phases.pair_key(run.phases), run)
-    for row in rows:
-        partner = first_group.get(phases.pair_key(row.run.phases))
-        if partner is not None and partner is not row.run:
-            row.partner = partner
-            row.paired_gap = _gap(row.run, partner, last)
+    rows = []
+    for run, group in zip(runs, indices, strict=True):
+        match = first_group.get(phases.pair_key(run.phases))
+        partner = None if match is run else match
+        train = _figures(lambda run: run.loss, last, run, runs[0], partner)
+        val = _figures(lambda run: run.val_loss, 1, run, runs[0], partner)
+        rows.append(Row(run, group, partner, train, val))
     return Summary(last, rows, [_group(rows, index, last) for index in groups.values()])
