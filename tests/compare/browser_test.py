@@ -91,6 +91,14 @@ class Browser(Case):
     def menu(self, name):
         return Select(self.browser.find_element(By.ID, name))
 
+    def hover_over_heat(self, share_from_top):
+        """The text of the label, which plotly updates some time after the pointer moves."""
+        area = self.browser.find_element(By.CSS_SELECTOR, "#heat .nsewdrag")
+        self.script("arguments[0].scrollIntoView({block: 'center'})", area)
+        down = round((share_from_top - 0.5) * area.size["height"])
+        webdriver.ActionChains(self.browser).move_to_element_with_offset(area, 0, down).perform()
+        return "".join(self.texts("#heat .hovertext"))
+
     def top_of(self, axis):
         return self.script("return curves._fullLayout[arguments[0]].range[1]", axis)
 
@@ -124,7 +132,7 @@ class Browser(Case):
     def test_a_faulty_run_opens_first_and_does_not_flatten_the_rest(self):
         self.write_study()
         folder = self.folder / "study/delayed-1"
-        amend(folder, {step: {"loss": 40} for step in range(150, 301)})
+        amend(folder, {step: {"loss": 400} for step in range(150, 301)})
         lines = [json.loads(line) for line in (folder / "fp8.jsonl").read_text().splitlines()]
         fault = STUDY_TENSORS[4]
         ruined = {"snr_db": 0, "underflowed": 1}
@@ -139,7 +147,7 @@ class Browser(Case):
         self.browser.find_element(By.ID, "log-loss").click()
         self.expect(lambda: 5 < 10 ** self.top_of("yaxis") < 7, True)
         self.browser.find_element(By.ID, "fit-outliers").click()
-        self.expect(lambda: 10 ** self.top_of("yaxis") >= 40, True)
+        self.expect(lambda: 10 ** self.top_of("yaxis") >= 400, True)
 
         self.assertRegex(self.menu("run").first_selected_option.text, "^delayed-1,")
         self.assertEqual(self.texts("#worst td")[:4], [fault, "e4m3", "0.0", "100.000%"])
@@ -151,22 +159,24 @@ class Browser(Case):
             self.assertGreater(pixels["painted"], 0.99)
             self.assertAlmostEqual(pixels["dark"], dark, delta=0.02)
 
-        row = self.browser.find_elements(By.CSS_SELECTOR, "#worst tbody tr")[1]
+        row = self.browser.find_elements(By.CSS_SELECTOR, "#worst td:first-child")[1]
         row.click()
         self.assertEqual(self.menu("amax-tensor").first_selected_option.text, STUDY_TENSORS[0])
         self.menu("heat-role").select_by_visible_text("weight")
         self.expect_count("#heat .ytick", 4)
-        area = self.browser.find_element(By.CSS_SELECTOR, "#heat .nsewdrag")
-        self.script("arguments[0].scrollIntoView({block: 'center'})", area)
-        second_row = -area.size["height"] // 8
-        webdriver.ActionChains(self.browser).move_to_element_with_offset(
-            area, 0, second_row
-        ).perform()
-        self.expect_count("#heat .hovertext", 1)
+        self.expect(lambda: fault in self.hover_over_heat(share_from_top=3 / 8), True)
         webdriver.ActionChains(self.browser).click().perform()
         self.expect(lambda: self.menu("amax-tensor").first_selected_option.text, fault)
         self.menu("run").select_by_index(1)
         self.expect(lambda: self.texts("#amax .legendtext")[0], "limit (e2m1)")
+
+    def test_all_the_seeds_of_one_bad_group_are_outliers(self):
+        for lr, loss in enumerate((1, 1.001, 1.002, 1.2)):
+            for seed in range(3):
+                self.write_run(f"{lr}-{seed}", [3, 2 * loss], lr=lr, seed=seed)
+        self.open(".", "--last=1")
+        self.expect_texts("#outliers", ["Off the scale: fp32 lr=3."])
+        self.assertTrue(0.002 < self.top_of("yaxis2") < 0.003)
 
     def test_names_are_drawn_as_text_and_old_files_have_fewer_panels(self):
         name = "<b>x<br>%{y}&amp;"

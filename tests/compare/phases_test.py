@@ -73,7 +73,7 @@ class Changed(Case):
         self.assertEqual(column(report, "group"), [0, 0, 1, 2, 3])
         self.assertEqual(column(report, "paired_with"), [None, None, None, "a", None])
         text = "\n".join(self.table(*names, title="Groups"))
-        self.assertRegex(text, r"\ndelayed, bf16 from step 3 \(a\) 2 4 ")
+        self.assertRegex(text, r"\ndelayed, bf16 from step 3 \(a\) 2 1.0000 ")
 
     def test_a_checkpoint_from_elsewhere_has_an_unknown_past(self):
         self.write_phases("whole", 4, {})

@@ -14,7 +14,7 @@ function panelsOf(subjects) {
     {key: "val_loss", title: "Validation loss", hover: ".4f", log, dots: true},
     {key: `${kind}gap`, title: `${paired} in training loss`, ...gap},
     {key: `${kind}val_gap`, title: `${paired} in validation loss`, ...gap, dots: true},
-    {key: "grad_norm", title: "Gradient norm", hover: ".4~g", ticks: ".3~g", log: true},
+    {key: "grad_norm", title: "Gradient norm", hover: ".4~g", ticks: ".3~g", log},
     {key: "lr", title: "Learning rate", hover: ".4~g", ticks: ".3~g", zero: true, planned: true},
   ].filter(({key}) => subjects.some((subject) => subject[key]));
 }
@@ -29,16 +29,20 @@ function rangeWithoutOutliers({key, log, zero}) {
   if (curves.length < 2) return null;
   const lows = curves.map((values) => Math.min(...values, ...(zero ? [0] : [])));
   const highs = curves.map((values) => Math.max(...values, ...(zero ? [0] : [])));
-  // A quarter, so that all the seeds of one bad group can be left out.
-  const spare = Math.max(1, Math.floor(curves.length / 4));
+  // How many may be outliers: all the seeds of a group or a quarter of the runs, but at most half.
+  const seeds = Math.max(...groups.map(({group}) => runs.filter((r) => r.group === group).length));
+  const spare = Math.floor(Math.min(curves.length / 2, Math.max(1, seeds, curves.length / 4)));
   const low = lows.toSorted((a, b) => a - b)[spare];
   const high = highs.toSorted((a, b) => b - a)[spare];
-  // Of two curves, neither is an outlier unless the other would be a flat line.
-  const reach = (curves.length > 2 ? 3 : 20) * (high - low);
-  const nearLows = lows.filter((value) => value >= low - reach);
-  const nearHighs = highs.filter((value) => value <= high + reach);
-  if (reach <= 0 || nearLows.length + nearHighs.length === 2 * curves.length) return null;
+  // Among few curves, one is an outlier only if the others would be a flat line.
+  const factor = curves.length - spare > 3 ? 4 : 20;
+  const floor = low - factor * (Math.max(...highs) - low);
+  const ceiling = high + factor * (high - Math.min(...lows));
+  const nearLows = lows.filter((value) => value >= floor);
+  const nearHighs = highs.filter((value) => value <= ceiling);
+  if (nearLows.length + nearHighs.length === 2 * curves.length) return null;
   const [bottom, top] = [Math.min(...nearLows), Math.max(...nearHighs)];
+  if (bottom >= top) return null;
   return [bottom - 0.08 * (top - bottom), top + 0.12 * (top - bottom)];
 }
 
@@ -98,7 +102,7 @@ function place(layout, panel, index, count, range) {
   };
   layout[`yaxis${own}`] = {
     ...GRID, domain: [bottom, top], anchor: `x${own}`, type: panel.log ? "log" : "linear",
-    tickformat: panel.ticks, minorloglabels: "complete", nticks: panel.log ? 4 : 7,
+    tickformat: panel.ticks, minorloglabels: "complete", nticks: 7,
     rangemode: panel.zero ? "tozero" : "normal", ...(range && {range}),
   };
   layout[`yaxis${marks}`] = {...overlay(`y${own}`), anchor: `x${own}`};
