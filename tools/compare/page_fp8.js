@@ -150,7 +150,7 @@ function drawHeat() {
     height: 140 + Math.max(120, Math.min(13 * tensors.length, 1140), tensors.length),
     margin: {t: 80, r: 20, b: 45, l: 70},
     minreducedwidth: 800,  // A long name is cut off before it squeezes the maps.
-    annotations: domains.map(([left, right], i) => panelTitle(maps[i].title, (left + right) / 2, 1)),
+    annotations: domains.map(([from, to], i) => panelTitle(maps[i].title, (from + to) / 2, 1)),
     ...Object.fromEntries(xaxes),
     yaxis: {type: "category", autorange: "reversed", showgrid: false, automargin: true,
             tickfont: {size: 10}, ticks: ""},
