@@ -108,9 +108,9 @@ struct ScaleLayout {
       case ScaleMode::kBlock128:
         return col / 128 + row / 128 * RoundUp(CeilDiv(cols, 128), 4);
       case ScaleMode::kVector32:
-        return TiledIndex(row, col / 32, CeilDiv(cols, 128));
+        return TiledIndex(row, col >> 5, CeilDiv(cols, 128));
       case ScaleMode::kVector16:
-        return TiledIndex(row, col / 16, CeilDiv(cols, 64));
+        return TiledIndex(row, col >> 4, CeilDiv(cols, 64));
       case ScaleMode::kTensor:
         break;
     }
@@ -131,9 +131,9 @@ struct ScaleLayout {
 
  private:
   // A tile holds 4 blocks of each of 128 rows, which are interleaved.
-  static constexpr int64_t TiledIndex(int64_t row, int64_t block, int64_t tiles_across) {
-    return (row / 128 * tiles_across + block / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 +
-           block % 4;
+  static constexpr int64_t TiledIndex(uint64_t row, uint64_t block, int64_t tiles_across) {
+    return static_cast<int64_t>((row / 128 * tiles_across + block / 4) * 512 + row % 32 * 16 +
+                                row % 128 / 32 * 4 + block % 4);
   }
 };
 

@@ -103,10 +103,10 @@ struct Nvfp4Options {
   friend bool operator==(const Nvfp4Options&, const Nvfp4Options&) = default;
 };
 
-// How `kMxfp4` takes a block's power of two from its amax.
+// How `kMxfp4` takes a block's power of two from its amax. The names are torchao's.
 enum class ScaleRounding : uint8_t {
   kFloor,  // floor(log2 amax) - 2, as the OCP specifies. The amax may saturate.
-  kCeil,   // ceil(log2(amax / 6)). Nothing saturates.
+  kRceil,  // ceil(log2(amax / 6)). Nothing saturates.
   kEven,   // As `kFloor`, after rounding the amax to E2M1's two significant bits.
 };
 

@@ -54,7 +54,7 @@ Fp4Options Fp4OptionsOf(const Recipe& recipe, Role role) {
             .hadamard = role != Role::kWeight && recipe.nvfp4.hadamard};
   }
   // These carry into the exponent from a significand above 1.5, and from one of 1.75.
-  if (recipe.scale_rounding == ScaleRounding::kCeil) return {.exponent_rounding = (1 << 22) - 1};
+  if (recipe.scale_rounding == ScaleRounding::kRceil) return {.exponent_rounding = (1 << 22) - 1};
   return {.exponent_rounding = recipe.scale_rounding == ScaleRounding::kEven ? 1U << 21 : 0};
 }
 

@@ -103,16 +103,28 @@ HWY_INLINE Floats DecodeFp4(const uint8_t* pairs) {
   return hn::CopySignToAbs(magnitude, hn::BitCast(kF, hn::ShiftLeft<28>(codes)));
 }
 
+// Every scaled value is exact in BF16, so there is nothing to round.
+template <ScaleMode kMode>
 HWY_INLINE void DecodeFp4Rows(const Operand from, Block block, float* to, int64_t stride) {
-  const ScaleLayout layout = from.layout();
+  static constexpr auto kScales = [] {
+    std::array<float, 256> scales = {};
+    for (uint32_t code = 0; code < scales.size(); ++code) {
+      scales[code] = kMode == ScaleMode::kVector16 ? FromE4M3(code & 127) : FromE8M0(code);
+    }
+    return scales;
+  }();
+  const ScaleLayout layout = {kMode, from.matrix.rows, from.matrix.cols};
   for (int64_t row = block.row; row < block.row + block.rows; ++row, to += stride) {
     const uint8_t* pairs = from.matrix.view.as<uint8_t>() + (row * layout.cols + block.col) / 2;
-    for (int64_t run = 0; run < block.cols; run += kFp8Multiple) {
-      const Floats scale = Splat(
-          from.scales.data == nullptr ? 1 : layout.Read(from.scales.data, row, block.col + run));
-      for (int64_t at = run; at < run + kFp8Multiple; at += kLanes) {
-        const Floats value = hn::Mul(DecodeFp4(pairs + at / 2), scale);
-        Store(from.round_to_bf16 ? RoundToBf16(value) : value, to + at, kLanes);
+    const int64_t first = layout.Index(row, 0);
+    for (int64_t run = 0; run < block.cols; run += kFp8Multiple, pairs += kFp8Multiple / 2) {
+      Floats scale = Splat(1);
+      if constexpr (kMode != ScaleMode::kTensor) {
+        const auto* codes = static_cast<const uint8_t*>(from.scales.data);
+        scale = Splat(kScales[codes[first + layout.Index(0, block.col + run)]]);
+      }
+      for (int64_t at = 0; at < kFp8Multiple; at += kLanes) {
+        Store(hn::Mul(DecodeFp4(pairs + at / 2), scale), to + run + at, kLanes);
       }
     }
   }
@@ -124,8 +136,12 @@ void WidenVectors(const Operand& from, const Block& block, float* to, int64_t st
     DecodeRows<DType::kE4M3>(from, block, to, stride);
   } else if (dtype == DType::kE5M2) {
     DecodeRows<DType::kE5M2>(from, block, to, stride);
+  } else if (IsFp4(dtype) && from.scales.data == nullptr) {
+    DecodeFp4Rows<ScaleMode::kTensor>(from, block, to, stride);
+  } else if (IsFp4(dtype) && from.scales.mode == ScaleMode::kVector16) {
+    DecodeFp4Rows<ScaleMode::kVector16>(from, block, to, stride);
   } else if (IsFp4(dtype)) {
-    DecodeFp4Rows(from, block, to, stride);
+    DecodeFp4Rows<ScaleMode::kVector32>(from, block, to, stride);
   } else {
     WithWideType(
         dtype, [&]<typename T>(T) SHARD8_LAMBDA { WidenRows<T>(from.matrix, block, to, stride); });

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cstring>
 #include <mutex>
 
@@ -88,87 +89,133 @@ struct alignas(64) FloatSquare {
   std::array<PerLine<float>, kSide> rows;
 };
 
+// `Fp4Lines::BlockFor` of each lane.
+struct Fp4Blocks {
+  HWY_INLINE Fp4Blocks(const Fp4Lines& to, Words amaxes, float tensor_scale) {
+    const Floats amax = hn::BitCast(kF, amaxes);
+    const bool is_nvfp4 = to.layout.mode == ScaleMode::kVector16;
+    if (is_nvfp4) {
+      const Floats wanted = hn::Mul(amax, Splat(tensor_scale * (1 / 6.0F)));
+      const Floats stored =
+          NearestValues(hn::Min(wanted, Splat(MaxValue(DType::kE4M3))), DType::kE4M3);
+      codes = RoundToCode<3, 7>(stored);
+      scales = hn::Min(hn::Div(Splat(1), hn::Mul(stored, Splat(1 / tensor_scale))), Splat(FLT_MAX));
+    } else {
+      const Words exponents = hn::ShiftRight<23>(hn::Add(amaxes, SplatBits(to.exponent_rounding)));
+      codes = hn::Sub(hn::Max(exponents, SplatBits(2)), SplatBits(2));
+      scales = hn::BitCast(kF, hn::ShiftLeft<23>(hn::Sub(SplatBits(254), codes)));
+    }
+    const auto is_nan = hn::IsNaN(amax);
+    codes = hn::IfThenElse(hn::RebindMask(kU, is_nan), SplatBits(is_nvfp4 ? 127 : 255), codes);
+    scales = hn::IfThenElse(is_nan, amax, scales);
+    kept = hn::IfThenElse(hn::RebindMask(kF, hn::Eq(codes, hn::Zero(kU))), Splat(is_nvfp4 ? 0 : 1),
+                          Splat(1));
+  }
+
+  Words codes;
+  Floats scales;
+  Floats kept;  // 0 for a block that `flushes`, and else 1.
+};
+
 // One thread's share of an orientation.
 class Fp4Encoder {
  public:
   HWY_INLINE Fp4Encoder(const CastArgs& args, bool transposed)
       : args_(args),
         to_(Fp4Lines::Of(args.to, transposed, args.fp4)),
-        tensor_scale_(to_.TensorScale()) {}
+        tensor_scale_(to_.TensorScale()),
+        amax_(hn::Zero(kU)) {}
 
   // The square's columns are the lines from `line` on, and its rows their terms from `term` on.
   HWY_NOINLINE void Encode(const FloatSquare& square, int64_t line, int64_t term) {
-    const ScaleLayout layout = to_.layout;
-    const int64_t lines = std::min(kSide, layout.rows - line);
-    const int64_t terms = std::min(kSide, layout.cols - term);
-    for (int64_t top = 0; top < terms; top += layout.block_cols()) {
-      const int64_t bottom = std::min(terms, top + layout.block_cols());
-      FindScales(square, top, bottom, line, term, lines);
+    const Fp4Lines to = to_;  // Byte stores may alias a member, but not this.
+    const int64_t lines = std::min(kSide, to.layout.rows - line);
+    const int64_t terms = std::min(kSide, to.layout.cols - term);
+    for (int64_t top = 0; top < terms; top += to.layout.block_cols()) {
+      const int64_t bottom = std::min(terms, top + to.layout.block_cols());
+      const PerLine<uint32_t> amaxes = AmaxesOf(square, top, bottom);
+      PerLine<uint32_t> codes;
       for (int64_t col = 0; col < lines; col += kLanes) {
+        const Fp4Blocks blocks(to, hn::LoadU(kU, &amaxes[col]), tensor_scale_);
+        hn::StoreU(blocks.codes, kU, &codes[col]);
+        const int64_t count = std::min(kLanes, lines - col);
+        if (args_.count) NoteScales(blocks, &amaxes[col], count);
         for (int64_t row = top; row < bottom; row += kCodesInWord) {
-          hn::StoreU(WordsAt(square, row, col, to_.RandomIndex(line + col, term + row), lines), kU,
-                     &words_[row / kCodesInWord][col]);
+          const int64_t index = to.RandomIndex(line + col, term + row);
+          hn::StoreU(args_.count || args_.dither.on
+                         ? WordsAt<true>(square, row, col, blocks, index, count)
+                         : WordsAt<false>(square, row, col, blocks, index, count),
+                     kU, &words_[row / kCodesInWord][col]);
         }
       }
+      // The scales of 32 lines lie evenly apart.
+      uint8_t* scales = to.scales + to.layout.Index(line, term + top);
+      const int64_t step = to.layout.Index(1, 0);
+      for (int64_t i = 0; i < lines; ++i) scales[i * step] = codes[i];
     }
-    uint8_t* to = to_.bytes + (line * layout.cols + term) / 2;
-    for (int64_t i = 0; i < lines; ++i, to += layout.cols / 2) {
-      for (int64_t word = 0; word < terms / kCodesInWord; word += 2) {
-        const uint64_t codes = words_[word][i] | uint64_t{words_[word + 1][i]} << 32;
-        std::memcpy(to + 4 * word, &codes, sizeof(codes));
+    for (int64_t word = 0; word < terms / kCodesInWord; word += 2) {
+      uint8_t* bytes = to.bytes + (line * to.layout.cols + term) / 2 + 4 * word;
+      for (int64_t i = 0; i < lines; ++i, bytes += to.layout.cols / 2) {
+        const uint64_t run = words_[word][i] | uint64_t{words_[word + 1][i]} << 32;
+        std::memcpy(bytes, &run, sizeof(run));
       }
     }
   }
 
-  uint32_t amax() const { return amax_; }
+  HWY_INLINE uint32_t amax() const { return hn::ReduceMax(kU, amax_); }
   const Tally& tally() const { return tally_; }
 
  private:
-  // Of the blocks that are the square's rows [top, bottom).
-  HWY_INLINE void FindScales(const FloatSquare& square, int64_t top, int64_t bottom, int64_t line,
-                             int64_t term, int64_t lines) {
+  // Of the blocks, or the tiles, that are the square's rows [top, bottom).
+  HWY_INLINE PerLine<uint32_t> AmaxesOf(const FloatSquare& square, int64_t top, int64_t bottom) {
     PerLine<uint32_t> amaxes;
-    for (int64_t col = 0; col < kSide; col += kLanes) {
-      Words largest = hn::Zero(kU);
-      for (int64_t row = top; row < bottom; ++row) {
-        largest = hn::Max(largest, MagnitudeBits(square.At(row, col)));
+    for (int64_t first = 0; first < kSide; first += kFp4Run) {
+      Words of_tile = hn::Zero(kU);
+      for (int64_t col = first; col < first + kFp4Run; col += kLanes) {
+        Words largest = hn::Zero(kU);
+        HWY_UNROLL(8)
+        for (int64_t row = top; row < bottom; ++row) {
+          largest = hn::Max(largest, MagnitudeBits(square.At(row, col)));
+        }
+        hn::StoreU(largest, kU, &amaxes[col]);
+        of_tile = hn::Max(of_tile, largest);
       }
-      hn::StoreU(largest, kU, &amaxes[col]);
-    }
-    const Fp4Lines to = to_;  // Byte stores may alias a member, but not this.
-    const float tensor_scale = tensor_scale_;
-    const int64_t shared = args_.fp4.tiles ? kFp4Run : 1;
-    for (int64_t first = 0; first < lines; first += shared) {
-      const uint32_t amax = *std::max_element(&amaxes[first], &amaxes[first] + shared);
-      const Fp4Block block = to.BlockFor(amax, tensor_scale);
-      amax_ = Larger(amax_, amax);
-      if (CountsForRange(args_, amax) && !block.flushes) tally_.NoteScale(block.scale);
-      for (int64_t i = first; i < std::min(lines, first + shared); ++i) {
-        to.scales[to.layout.Index(line + i, term + top)] = block.code;
-        scales_[i] = block.scale;
-        kept_[i] = block.flushes ? 0 : 1;
+      amax_ = hn::Max(amax_, of_tile);
+      for (int64_t col = first; args_.fp4.tiles && col < first + kFp4Run; col += kLanes) {
+        hn::StoreU(hn::MaxOfLanes(kU, of_tile), kU, &amaxes[col]);
       }
     }
-    std::fill(scales_.begin() + lines, scales_.end(), 1);
+    return amaxes;
   }
 
-  // The codes of eight rows, in a word for each column. `index` is the first's, for the dither.
-  HWY_INLINE Words WordsAt(const FloatSquare& square, int64_t top, int64_t col, int64_t index,
-                           int64_t lines) {
-    const Floats scales = hn::LoadU(kF, &scales_[col]);
+  HWY_INLINE void NoteScales(const Fp4Blocks& blocks, const uint32_t* amaxes, int64_t count) {
+    std::array<float, kLanes> scales;
+    hn::StoreU(hn::Mul(blocks.scales, blocks.kept), kF, scales.data());
+    for (int64_t i = 0; i < count; ++i) {
+      if (CountsForRange(args_, amaxes[i]) && scales[i] > 0) tally_.NoteScale(scales[i]);
+    }
+  }
+
+  // The codes of eight rows, in a word for each of `count` columns. `index` is the first element's,
+  // for the dither. Without `kExtras` it neither counts nor rounds at random.
+  template <bool kExtras>
+  HWY_INLINE Words WordsAt(const FloatSquare& square, int64_t top, int64_t col,
+                           const Fp4Blocks& blocks, int64_t index, int64_t count) {
     const Floats largest = Splat(MaxValue(kE2M1));
+    // Only a block with a NaN has values that scale to NaN, and then all do.
+    const Floats signs = hn::IfThenZeroElse(hn::IsNaN(blocks.scales), hn::SignBit(kF));
     Words words = hn::Zero(kU);
-    for (int64_t row = top; row < top + kCodesInWord; ++row, index += to_.layout.rows) {
-      const Floats values = square.At(row, col);
-      const Floats scaled = hn::Mul(values, scales);
-      Floats clamped = hn::IfThenElse(hn::Lt(hn::Abs(scaled), largest), hn::Abs(scaled), largest);
-      if (args_.dither.on) clamped = RoundAtRandom(args_.dither, clamped, index, kE2M1);
-      const Floats sign = hn::IfThenZeroElse(hn::IsNaN(scaled), hn::And(scaled, hn::SignBit(kF)));
+    HWY_UNROLL(8)
+    for (int64_t i = 0; i < kCodesInWord; ++i, index += to_.layout.rows) {
+      const Floats values = square.At(top + i, col);
+      const Floats scaled = hn::Mul(hn::Abs(values), blocks.scales);
+      Floats clamped = hn::IfThenElse(hn::Lt(scaled, largest), scaled, largest);
+      if (kExtras && args_.dither.on) clamped = RoundAtRandom(args_.dither, clamped, index, kE2M1);
       words = hn::Or3(hn::ShiftRight<4>(words), hn::ShiftLeft<28>(RoundToCode<1, 1>(clamped)),
-                      hn::BitCast(kU, sign));
-      if (!args_.count) continue;
-      const Floats rounded = hn::Mul(NearestValues(clamped, kE2M1), hn::LoadU(kF, &kept_[col]));
-      tally_.Count(values, scales, rounded, kE2M1, std::min(kLanes, lines - col));
+                      hn::BitCast(kU, hn::And(values, signs)));
+      if (!kExtras || !args_.count) continue;
+      tally_.Count(values, blocks.scales, hn::Mul(NearestValues(clamped, kE2M1), blocks.kept),
+                   kE2M1, count);
     }
     return words;
   }
@@ -176,10 +223,8 @@ class Fp4Encoder {
   const CastArgs& args_;
   const Fp4Lines to_;
   const float tensor_scale_;
-  uint32_t amax_ = 0;
+  Words amax_;
   Tally tally_;
-  PerLine<float> scales_ = {};
-  PerLine<float> kept_ = {};  // 0 for a block that `flushes`, and else 1.
   std::array<PerLine<uint32_t>, kSide / kCodesInWord> words_ = {};
 };
 

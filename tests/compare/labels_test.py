@@ -105,7 +105,7 @@ class GroupLabels(Case):
             "nvfp4 stochastic_rounding=false": fp4("nvfp4", stochastic_rounding=False),
             "nvfp4 weight_gradient=bf16": fp4("nvfp4", weight_gradient="bf16"),
             "mxfp4 stochastic_rounding=true": fp4("mxfp4", stochastic_rounding=True),
-            "mxfp4 scale_rounding=ceil": fp4("mxfp4", scale_rounding="ceil"),
+            "mxfp4 scale_rounding=ceil": fp4("mxfp4", scale_rounding="rceil"),
             "delayed margin=2": capped(margin=2) | {"stochastic_rounding": None},
             "current format=hybrid": recipe("current"),
             "current format=e4m3": recipe("current", format="e4m3"),

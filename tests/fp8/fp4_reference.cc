@@ -40,7 +40,7 @@ int MxExponent(double amax, fp8::ScaleRounding rounding) {
   if (amax == 0) return -127;
   if (std::isinf(amax)) amax = 0x1p128;
   int exponent = std::ilogb(amax) - 2;
-  if (rounding == fp8::ScaleRounding::kCeil && amax > std::ldexp(6.0, exponent)) ++exponent;
+  if (rounding == fp8::ScaleRounding::kRceil && amax > std::ldexp(6.0, exponent)) ++exponent;
   if (rounding == fp8::ScaleRounding::kEven && amax >= std::ldexp(7.0, exponent)) ++exponent;
   return std::max(exponent, -127);
 }

@@ -25,7 +25,7 @@ using fp8::Role;
 using fp8::Scaling;
 
 constexpr auto kFp4Variants =
-    std::to_array<std::string_view>({"nvfp4", "plain_nvfp4", "floor", "ceil", "even"});
+    std::to_array<std::string_view>({"nvfp4", "plain_nvfp4", "floor", "rceil", "even"});
 
 // They round to nearest.
 fp8::Recipe Fp4Recipe(const Device& device, std::string_view variant) {
@@ -33,7 +33,7 @@ fp8::Recipe Fp4Recipe(const Device& device, std::string_view variant) {
   fp8::Recipe recipe =
       RecipeOn(device, variant.ends_with("nvfp4") ? Scaling::kNvfp4 : Scaling::kMxfp4);
   recipe.nvfp4 = {variant == "nvfp4", variant == "nvfp4", /*stochastic_rounding=*/false};
-  if (variant == "ceil") recipe.scale_rounding = kCeil;
+  if (variant == "rceil") recipe.scale_rounding = kRceil;
   if (variant == "even") recipe.scale_rounding = kEven;
   return recipe;
 }

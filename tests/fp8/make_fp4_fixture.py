@@ -22,7 +22,7 @@ TOKENS, IN, OUT = 32, 32, 16
 FP4 = torch.float4_e2m1fn_x2
 MODES = {
     "floor": ScaleCalculationMode.FLOOR,
-    "ceil": ScaleCalculationMode.RCEIL,
+    "rceil": ScaleCalculationMode.RCEIL,
     "even": ScaleCalculationMode.EVEN,
 }
 VARIANTS: dict[str, dict[str, Any]] = {

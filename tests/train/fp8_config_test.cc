@@ -112,7 +112,7 @@ TEST_CASE("A replay with another recipe takes that recipe's own defaults") {
 
 TEST_CASE("Options that change nothing get a note") {
   CHECK(absl::StrContains(Must(Load(R"({"hadamard": false})")).fp8.note, "no layer uses nvfp4"));
-  CHECK(absl::StrContains(Must(Load(R"({"recipe": "mxfp8", "scale_rounding": "ceil"})")).fp8.note,
+  CHECK(absl::StrContains(Must(Load(R"({"recipe": "mxfp8", "scale_rounding": "rceil"})")).fp8.note,
                           "no layer uses mxfp4"));
   CHECK(Must(Load(R"({"history": 3})")).fp8.note.empty());
   CHECK(Must(Load(R"({"recipe": "rowwise"})")).fp8.note.empty());
@@ -168,7 +168,7 @@ TEST_CASE("A bad FP8 config is refused with its place and cause") {
   refused(R"({"fast_accumulation": true, "layers": [{"match": "up", "recipe": "blockwise"}]})",
           "model.layers.0.mlp.up_proj: blockwise");
   refused(R"({"forward": "fp8"})", "forward must be bf16 or recipe");
-  refused(R"({"scale_rounding": "up"})", "floor or ceil or even");
+  refused(R"({"scale_rounding": "up"})", "floor or rceil or even");
   refused(R"({"layers": [3]})", "rule 1 of layers: it needs");
   refused(R"({"layers": [{"last_blocks": 0}]})", "last_blocks must be a whole number from 1");
   refused(R"({"layers": [{"first_blocks": 1, "match": "lm_head"}]})", "no layer of those blocks");

@@ -26,7 +26,7 @@ constexpr auto kProducts = std::to_array<std::pair<const char*, bool fp8::Bf16Pr
     {{"forward", &fp8::Bf16Products::forward},
      {"input_gradient", &fp8::Bf16Products::input_gradient},
      {"weight_gradient", &fp8::Bf16Products::weight_gradient}});
-constexpr auto kRoundings = std::to_array<std::string_view>({"floor", "ceil", "even"});
+constexpr auto kRoundings = std::to_array<std::string_view>({"floor", "rceil", "even"});
 constexpr auto kFormats = std::to_array<std::string_view>({"hybrid", "e4m3"});
 constexpr auto kAmaxes = std::to_array<std::string_view>({"largest", "most_recent"});
 
