@@ -31,6 +31,8 @@ SMALL_FLAGS = ["--seq_len=64", "--microbatch_size=4", "--global_batch=8", "--war
 SMALL_STEPS = 200
 RECIPES = ["delayed", "current", "rowwise", "blockwise", "mxfp8"]
 MAX_GAP = 0.005
+FP4_RECIPES = ["nvfp4", "mxfp4"]
+MAX_FP4_GAP = 0.03
 NARROW = ["--optimizer_state=8bit", "--master_dtype=bf16"]
 MAX_NARROW_GAP = 0.01
 
@@ -61,9 +63,9 @@ def checks(command: list[str], folder: Path) -> Iterator[tuple[str, bool, str]]:
     (folder / "config.json").write_text(json.dumps(SMALL_MODEL))
     small = [*command, f"--model={folder}/config.json", *SMALL_FLAGS]
     wide = train([*small, "--precision=fp32"], SMALL_STEPS)
-    for recipe in RECIPES:
+    for recipe in RECIPES + FP4_RECIPES:
         gap = train([*small, f"--fp8_recipe={recipe}"], SMALL_STEPS) / wide - 1
-        yield recipe, abs(gap) < MAX_GAP, f"{gap:+.2%}"
+        yield recipe, abs(gap) < (MAX_GAP if recipe in RECIPES else MAX_FP4_GAP), f"{gap:+.2%}"
     for optimizer in ("adamw", "muon"):
         chosen = [*small, f"--optimizer={optimizer}"]
         gap = train([*chosen, *NARROW], SMALL_STEPS) / train(chosen, SMALL_STEPS) - 1

@@ -154,6 +154,7 @@ sh_test(
     data = [
         "runs_test.py",
         ":fixtures",
+        "//tools/compare",
         "//tools/plan",
         "//tools/train",
         "@shard8_compare//:prefix",

@@ -8,6 +8,7 @@ import shutil
 import signal
 import struct
 import subprocess
+import sys
 import tempfile
 import time
 import unittest
@@ -46,6 +47,30 @@ class Runs(unittest.TestCase):
 
     def losses(self, run):
         return [line["loss"] for line in self.metrics(run)]
+
+
+class Study(Runs):
+    def test_a_weight_that_underflows_wholly_is_the_first_of_the_worst_tensors(self):
+        fault = {"match": "1.mlp.up_proj", "recipe": "delayed", "weight": {"margin": 32}}
+        for name, rules in (("sound", []), ("with_fault", [fault])):
+            self.write("recipe.json", {"recipe": "nvfp4", "layers": rules})
+            self.train(
+                *QUICK,
+                "--steps=4",
+                "--fp8_config=recipe.json",
+                "--fp8_stats",
+                f"--out=study/{name}",
+            )
+        text = subprocess.check_output(
+            [sys.executable, "-B", "-m", "compare", "--no_html", self.folder / "study"],
+            env={"PYTHONPATH": "tools"},
+            text=True,
+        )
+        rows = re.findall(
+            r"^  (model\S+) +(\S+) +(\S+)", text.split("Worst tensors")[1], re.MULTILINE
+        )
+        self.assertEqual(rows[0], ("model.layers.1.mlp.up_proj.weight", "0.0", "100.000%"))
+        self.assertGreater(float(rows[1][1]), 10)
 
 
 class Record(Runs):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from .processor import Bf16Unit
 from .samples import Samples, Spread, ratios
-from .workloads import Run
+from .workloads import FP4_RECIPES, Run
 
 # "Flat" and "linear" allow this much growth over a hundredfold size, for what leaves the caches.
 # Anything quadratic is far beyond it.
@@ -84,6 +84,22 @@ def _over_torchao() -> Group:
     return Group(results, (run, *_peers(run)))
 
 
+def _fp4_over_fp8() -> Group:
+    pairs = [
+        (Run(workload, recipe), Run(workload, "fp8"))
+        for workload in ("tiny", "small", "wide")
+        for recipe in FP4_RECIPES
+    ]
+
+    def results(samples: Samples) -> Iterator[Result]:
+        for run, fp8 in pairs:
+            yield Result(
+                f"{run.workload}: {run.precision} over FP8", _ratio(samples, run, [fp8]), 0.5
+            )
+
+    return Group(results, tuple(run for pair in pairs for run in pair))
+
+
 def _memory(samples: Samples) -> Iterator[Result]:
     yield Result("wide: peak MiB", Spread.of(samples.mib[Run("wide")]), at_most=1200)
     yield Result("wide: peak MiB of eager PyTorch", Spread.of(samples.mib[_peers(Run("wide"))[0]]))
@@ -128,6 +144,7 @@ GROUPS = {
     "wide": _over_peer("wide", 2.2, 3.2),
     "135m": _over_peer("135m", None, 2.2),
     "fp8": _over_torchao(),
+    "fp4": _fp4_over_fp8(),
     "bf16": _faster("small: BF16 over FP32", Run("small", "bf16"), [Run("small")], 0.9),
     "memory": Group(_memory, (Run("wide"), Run("wide", side="eager"))),
     "ranks": _faster(

@@ -58,6 +58,8 @@ WORKLOADS = {
     ),
 }
 
+FP4_RECIPES = ("nvfp4", "mxfp4")
+
 # The ways to train, in the order in which they take turns. The last two are the peer's.
 SIDES = ("threads", "one_rank", "mpi", "eager", "compiled")
 
@@ -65,7 +67,7 @@ SIDES = ("threads", "one_rank", "mpi", "eager", "compiled")
 @dataclass(frozen=True)
 class Run:
     workload: str
-    precision: str = "fp32"
+    precision: str = "fp32"  # Or one of `FP4_RECIPES`.
     side: str = "threads"
 
     @property
