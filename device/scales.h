@@ -126,7 +126,7 @@ struct ScaleLayout {
 
   // Under `kVector16`.
   SHARD8_HOST_DEVICE const float* AmaxIn(const void* scales) const {
-    return static_cast<const float*>(scales) + amax_offset() / sizeof(float);
+    return static_cast<const float*>(scales) + amax_offset() / SizeOf(DType::kF32);
   }
 
  private:

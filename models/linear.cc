@@ -166,7 +166,7 @@ LinearGroup::LinearGroup(Workspace& space, const fsdp::UnitSpec& unit,
       owner = &weight;
       cast = WithOwnTranspose(space.temporary_casts[0], size, space);
     }
-    layers_.push_back({index, weight.quantized() ? cast : fp8::Tensor()});
+    layers_.push_back({index, weight.trainable, weight.quantized() ? cast : fp8::Tensor()});
   }
   input_ = keeps_input ? space.New(space.dtype, max_tokens * width_) : space.temporary;
 }
@@ -187,7 +187,7 @@ LinearGroup::SlotCast LinearGroup::InputCast(const Call& call, const Linear& lay
 }
 
 LinearGroup::SlotCast LinearGroup::GradientCast(const Call& call, size_t index,
-                                                bool records) const {
+                                                bool resumed) const {
   const fsdp::Fp8Weight weight = call.pass->fp8_weight(layers_[index].weight);
   if (weight.scaler == nullptr || !weight.recipe().casts(Role::kGradOutput)) return {};
   const bool apart = space_.fuses_casts && weight.recipe().scaling == fp8::Scaling::kDelayed;
@@ -198,7 +198,11 @@ LinearGroup::SlotCast LinearGroup::GradientCast(const Call& call, size_t index,
   if (call.GradientOf(layers_[index].weight).view.empty()) cast.tensor.transposed = {};
   // Each chunk rounds with random numbers of its own. A step has at most 2^20 microbatches.
   cast.weight.microbatch += (call.chunk % 2048) << 20;
-  if (records) cast.record_in = {cast.slot};
+  // A paused pass casts twice. Where the transpose has other blocks, only the second time has
+  // those.
+  const bool second_counts = layers_[index].trains && !weight.recipe().bf16.weight_gradient &&
+                             cast.tensor.scale_mode != ScaleMode::kTensor;
+  if (second_counts ? !call.paused : !resumed) cast.record_in = {cast.slot};
   return cast;
 }
 
@@ -270,13 +274,13 @@ absl::StatusOr<LinearGroup::Outputs> LinearGroup::PrepareGradients(const Call& c
   if (!space_.fuses_casts) return gradients;
   // All or none: a cast that is made later could overwrite one that is made now.
   for (size_t i = 0; i < layers_.size(); ++i) {
-    const SlotCast cast = GradientCast(call, i, /*records=*/true);
+    const SlotCast cast = GradientCast(call, i, /*resumed=*/false);
     const fp8::Bf16Products wide = WideProducts(cast.weight);
     if (!cast.has_known_scale() || wide.input_gradient || wide.weight_gradient) return gradients;
   }
   for (size_t i = 0; i < layers_.size(); ++i) {
     ABSL_ASSIGN_OR_RETURN(gradients[i].cast,
-                          GradientCast(call, i, /*records=*/true).Prepare(call.stream));
+                          GradientCast(call, i, /*resumed=*/false).Prepare(call.stream));
     if (!call.paused) gradients[i].wide.data = nullptr;
   }
   return gradients;
@@ -287,7 +291,7 @@ absl::Status LinearGroup::Propagate(const Call& call, const Outputs& gradients, 
   for (size_t i = 0; i < products(); ++i) {
     fsdp::Gradient dw = call.GradientOf(layers_[i].weight);
     const bool trains = !dw.view.empty();
-    const SlotCast cast = GradientCast(call, i, /*records=*/!dx.empty());
+    const SlotCast cast = GradientCast(call, i, /*resumed=*/dx.empty());
     const fp8::Bf16Products wide = WideProducts(cast.weight);
     const fp8::Recipe& recipe = cast.weight.recipe();
     const bool needs_cast = !dx.empty() || (trains && !wide.weight_gradient);

@@ -70,13 +70,14 @@ class LinearGroup {
  private:
   struct Linear {
     int weight = 0;  // An index into the unit's parameters.
+    bool trains = true;
     // An FP8 layer keeps the transpose and the state of its input's cast. Neighbours may share one.
     fp8::Tensor cast;
   };
   struct SlotCast;
 
   SlotCast InputCast(const Call& call, const Linear& layer) const;
-  SlotCast GradientCast(const Call& call, size_t index, bool records) const;
+  SlotCast GradientCast(const Call& call, size_t index, bool resumed) const;
   // `done` is the state of a cast of the input that has been made, or null.
   absl::Status Multiply(const Call& call, const fp8::TensorState* done, View outputs,
                         View addend) const;

@@ -73,8 +73,11 @@ class CudaStream final : public Stream {
     if (products_ == nullptr) {
       ABSL_ASSIGN_OR_RETURN(products_, Products::Create(device(), tunes_));
     }
-    const bool has_part_blocks = args.a_scale.mode == ScaleMode::kVector32 &&
-                                 !HasWholeMxBlocks(args.k()) && args.out.dtype != DType::kF16;
+    const bool has_part_blocks =
+        args.a_scale.mode == ScaleMode::kVector32 && !HasWholeMxBlocks(args.k());
+    if (has_part_blocks && args.out.dtype == DType::kF16) {
+      return absl::UnimplementedError("on a GPU, blocks of 32 write fp16 only if all are whole");
+    }
     if (args.emulate || has_part_blocks) return RunDecoded(args);
     const bool by_128 =
         args.a_scale.mode == ScaleMode::kVector128 || args.a_scale.mode == ScaleMode::kBlock128;

@@ -59,17 +59,21 @@ void AddFp8State(const fp8::ScalerState& state, Contents& contents) {
   }
 }
 
-absl::StatusOr<fp8::ScalerState> ReadFp8State(CheckpointReader& reader, const fp8::Scaler& scaler) {
+absl::StatusOr<fp8::ScalerState> ReadFp8State(CheckpointReader& reader, const fp8::Scaler& scaler,
+                                              int64_t step) {
   fp8::ScalerState state;
+  bool has_steps = false;
   for (const fp8::Product& product : scaler.products()) {
     ABSL_ASSIGN_OR_RETURN(const auto steps,
                           ReadVector<int64_t>(reader, StepsKey(product.name), "U64"));
+    has_steps = has_steps || !steps.empty();
     if (!steps.empty()) state.steps = std::max(state.steps, steps[0]);
     for (const fp8::Role role : fp8::kRoles) {
       ABSL_ASSIGN_OR_RETURN(state.products[product.name][static_cast<int>(role)],
                             ReadSlot(reader, product.name, role));
     }
   }
+  if (!has_steps) state.steps = step;
   if (const absl::Status status = fp8::CheckState(state); !status.ok()) {
     return absl::DataLossError(absl::StrCat(reader.folder().string(), ": ", status.message()));
   }

@@ -12,8 +12,10 @@ namespace shard8::fsdp {
 
 void AddFp8State(const fp8::ScalerState& state, Contents& contents);
 
-// What the checkpoint has for this scaler's products. `LoadState` will accept it.
-absl::StatusOr<fp8::ScalerState> ReadFp8State(CheckpointReader& reader, const fp8::Scaler& scaler);
+// What the checkpoint has for this scaler's products. `LoadState` will accept it. If it has
+// nothing, the scaler counts on from `step`, the checkpoint's own.
+absl::StatusOr<fp8::ScalerState> ReadFp8State(CheckpointReader& reader, const fp8::Scaler& scaler,
+                                              int64_t step);
 
 }  // namespace shard8::fsdp
 

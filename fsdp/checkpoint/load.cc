@@ -120,7 +120,8 @@ absl::StatusOr<HostState> Verify(CheckpointReader& reader, const comm::Communica
   for (const ModelPart& part : parts) {
     fp8::Scaler* scaler = part.shards->fp8_scaler();
     if (scaler == nullptr) continue;
-    ABSL_ASSIGN_OR_RETURN(fp8::ScalerState saved, ReadFp8State(reader, *scaler));
+    ABSL_ASSIGN_OR_RETURN(fp8::ScalerState saved,
+                          ReadFp8State(reader, *scaler, reader.manifest().step));
     state.scalers.emplace_back(scaler, std::move(saved));
   }
   return state;

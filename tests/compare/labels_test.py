@@ -105,7 +105,7 @@ class GroupLabels(Case):
             "nvfp4 stochastic_rounding=false": fp4("nvfp4", stochastic_rounding=False),
             "nvfp4 weight_gradient=bf16": fp4("nvfp4", weight_gradient="bf16"),
             "mxfp4 stochastic_rounding=true": fp4("mxfp4", stochastic_rounding=True),
-            "mxfp4 scale_rounding=ceil": fp4("mxfp4", scale_rounding="rceil"),
+            "mxfp4 scale_rounding=rceil": fp4("mxfp4", scale_rounding="rceil"),
             "delayed margin=2": capped(margin=2) | {"stochastic_rounding": None},
             "current format=hybrid": recipe("current"),
             "current format=e4m3": recipe("current", format="e4m3"),
@@ -117,6 +117,7 @@ class GroupLabels(Case):
         changes = (
             {"from_step": 251, "precision": "bf16"},
             {"from_step": 9, "recipe": "delayed", "layers": [rule]},
+            {"from_step": 3, "precision": "fp8"},
         )
         self.assertEqual(
             self.labels({}, *({"fp8": fp4("nvfp4", phases=[change])} for change in changes)),
@@ -124,6 +125,7 @@ class GroupLabels(Case):
                 "fp32",
                 "nvfp4 then bf16 from step 251",
                 "nvfp4 then delayed layers=q:margin=1 from step 9",
+                "nvfp4 then quantised from step 3",
             ],
         )
         self.assertEqual(self.report(".")["warnings"], [])

@@ -32,7 +32,7 @@ SMALL_STEPS = 200
 RECIPES = ["delayed", "current", "rowwise", "blockwise", "mxfp8"]
 MAX_GAP = 0.005
 FP4_RECIPES = ["nvfp4", "mxfp4"]
-MAX_FP4_GAP = 0.03
+MAX_FP4_GAP = 0.02
 NARROW = ["--optimizer_state=8bit", "--master_dtype=bf16"]
 MAX_NARROW_GAP = 0.01
 

@@ -111,7 +111,16 @@ TEST_CASE("A replay with another recipe takes that recipe's own defaults") {
 }
 
 TEST_CASE("Options that change nothing get a note") {
-  CHECK(absl::StrContains(Must(Load(R"({"hadamard": false})")).fp8.note, "no layer uses nvfp4"));
+  CHECK(absl::StrContains(Must(Load(R"({"recipe": "mxfp4", "hadamard": true})")).fp8.note,
+                          "no layer uses nvfp4"));
+  CHECK(absl::StrContains(
+      Must(Load(R"({"precision": "bf16", "phases": [{"from_step": 2, "recipe": "nvfp4"}]})"))
+          .fp8.note,
+      "no layer runs in nvfp4"));
+  CHECK(Must(Load(R"({"layers": [{"last_blocks": 0, "precision": "bf16"}]})"))
+            .units[4]
+            .params.back()
+            .quantized());
   CHECK(absl::StrContains(Must(Load(R"({"recipe": "mxfp8", "scale_rounding": "rceil"})")).fp8.note,
                           "no layer uses mxfp4"));
   CHECK(Must(Load(R"({"history": 3})")).fp8.note.empty());
@@ -170,7 +179,8 @@ TEST_CASE("A bad FP8 config is refused with its place and cause") {
   refused(R"({"forward": "fp8"})", "forward must be bf16 or recipe");
   refused(R"({"scale_rounding": "up"})", "floor or rceil or even");
   refused(R"({"layers": [3]})", "rule 1 of layers: it needs");
-  refused(R"({"layers": [{"last_blocks": 0}]})", "last_blocks must be a whole number from 1");
+  refused(R"({"layers": [{"last_blocks": -1}]})", "last_blocks must be a whole number from 0");
+  refused(R"({"layers": [{"last_blocks": 0, "precison": "bf16"}]})", "no option \"precison\"");
   refused(R"({"layers": [{"first_blocks": 1, "match": "lm_head"}]})", "no layer of those blocks");
   refused(R"({"phases": {"from_step": 2}})", "phases must be a list");
   refused(R"({"phases": [{"precision": "bf16"}]})", "phase 1 of phases: it needs \"from_step\"");

@@ -1,5 +1,6 @@
 // Runs whose recipes change at planned steps.
 
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -82,6 +83,25 @@ TEST_CASE("A run resumes on another mesh before, at and after each change of pha
   CHECK(CurveOf(Run(options)).back() == CurveOf(unbroken).back());
 }
 
+TEST_CASE("Stochastic rounding counts the steps that a run took before it had any recipe") {
+  const TempFolder inputs, out;
+  train::Options options = Phased(inputs, {{"precision", "bf16"}}, 2);
+  options.lr = 0;
+  options.out = out.path();
+  options.checkpoint_every = 2;
+  Must(Run(options).status());
+  options = Phased(
+      inputs,
+      json::parse(
+          R"({"recipe": "nvfp4", "precision": "bf16", "phases": [{"from_step": 3, "precision": "fp8"}]})"),
+      3);
+  options.lr = 0;
+  const Run unbroken(options);
+  options.out = out.path();
+  options.resume = true;
+  CHECK(CurveOf(Run(options)).back() == CurveOf(unbroken).back());
+}
+
 TEST_CASE("fp8.jsonl lists the tensors that each step quantises, in their formats") {
   const TempFolder inputs;
   train::Options options =
@@ -115,10 +135,19 @@ TEST_CASE("A pipeline with a split backward and a tied head follows one rank thr
   options.reproducible = false;
   options.ranks = 1;
   options.lr = 0;  // So that the order of a sum changes no later rounding.
-  const std::vector<json> alone = Run(options).Lines();
+  const Run alone(options);
   options.ranks = options.pipeline_ranks = 2;
   options.schedule = "zero_bubble";
-  ExpectSameCurve(Run(options).Lines(), alone, 1e-5, 1e-5);
+  const Run piped(options);
+  ExpectSameCurve(piped.Lines(), alone.Lines(), 1e-5, 1e-5);
+  const auto underflows = [](const Run& run) {
+    std::map<std::string, double> shares;
+    for (const json& line : run.Lines("fp8.jsonl")) {
+      if (line["step"] == 2) shares[line["tensor"]] = line["underflowed"];
+    }
+    return shares;
+  };
+  CHECK(underflows(piped) == underflows(alone));
 }
 
 TEST_CASE("A change of phase allocates no device memory, and ranks must agree on it") {

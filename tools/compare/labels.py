@@ -47,6 +47,8 @@ def _planned_change(change: dict[str, object]) -> str:
     """An entry of a recipe's `phases`, as in bf16 from step 251."""
     rest = dict(sorted(change.items()))
     step = setting(rest.pop("from_step"))
+    if rest.get("precision") == "fp8":  # That also turns on an FP4 recipe.
+        rest["precision"] = "quantised"
     names = [setting(rest.pop(key)) for key in ("precision", "recipe") if key in rest]
     return " ".join([*names, *_assignments("", rest), f"from step {step}"])
 

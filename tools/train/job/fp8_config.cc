@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "device/within.h"
@@ -173,25 +174,30 @@ std::optional<int> CommonTo(const fp8::Recipe& recipe, int fp8::ScaleOptions::* 
   return value;
 }
 
-// `used` has the scalings that quantise a layer in some phase.
-std::string NoteOnUnusedOptions(absl::Span<const Phase> phases, const std::set<fp8::Scaling>& used,
-                                bool customised) {
+// `named` has every layer's scalings, and `used` those that quantise a layer in some phase.
+std::string NoteOnUnusedOptions(const Json& settings, absl::Span<const Phase> phases,
+                                const std::set<fp8::Scaling>& named,
+                                const std::set<fp8::Scaling>& used, bool customised) {
   using enum fp8::Scaling;
-  std::set<std::string_view> notes;
-  for (const Phase& phase : phases) {
-    for (const LayerRecipe& layer : phase) {
-      const fp8::Recipe& recipe = layer.recipe;
-      if (SetsHistory(recipe) && (customised || !used.contains(kDelayed))) {
-        notes.insert(
-            "history and amax have no effect, since no layer uses delayed scaling's own rule");
-      }
-      if (!(recipe.nvfp4.hadamard && recipe.nvfp4.weight_tiles) && !used.contains(kNvfp4)) {
-        notes.insert("hadamard and weight_tiles have no effect, since no layer uses nvfp4");
-      }
-      if (recipe.scale_rounding != fp8::Recipe().scale_rounding && !used.contains(kMxfp4)) {
-        notes.insert("scale_rounding has no effect, since no layer uses mxfp4");
-      }
-    }
+  std::vector<std::string> notes;
+  const auto sets_history = [](const Phase& phase) {
+    return std::ranges::any_of(phase, SetsHistory, &LayerRecipe::recipe);
+  };
+  if ((customised || !used.contains(kDelayed)) && std::ranges::any_of(phases, sets_history)) {
+    notes.emplace_back(
+        "history and amax have no effect, since no layer uses delayed scaling's own rule");
+  }
+  const std::string text = settings.dump(-1, ' ', false, Json::error_handler_t::replace);
+  for (const auto& [key, owner] :
+       {std::pair("hadamard", kNvfp4), {"weight_tiles", kNvfp4}, {"scale_rounding", kMxfp4}}) {
+    if (used.contains(owner) || !absl::StrContains(text, absl::StrCat("\"", key, "\":"))) continue;
+    notes.push_back(absl::StrCat(key, " has no effect, since no layer uses ", Name(owner)));
+  }
+  for (const fp8::Scaling scaling : named) {
+    if (scaling == kDelayed || used.contains(scaling)) continue;
+    notes.push_back(absl::StrCat("no layer runs in ", Name(scaling),
+                                 ", since each has another recipe or is in bf16; \"precision\": "
+                                 "\"fp8\" undoes an earlier bf16"));
   }
   return absl::StrJoin(notes, "; ");
 }
@@ -230,7 +236,7 @@ absl::StatusOr<Fp8Config> Configure(const RecipeOptions& options,
                    .history = CommonTo(recipe, &fp8::ScaleOptions::history),
                    .margin = CommonTo(recipe, &fp8::ScaleOptions::margin),
                    .json = record.dump(-1, ' ', false, Json::error_handler_t::replace),
-                   .note = NoteOnUnusedOptions(phases, used, customised),
+                   .note = NoteOnUnusedOptions(settings, phases, named, used, customised),
                    .first_steps = std::move(first_steps)};
 }
 

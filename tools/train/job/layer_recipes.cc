@@ -1,5 +1,7 @@
 #include "tools/train/job/layer_recipes.h"
 
+#include <array>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -12,6 +14,8 @@ namespace {
 
 constexpr size_t kMaxRules = 1024;
 constexpr int kMaxBlocks = 1 << 20;
+constexpr auto kRuleKeys =
+    std::to_array<std::string_view>({"match", "first_blocks", "last_blocks", "precision"});
 
 absl::Status ApplyOptions(const Json& object, absl::Span<const std::string_view> other_keys,
                           LayerRecipe& layer) {
@@ -36,7 +40,7 @@ absl::StatusOr<std::vector<LayerRecipe*>> Select(const Json& rule,
     return absl::InvalidArgumentError(absl::StrCat("match ", matches.status().message()));
   }
   const auto count = [&](const char* key) {
-    return rule.contains(key) ? ReadWholeNumber(key, rule[key], 1, kMaxBlocks) : 0;
+    return rule.contains(key) ? ReadWholeNumber(key, rule[key], 0, kMaxBlocks) : 0;
   };
   ABSL_ASSIGN_OR_RETURN(const int first, count("first_blocks"));
   ABSL_ASSIGN_OR_RETURN(const int last, count("last_blocks"));
@@ -46,7 +50,7 @@ absl::StatusOr<std::vector<LayerRecipe*>> Select(const Json& rule,
     const bool in_range = layer.block && (*layer.block < first || *layer.block >= blocks - last);
     if ((in_range || !by_blocks) && (*matches)(layer.name)) selected.push_back(&layer);
   }
-  if (!selected.empty()) return selected;
+  if (!selected.empty() || (by_blocks && first + last == 0)) return selected;
   return absl::InvalidArgumentError(absl::StrCat("it matches no layer",
                                                  by_blocks ? " of those blocks" : "",
                                                  "; they have names like ", layers.front().name));
@@ -54,11 +58,12 @@ absl::StatusOr<std::vector<LayerRecipe*>> Select(const Json& rule,
 
 absl::Status ApplyRule(const Json& rule, std::vector<LayerRecipe>& layers) {
   ABSL_ASSIGN_OR_RETURN(const std::vector<LayerRecipe*> selected, Select(rule, layers));
+  LayerRecipe spare;  // So that the options of a rule for 0 blocks are checked too.
+  if (selected.empty()) return ApplyOptions(rule, kRuleKeys, spare);
   bool eligible = false;
   for (LayerRecipe* layer : selected) {
     eligible = eligible || layer->can_quantize();
-    ABSL_RETURN_IF_ERROR(
-        ApplyOptions(rule, {"match", "first_blocks", "last_blocks", "precision"}, *layer));
+    ABSL_RETURN_IF_ERROR(ApplyOptions(rule, kRuleKeys, *layer));
   }
   if (eligible || rule.value("precision", "") == "bf16") return absl::OkStatus();
   return absl::InvalidArgumentError(
