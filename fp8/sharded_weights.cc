@@ -1,6 +1,5 @@
 #include "fp8/sharded_weights.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -61,8 +60,9 @@ int64_t ShardedWeights::Plan(absl::Span<const std::vector<Product>> phases,
     Scaler scaler(products, options);
     scaler.Request(arena);
     const ShardedWeights weights(scaler, slices, arena);
-    records = scaler.records_.bytes();
-    counts = std::max(counts, scaler.counts_.bytes());
+    const int64_t slots = std::ssize(kRoles) * scaler.product_count();
+    records = slots * int64_t{sizeof(SlotRecord)};
+    if (scaler.options_.statistics) counts = slots * int64_t{sizeof(SlotCounts)};
   }
   // The results of an update's functional all-reduces.
   arena.Count(records);
