@@ -46,8 +46,9 @@ int64_t ShardStore::PlanFp8(const fp8::ScalerOptions& options, BufferArena& aren
     }
   }
   std::vector<std::vector<fp8::Product>> phases(shapes.empty() ? 0 : layout_.recipe_phases);
-  for (int phase = 0; phase < std::ssize(phases); ++phase)
+  for (int phase = 0; phase < std::ssize(phases); ++phase) {
     phases[phase] = layout_.Fp8LayersIn(phase);
+  }
   return fp8::ShardedWeights::Plan(phases, options, shapes, arena);
 }
 

@@ -23,8 +23,9 @@ bool CanBeOne(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
            const fsdp::ParamSpec& in_fp8 = p.quantized() ? p : q;
            if (in_fp8.quantized() &&
                (!std::ranges::all_of(in_fp8.recipes(), &fp8::Recipe::keep_bf16) ||
-                p.dtype == q.dtype))
+                p.dtype == q.dtype)) {
              return false;
+           }
            return p.gathered_dtype() == q.gathered_dtype() &&
                   std::tie(p.name, p.shape, p.trainable, p.group) ==
                       std::tie(q.name, q.shape, q.trainable, q.group);

@@ -74,12 +74,14 @@ struct CastFp4Blocks {
 #pragma unroll
     for (int i = 0; i < kFp4Run; ++i) {
       float scaled = run[i] * block.scale;
-      if (args.dither.on)
+      if (args.dither.on) {
         scaled = args.dither.Round(scaled, to.RandomIndex(line, term + i), kFormat);
+      }
       const uint32_t code = ToE2M1(scaled);
       codes |= uint64_t{code} << 4 * i;
-      if (args.count)
+      if (args.count) {
         tally.Count(run[i], block.scale, block.flushes ? 0 : FromE2M1(code & 7), kFormat);
+      }
     }
     return codes;
   }

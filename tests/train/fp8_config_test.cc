@@ -69,8 +69,9 @@ TEST_CASE("The record of a config is a config with the same recipes") {
       };
       CAPTURE(config, i);
       for (const fp8::Role role : fp8::kRoles) {
-        for (const int phase : {0, 1})
+        for (const int phase : {0, 1}) {
           CHECK((effect(again, role, phase) == effect(model, role, phase)));
+        }
       }
     }
   }

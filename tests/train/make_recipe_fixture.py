@@ -2,8 +2,8 @@
 
     PYTHONPATH=tests/fp8 tools/env --name=pytorch python tests/train/make_recipe_fixture.py
 
-It emulates the rules of docs/fp8.md and docs/fp4.md in PyTorch, on one rank. Tensors are FP32, and are rounded
-wherever the trainer stores BF16, FP8 or FP4.
+It emulates the rules of docs/fp8.md and docs/fp4.md in PyTorch, on one rank. Tensors are FP32, and
+are rounded wherever the trainer stores BF16, FP8 or FP4.
 """
 
 import json
@@ -34,7 +34,7 @@ CONFIGS: list[dict[str, Any]] = [
     },
 ]
 # FP4, products in BF16, and phases. In FP4 one value that rounds the other way can move a whole
-# step, and through AdamW all later ones. So each of these steps is one sequence, and learns nothing.
+# step, and through AdamW all later ones. So each step here is one sequence, and learns nothing.
 MIX_STEPS = 9
 MIXES: list[dict[str, Any]] = [
     {"recipe": "nvfp4", "stochastic_rounding": False},

@@ -8,7 +8,7 @@ root=$stage/gpu_check
 mkdir -p "$root/bin" "$root/lib" "$root/python/gpu_check"
 install tools/gpu_check/run.sh "$root/run"
 install -m644 tools/gpu_check/*.py "$root/python/gpu_check"
-cp -rL --parents tests/train/parity tests/fp8/torchao.json tests/pipeline/deferred_receives.csv \
+cp -rL --parents tests/train/parity tests/fp8/*.json tests/pipeline/deferred_receives.csv \
   tests/fsdp/checkpoint/format_1 "$root"
 install "${@:2}" "$root/bin"
 

@@ -150,8 +150,9 @@ absl::Status Assign(absl::Span<const Phase> phases, size_t index, const RecipeOp
     ABSL_RETURN_IF_ERROR(Within(layer.name + when, fp8::CheckRecipe(layer.recipe)));
     quantized = true;
     recipes.push_back(layer.recipe);
-    if (layer.recipe.scaling == fp8::Scaling::kDelayed)
+    if (layer.recipe.scaling == fp8::Scaling::kDelayed) {
       recipes.back().custom = options.custom_recipe;
+    }
   }
   fsdp::ParamSpec& weight = *phases[0][index].weight;
   weight.dtype = quantized ? DType::kE4M3 : DType::kBF16;

@@ -90,8 +90,9 @@ std::vector<LayerRecipe> DefaultLayerRecipes(std::vector<fsdp::UnitSpec>& units)
   std::vector<LayerRecipe> layers;
   for (int block = 0; block + 2 < std::ssize(units); ++block) {
     for (fsdp::ParamSpec& param : units[block + 1].params) {
-      if (param.shape.size() == 2)
+      if (param.shape.size() == 2) {
         layers.push_back({std::string(LayerOf(param.name)), block, &param});
+      }
     }
   }
   layers.push_back({.name = "lm_head",

@@ -129,8 +129,9 @@ absl::Status ReadRounding(const Json& object, fp8::Recipe& recipe) {
 
 absl::StatusOr<int> ReadWholeNumber(std::string_view key, const Json& value, int min, int max) {
   const double number = value.is_number() ? value.get<double>() : NAN;
-  if (number == std::floor(number) && number >= min && number <= max)
+  if (number == std::floor(number) && number >= min && number <= max) {
     return static_cast<int>(number);
+  }
   return Wrong(key, absl::StrCat("a whole number from ", min, " to ", max), value);
 }
 
