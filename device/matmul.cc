@@ -26,7 +26,7 @@ std::string_view BrokenScaleRule(const MatmulArgs& args) {
   const bool paired =
       coarser == ScaleMode::kBlock128 ? finer == ScaleMode::kVector128 : finer == coarser;
   if (!paired) return "the modes of the scales do not pair";
-  if (IsFp4(args.a.view.dtype) ? finer < ScaleMode::kVector32 : finer == ScaleMode::kVector16) {
+  if (!TakesScaleMode(args.a.view.dtype, finer)) {
     return "FP4 needs scales for blocks of 16 or 32, and only FP4 takes blocks of 16";
   }
   return args.fast_accumulation && finer == ScaleMode::kVector128

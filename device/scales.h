@@ -27,6 +27,12 @@ enum class ScaleMode : uint8_t {
   kVector16,
 };
 
+// Whether a matrix in FP8 or FP4 can have scales in this mode.
+constexpr bool TakesScaleMode(DType format, ScaleMode mode) {
+  if (mode == ScaleMode::kVector32) return true;
+  return IsFp4(format) == (mode == ScaleMode::kVector16);
+}
+
 // The largest E2M1 value times the largest E4M3 value.
 inline constexpr float kNvfp4Range = 6 * 448;
 

@@ -99,7 +99,7 @@ absl::Status CheckRecipe(const Recipe& recipe, const Device* device) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "a custom recipe replaces the rule of delayed scaling, not of %s", Name(recipe.scaling)));
   }
-  if (device != nullptr && !recipe.emulate && recipe.bf16 != Bf16Products::All() &&
+  if (device != nullptr && !recipe.emulate && recipe.quantizes() &&
       !device->HasProduct(recipe.format(Role::kInput), recipe.scale_mode(Role::kInput))) {
     return absl::UnimplementedError(absl::StrFormat(
         "%s has no native product for the %s recipe; the option \"emulate\" decodes its bytes "

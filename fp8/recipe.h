@@ -155,6 +155,8 @@ struct Recipe {
     return scaling == Scaling::kNvfp4 ? nvfp4.stochastic_rounding : stochastic_rounding;
   }
 
+  // False if all three products are in BF16.
+  bool quantizes() const { return bf16 != Bf16Products::All(); }
   // Whether any product reads the tensor in the recipe's format.
   bool casts(Role role) const;
   // Whether a pass offers the weight in BF16.

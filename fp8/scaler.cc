@@ -289,17 +289,20 @@ SlotReport Scaler::ReportOf(int index) const {
   const HostSlot& slot = slots_[index];
   const auto* records = host_records_.as<const SlotRecord>();
   const SlotRecord& record = records[index];
-  const SlotCounts counts = counting() ? host_counts_.as<const SlotCounts>()[index] : SlotCounts{};
+  SlotReport report = {
+      .slot = slot.slot,
+      .format = slot.recipe->format(slot.slot.role),
+      .ran = Ran(records, index, product_count()),
+      .amax = FromBits(record.amax),
+      .scale_min = record.scale_max == 0 ? 0 : FromBits(~record.inverted_scale_min),
+      .scale_max = FromBits(record.scale_max)};
+  if (!counting()) return report;
+  const SlotCounts& counts = host_counts_.as<const SlotCounts>()[index];
+  report.saturated = Share(counts.saturated, counts.elements);
+  report.underflowed = Share(counts.underflowed, counts.elements);
   const double snr = 10 * std::log10(counts.energy.Total() / counts.error.Total());
-  return {.slot = slot.slot,
-          .format = slot.recipe->format(slot.slot.role),
-          .ran = Ran(records, index, product_count()),
-          .amax = FromBits(record.amax),
-          .scale_min = record.scale_max == 0 ? 0 : FromBits(~record.inverted_scale_min),
-          .scale_max = FromBits(record.scale_max),
-          .saturated = Share(counts.saturated, counts.elements),
-          .underflowed = Share(counts.underflowed, counts.elements),
-          .snr_db = std::isfinite(snr) ? std::optional(snr) : std::nullopt};
+  if (std::isfinite(snr)) report.snr_db = snr;
+  return report;
 }
 
 void Scaler::NoteFit(int index, const SlotReport& report) {

@@ -32,8 +32,7 @@ absl::Status CheckViews(const Tensor& tensor) {
     return Invalid(tensor, "a view is null");
   }
   const DType format = tensor.bytes.dtype;
-  if (IsFp4(format) ? tensor.scale_mode < ScaleMode::kVector32
-                    : tensor.scale_mode == ScaleMode::kVector16) {
+  if (!TakesScaleMode(format, tensor.scale_mode)) {
     return Invalid(tensor, "e2m1 has blocks of 16 or 32, and only e2m1 has blocks of 16");
   }
   for (const View view :

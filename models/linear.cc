@@ -89,7 +89,7 @@ decltype(Workspace::temporary_casts) NewTemporaryCasts(Workspace& space,
     for (int param = 0; param < std::ssize(unit.params); ++param) {
       const fsdp::ParamSpec& weight = unit.params[param];
       for (const fp8::Recipe& recipe : weight.recipes()) {
-        if (recipe.bf16 == fp8::Bf16Products::All()) continue;
+        if (!recipe.quantizes()) continue;
         const bool apart = space.fuses_casts && recipe.scaling == fp8::Scaling::kDelayed;
         sizes[0].Fit(weight, recipe, Role::kInput, tokens);
         sizes[apart ? PlaceInGroup(unit, param) : 0].Fit(weight, recipe, Role::kGradOutput, tokens);

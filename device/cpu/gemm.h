@@ -18,10 +18,9 @@ struct Gemm {
   float alpha = 1;
   View addend;
   View out;
-  // With a unit, the operands are packed as pairs of BF16 terms. Their scales
-  // then multiply partial sums, since the unit would flush a subnormal term to zero, unless the
-  // operands scale exactly. Without a unit,
-  // the operands are widened to FP32 and scaled as they are packed.
+  // With a unit, the operands are packed as pairs of BF16 terms. Unless they scale exactly, their
+  // scales then multiply partial sums, since the unit would flush a subnormal term to zero. Without
+  // a unit, the operands are widened to FP32 and scaled as they are packed.
   Bf16Unit unit;
 
   bool pairs() const { return unit.dot_products || unit.tiles != nullptr; }

@@ -120,7 +120,7 @@ at::Tensor Fp8Product(const Link& link, const at::Tensor& matrix, const at::Tens
   const fp8::Recipe& recipe = weight.recipe();
   const bool trains = torch::autograd::compute_requires_grad(param);
   SavedInput x;
-  if (recipe.bf16 != fp8::Bf16Products::All()) {
+  if (recipe.quantizes()) {
     x.cast.emplace(stream, weight, Role::kInput, matrix, trains);
   }
   // A copy, since autograd does not watch this one for changes in place.

@@ -19,9 +19,7 @@ struct LayerRecipe {
   bool can_quantize() const {
     return allowed && fp8::SupportsWeight(weight->shape[0], weight->shape[1]);
   }
-  bool quantized() const {
-    return can_quantize() && !in_bf16 && recipe.bf16 != fp8::Bf16Products::All();
-  }
+  bool quantized() const { return can_quantize() && !in_bf16 && recipe.quantizes(); }
 
   std::string name;
   std::optional<int> block;  // None for the head.

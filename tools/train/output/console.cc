@@ -36,7 +36,7 @@ std::set<std::string> LayersNotInFp8(const Job& job) {
 
 std::string RecipeOf(const fsdp::ParamSpec& weight, int phase) {
   const fp8::Recipe& recipe = weight.recipe_in(phase);
-  if (!weight.quantized() || recipe.bf16 == fp8::Bf16Products::All()) return "bf16";
+  if (!weight.quantized() || !recipe.quantizes()) return "bf16";
   return absl::StrCat(recipe.custom ? absl::StrCat("\"", recipe.custom->name(), "\"")
                                     : std::string(Name(recipe.scaling)),
                       recipe.emulate ? " (emulated)" : "",

@@ -51,7 +51,7 @@ Json LayerPrecisions(const Job& job) {
   nlohmann::json layers;  // Sorted, so that adding one does not search the others.
   const auto add = [&](std::string_view layer, const fsdp::ParamSpec& weight) {
     const fp8::Recipe& recipe = weight.recipe_in(job.model.fp8.PhaseOf(1));
-    if (weight.quantized() && recipe.bf16 != fp8::Bf16Products::All()) {
+    if (weight.quantized() && recipe.quantizes()) {
       layers[layer] =
           absl::StrCat(recipe.is_fp4() ? "fp4" : "fp8", recipe.emulate ? "_emulated" : "");
     } else {
