@@ -28,6 +28,8 @@ struct Groups {
 
   // Whether this rank, of all that hold its shard of the unit, is the one that adds it to the norm.
   bool CountsInNorm(int unit) const;
+  // Whether several of this rank's pipeline stages may each run a microbatch's backward on it.
+  bool AllowsRepeats(const UnitSpec& unit) const { return staged && unit.tied; }
   // For an error after which this rank's collectives no longer match the others'.
   absl::Status AbortIfError(absl::Status status) const;
 

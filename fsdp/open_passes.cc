@@ -144,8 +144,7 @@ OpenPasses::Opened OpenPasses::OpenBackward(UnitId unit, MicrobatchId microbatch
       (options.uses.size() != spec.params.size() || std::ranges::min(options.uses) < 0)) {
     return refuse("`uses` needs a count from 0 for each of the unit's parameters");
   }
-  if (ledger_.RanBackward(unit.value(), microbatch) &&
-      !(spec.tied && options_.reduce == Reduce::kOnRequest)) {
+  if (!ledger_.MayRunBackward(unit.value(), microbatch)) {
     return refuse("its backward pass has already run; declare repeated use with `uses`");
   }
 

@@ -124,7 +124,8 @@ absl::Status Reducer::Submit(int unit, std::optional<int> microbatch, GradientBu
   if (on_request() && state.reduced) {
     return absl::FailedPreconditionError("its gradients have already been reduced in this step");
   }
-  if (!on_request() && ++state.passes > rounds_) {
+  if (!groups_.AllowsRepeats(layout_.units[unit].spec) && !on_request() &&
+      ++state.passes > rounds_) {
     return absl::FailedPreconditionError(
         "it has had more backward passes than the step has rounds");
   }

@@ -47,8 +47,9 @@ class Step {
   absl::StatusOr<Pass> Forward(UnitId unit, MicrobatchId microbatch, Stream& stream);
 
   // The same in reverse, with a gradient buffer and a trigger. Once for each unit and microbatch,
-  // except that under `Reduce::kOnRequest` each user of a tied unit may have a pass of its own. To
-  // compute weight gradients later than input gradients, open it paused and keep it.
+  // except that in a pipeline or under `Reduce::kOnRequest` each user of a tied unit may have a
+  // pass of its own. To compute weight gradients later than input gradients, open it paused and
+  // keep it.
   absl::StatusOr<Pass> Backward(UnitId unit, MicrobatchId microbatch, Stream& stream,
                                 const BackwardOptions& options = {});
 

@@ -43,6 +43,12 @@ absl::Status StepLedger::CheckIsLocal(MicrobatchId microbatch) const {
                                                  "'s; use Step::local_microbatches"));
 }
 
+bool StepLedger::MayRunBackward(int unit, MicrobatchId microbatch) {
+  const UnitSpec& spec = layout_.units[unit].spec;
+  return !RoundOf(microbatch).backward_ran[unit] || groups_.AllowsRepeats(spec) ||
+         (spec.tied && options_.reduce == Reduce::kOnRequest);
+}
+
 absl::Status StepLedger::CheckBackwardsComplete() const {
   for (int index = 0; index < std::ssize(rounds_) && !options_.allow_unused; ++index) {
     const Round& round = rounds_[index];

@@ -36,9 +36,7 @@ class StepLedger {
   bool IsIdle(MicrobatchId microbatch) const {
     return microbatch.value() >= step_.global_microbatches;
   }
-  bool RanBackward(int unit, MicrobatchId microbatch) {
-    return RoundOf(microbatch).backward_ran[unit];
-  }
+  bool MayRunBackward(int unit, MicrobatchId microbatch);
   // A microbatch with no gradient was dropped. One with some owes the rest.
   absl::Status CheckBackwardsComplete() const;
 
