@@ -12,9 +12,15 @@ namespace {
 constexpr int64_t kStateBytes = sizeof(TensorState);
 
 // Floats, for both orientations. Each has a multiple of 4, which keeps the next one aligned.
-int64_t BlockScaleCount(const Tensor& whole) {
-  if (whole.scale_mode != ScaleMode::kBlock128) return 0;
+int64_t BlockScaleCount(const WeightSlice& slice, const Tensor& whole) {
+  if (!slice.held || whole.scale_mode != ScaleMode::kBlock128) return 0;
   return whole.layout().count() + whole.transposed_layout().count();
+}
+
+// Where the amaxes of a part start among those of its weight, and how many the weight has.
+std::pair<int64_t, int64_t> AmaxRange(const WeightSlice& slice, const Tensor& whole) {
+  if (whole.scale_mode == ScaleMode::kTensor) return {0, 1};
+  return {slice.part * whole.layout().count(), slice.parts * whole.layout().count()};
 }
 
 absl::Status Check(const Product& product, const WeightSlice& slice) {
@@ -44,8 +50,8 @@ ShardedWeights::ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> sli
                           .cols = slices[i].cols,
                           .scale_mode = recipe.scale_mode(Role::kWeight)};
     weights_.push_back({slices[i], whole});
-    if (recipe.gathers_fp8()) amax_count += whole.layout().count();
-    scale_count += BlockScaleCount(whole);
+    if (recipe.gathers_fp8()) amax_count += AmaxRange(slices[i], whole).second;
+    scale_count += BlockScaleCount(slices[i], whole);
   }
   states_ = arena.New(DType::kU8, std::ssize(slices) * kStateBytes, Purpose::kCastShards);
   amaxes_ = arena.New(DType::kU32, amax_count, Purpose::kCastShards);
@@ -97,9 +103,10 @@ void ShardedWeights::PlaceScales() {
     Tensor& whole = weights_[i].whole;
     whole.state = states_.as<TensorState>() + i;
     if (scaler_.products()[i].recipe.gathers_fp8()) {
-      weights_[i].amaxes = std::exchange(amaxes, amaxes + whole.layout().count());
+      const auto [first, count] = AmaxRange(weights_[i].slice, whole);
+      weights_[i].amaxes = std::exchange(amaxes, amaxes + count) + first;
     }
-    if (whole.scale_mode != ScaleMode::kBlock128) continue;
+    if (BlockScaleCount(weights_[i].slice, whole) == 0) continue;
     whole.block_scales = take_scales(whole.layout());
     whole.transposed_block_scales = take_scales(whole.transposed_layout());
   }
@@ -116,6 +123,7 @@ absl::Status ShardedWeights::SettleAmaxes(Stream& stream, comm::Communicator& ra
     if (!std::exchange(measured, true)) {
       ABSL_RETURN_IF_ERROR(stream.Zero(amaxes_));
     }
+    if (!slice.held) continue;
     ABSL_RETURN_IF_ERROR(
         whole.scale_mode == ScaleMode::kTensor
             ? kernels.Amax(stream, slice.master, amaxes)
@@ -135,7 +143,7 @@ absl::Status ShardedWeights::ClearStates(Stream& stream, int first, int count) c
 absl::Status ShardedWeights::CastRun(Stream& stream, int weight, int64_t first,
                                      View masters) const {
   const auto& [slice, whole, amaxes] = weights_[weight];
-  if (amaxes == nullptr) return absl::OkStatus();
+  if (amaxes == nullptr || !slice.held) return absl::OkStatus();
   CastArgs args = {scaler_.TargetOf(scaler_.product_count() + weight, whole, amaxes), masters};
   args.to.bytes = slice.bytes.Slice(first, masters.count);
   return whole.scale_mode == ScaleMode::kTensor

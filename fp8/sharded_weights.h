@@ -21,6 +21,11 @@ struct WeightSlice {
   int64_t offset = 0;
   View master;  // FP32 or BF16.
   View bytes;   // E4M3, as many. Neither view is used unless the recipe `gathers_fp8`.
+  // The matrix above may itself be one of the `parts` of a larger weight, which share a scale if
+  // they have only one.
+  int part = 0;
+  int parts = 1;
+  bool held = true;  // If not, only other ranks cast and use it.
 };
 
 // Not thread-safe. The scaler and the slices' memory must outlive it.

@@ -27,6 +27,7 @@ shard8_library(
             "optim/*.h",
         ],
         exclude = PUBLIC_HEADERS + [
+            "cut.h",
             "kernels.h",
             "optim/encoding.h",
             "optim/kernels.h",
@@ -35,6 +36,7 @@ shard8_library(
     ),
     hdrs = PUBLIC_HEADERS,
     deps = [
+        ":cut",
         ":kernels",
         ":optimizer_kernels",
         ":streamer",
@@ -54,6 +56,13 @@ shard8_library(
         "//fsdp/cuda",
         "//fsdp/optim/cuda",
     ]),
+)
+
+shard8_library(
+    name = "cut",
+    hdrs = ["cut.h"],
+    visibility = ["//fsdp:__subpackages__"],
+    deps = ["//third_party:absl"],
 )
 
 shard8_library(

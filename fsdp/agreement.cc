@@ -1,10 +1,13 @@
 #include "fsdp/agreement.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <string>
+#include <tuple>
 #include <vector>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -13,7 +16,7 @@
 namespace shard8::fsdp {
 namespace {
 
-constexpr int kOtherFacts = 20;  // Room for those of the mesh and the options.
+constexpr int kOtherFacts = 24;  // Room for those of the mesh and the options.
 
 std::string Describe(const fp8::Recipe& recipe) {
   std::string text = recipe.custom ? recipe.custom->name() : std::string(Name(recipe.scaling));
@@ -41,23 +44,59 @@ std::string Describe(const fp8::Recipe& recipe) {
 }
 
 void AddFacts(const UnitSpec& unit, int index, std::vector<comm::Fact>& facts) {
-  facts.push_back({absl::StrCat("unit ", index),
-                   absl::StrFormat("\"%s\" with %d parameters and %d inputs%s%s%s", unit.name,
-                                   unit.params.size(), unit.inputs, unit.tied ? ", tied" : "",
-                                   unit.reshard_after_forward ? "" : ", kept after forward",
-                                   unit.reshard_after_backward ? "" : ", kept after backward")});
+  facts.push_back(
+      {absl::StrCat("unit ", index),
+       absl::StrFormat(
+           "\"%s\" with %d parameters and %d inputs%s%s%s%s", unit.name, unit.params.size(),
+           unit.inputs, unit.tied ? ", tied" : "",
+           unit.reshard_after_forward ? "" : ", kept after forward",
+           unit.reshard_after_backward ? "" : ", kept after backward",
+           unit.expert_rank ? absl::StrCat(", on expert rank ", *unit.expert_rank) : "")});
   for (int i = 0; i < std::ssize(unit.params); ++i) {
     const ParamSpec& param = unit.params[i];
-    facts.push_back({absl::StrCat("parameter ", i, " of unit ", index),
-                     absl::StrFormat("\"%s\" [%s] %s in group %d%s", param.name,
-                                     absl::StrJoin(param.shape, ", "), Name(param.dtype),
-                                     param.group, param.trainable ? "" : ", frozen")});
+    facts.push_back(
+        {absl::StrCat("parameter ", i, " of unit ", index),
+         absl::StrFormat(
+             "\"%s\" [%s] %s in group %d%s%s%s%s", param.name, absl::StrJoin(param.shape, ", "),
+             Name(param.dtype), param.group, param.trainable ? "" : ", frozen",
+             param.freezable ? ", freezable" : "",
+             param.tensor_dim ? absl::StrCat(", cut along dimension ", *param.tensor_dim) : "",
+             param.partial_gradient ? ", with a partial gradient" : "")});
     if (param.quantized()) {
       const auto describe = [](std::string* out, const auto& recipe) { *out += Describe(recipe); };
       facts.push_back({absl::StrCat("the recipe of ", param.name),
                        absl::StrJoin(param.recipes(), "; then ", describe)});
     }
   }
+}
+
+// Borrowed groups of the right sizes can still join the wrong ranks, and would then mix the shards
+// of different parts or experts.
+absl::Status CheckGroupsFit(const comm::Mesh& mesh) {
+  if (mesh.tensor == nullptr && mesh.expert == nullptr) return absl::OkStatus();
+  const std::array<std::tuple<std::string_view, comm::Communicator*, std::vector<std::string_view>>,
+                   7>
+      axes = {{{"shard", mesh.shard, {"tensor"}},
+               {"replicate", mesh.replicate, {"tensor", "shard"}},
+               {"pipeline", mesh.pipeline, {"tensor", "expert"}},
+               {"tensor",
+                mesh.tensor,
+                {"shard", "replicate", "expert", "expert_shard", "expert_replicate"}},
+               {"expert", mesh.expert, {"tensor"}},
+               {"expert_shard", mesh.expert_shard, {"tensor", "expert"}},
+               {"expert_replicate", mesh.expert_replicate, {"tensor", "expert", "expert_shard"}}}};
+  for (const auto& [name, group, fixed] : axes) {
+    if (group == nullptr) continue;
+    std::vector<comm::Fact> facts;
+    for (const auto& [other_name, other, unused] : axes) {
+      if (other == nullptr || std::ranges::count(fixed, other_name) == 0) continue;
+      facts.push_back(
+          {absl::StrCat("the place in `", other_name, "`, which a `", name, "` group must share"),
+           absl::StrCat(other->rank())});
+    }
+    ABSL_RETURN_IF_ERROR(group->CheckAgreement(facts));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -77,7 +116,10 @@ absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Op
     facts.push_back({std::move(name), absl::StrFormat("%v", value)});
   };
   facts.reserve(layout.units.size() + layout.param_count + layout.fp8_layers + kOtherFacts);
-  add("the number of shards", groups.gather->size());
+  add("the number of shards", layout.mesh.shards[kDense]);
+  add("the number of expert shards", layout.mesh.shards[kExperts]);
+  add("the number of tensor ranks", layout.mesh.tensor_ranks);
+  add("the number of expert ranks", layout.mesh.expert_ranks);
   add("the number of units", layout.units.size());
   for (int i = 0; i < std::ssize(layout.units); ++i) AddFacts(layout.units[i].spec, i, facts);
   add("prefetch_depth", options.prefetch_depth);
@@ -97,7 +139,26 @@ absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Op
   add("rounding_seed", options.rounding_seed);
   add("fp8.statistics", options.fp8.statistics);
   add("fp8.seed", options.fp8.seed);
-  return groups.amax->CheckAgreement(facts);
+  ABSL_RETURN_IF_ERROR(groups.mesh.stage->CheckAgreement(facts));
+  return CheckGroupsFit(groups.mesh);
+}
+
+absl::Status CheckSameFrozen(const Groups& groups, const Layout& layout, const Options& options,
+                             absl::Span<const int> params) {
+  std::vector<comm::Fact> facts;
+  facts.reserve(layout.param_count);
+  for (int param = 0; param < layout.param_count; ++param) {
+    facts.push_back(
+        {absl::StrCat("parameter \"", layout.PlaceOf(param).spec.name, "\""), "not frozen"});
+  }
+  for (const int param : params) facts[param].value = "frozen";
+  absl::Status status = groups.mesh.stage->CheckAgreement(facts);
+  for (const auto& [id, holders] : options.shared_units) {
+    const UnitLayout& unit = layout.units[id.value()];
+    status.Update(holders->CheckAgreement(
+        absl::MakeSpan(facts).subspan(unit.first_param, unit.params.size())));
+  }
+  return status;
 }
 
 // A group's rank 0 subtracts what each other rank adds. With four bits of a hash in a term, FP32
@@ -107,7 +168,7 @@ void WriteHashTerms(const Groups& groups, float divisor, absl::Span<float> terms
   for (const comm::Communicator* group : groups.all) {
     const int weight = group->rank() == comm::Rank(0) ? 1 - group->size() : 1;
     const uint64_t hash =
-        SplitMix(group->hash(), group == groups.gather ? std::bit_cast<uint32_t>(divisor) : 0);
+        SplitMix(group->hash(), group == groups.mesh.shard ? std::bit_cast<uint32_t>(divisor) : 0);
     for (int i = 0; i < kHashTerms; ++i) {
       terms[i] += static_cast<float>(weight * static_cast<int>((hash >> (4 * i)) & 15));
     }

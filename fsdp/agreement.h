@@ -20,6 +20,10 @@ absl::Status ShareRefusal(comm::Communicator& world, std::string_view subject,
 // Collective. Names the first difference between the ranks' meshes, units and options.
 absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Options& options);
 
+// Collective. Names a parameter that only some of its holders freeze. This rank's `params` exist.
+absl::Status CheckSameFrozen(const Groups& groups, const Layout& layout, const Options& options,
+                             absl::Span<const int> params);
+
 inline constexpr int kHashTerms = 16;
 
 // Writes this rank's terms of sums over the mesh, which are all zero if the ranks of each group

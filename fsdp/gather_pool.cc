@@ -15,6 +15,11 @@ View Place(View buffer, int64_t byte_offset, DType dtype, int64_t count) {
   return {buffer.Slice(byte_offset, 0).data, dtype, count};
 }
 
+bool HasOwnSlot(const UnitLayout& unit) {
+  const UnitSpec& spec = unit.spec;
+  return unit.held && (spec.tied || !spec.reshard_after_forward || !spec.reshard_after_backward);
+}
+
 }  // namespace
 
 GatherPool::GatherPool(const Layout& layout, const Options& options, const Groups& groups,
@@ -23,24 +28,25 @@ GatherPool::GatherPool(const Layout& layout, const Options& options, const Group
       options_(options),
       groups_(groups),
       store_(store),
-      own_(std::ranges::count_if(layout.units, &UnitLayout::has_own_buffer)),
+      own_(std::ranges::count_if(layout.units, HasOwnSlot)),
       units_(layout.units.size()) {
   auto own = own_.begin();
-  int64_t shared_bytes = 0;
-  for (size_t unit = 0; unit < layout.units.size(); ++unit) {
-    const int64_t bytes = layout.units[unit].gathered_bytes;
-    if (layout.units[unit].has_own_buffer()) {
-      own->buffer = arena.New(DType::kU8, bytes, Purpose::kGatheredWeights);
-      units_[unit].own_slot = &*own++;
-    } else {
-      shared_bytes = std::max(shared_bytes, bytes);
+  std::array<int64_t, kShardings.size()> shared_bytes = {};
+  const int most = options.max_open_passes + options.prefetch_depth + options.max_held_units;
+  for (size_t i = 0; i < layout.units.size(); ++i) {
+    const UnitLayout& unit = layout.units[i];
+    if (HasOwnSlot(unit)) {
+      own->buffer = arena.New(DType::kU8, unit.gathered_bytes, Purpose::kGatheredWeights);
+      units_[i].own_slot = &*own++;
+    } else if (unit.held) {
+      shared_bytes[unit.sharding] = std::max(shared_bytes[unit.sharding], unit.gathered_bytes);
+      if (std::ssize(shared_[unit.sharding]) < most) shared_[unit.sharding].emplace_back();
     }
   }
-  shared_.resize(
-      std::min<size_t>(units_.size() - own_.size(),
-                       options.max_open_passes + options.prefetch_depth + options.max_held_units));
-  for (Slot& slot : shared_) {
-    slot.buffer = arena.New(DType::kU8, shared_bytes, Purpose::kGatheredWeights);
+  for (const Sharding sharding : kShardings) {
+    for (Slot& slot : shared_[sharding]) {
+      slot.buffer = arena.New(DType::kU8, shared_bytes[sharding], Purpose::kGatheredWeights);
+    }
   }
 }
 
@@ -48,10 +54,11 @@ GatherPool::GatherPool(const Layout& layout, const Options& options, const Group
 GatherPool::Slot* GatherPool::FindSlot(int unit, int spare_from, int spare_to) {
   if (units_[unit].slot != nullptr) return units_[unit].slot;
   if (units_[unit].own_slot != nullptr) return units_[unit].own_slot;
-  if (const auto free = std::ranges::find(shared_, -1, &Slot::unit); free != shared_.end()) {
+  std::vector<Slot>& shared = shared_[layout_.units[unit].sharding];
+  if (const auto free = std::ranges::find(shared, -1, &Slot::unit); free != shared.end()) {
     return &*free;
   }
-  for (Slot& slot : shared_) {
+  for (Slot& slot : shared) {
     if (units_[slot.unit].held() || (slot.unit >= spare_from && slot.unit <= spare_to)) continue;
     Reshard(slot.unit);
     return &slot;
@@ -73,8 +80,8 @@ absl::Status GatherPool::Gather(int unit, std::optional<int> microbatch, Slot& s
   slot.gathers.clear();
   ABSL_RETURN_IF_ERROR(store_.Refresh(gather_stream()));
   ABSL_RETURN_IF_ERROR(slot.readers.Guard(gather_stream()));
-  ABSL_RETURN_IF_ERROR(layout_.sharded ? StartGathers(unit, microbatch, slot)
-                                       : slot.ready.Mark(gather_stream()));
+  ABSL_RETURN_IF_ERROR(layout_.units[unit].sharded ? StartGathers(unit, microbatch, slot)
+                                                   : slot.ready.Mark(gather_stream()));
   if (slot.unit != unit) gathered_bytes_ += layout_.units[unit].gathered_bytes;
   slot.unit = unit;
   slot.version = store_.version();
@@ -91,9 +98,9 @@ absl::Status GatherPool::StartGathers(int unit, std::optional<int> microbatch, S
     const FlatLayout& flat = flats[i];
     const View wire = store_.flat(unit, i).wire;
     const View whole = Place(slot.buffer, flat.gathered_offset, wire.dtype, flat.count);
-    ABSL_ASSIGN_OR_RETURN(
-        comm::Future gather,
-        groups_.gather->AllGather(gather_stream(), wire, whole, {flat.label, microbatch}));
+    ABSL_ASSIGN_OR_RETURN(comm::Future gather,
+                          groups_.ShardsOf(layout_.units[unit])
+                              .AllGather(gather_stream(), wire, whole, {flat.label, microbatch}));
     slot.gathers.push_back(std::move(gather));
   }
   return absl::OkStatus();
@@ -103,19 +110,30 @@ absl::Status GatherPool::Require(int unit, std::optional<int> microbatch) {
   if (Slot* slot = FindSlot(unit, unit, unit); slot != nullptr) {
     return Gather(unit, microbatch, *slot);
   }
-  const std::string holders = absl::StrJoin(shared_, ", ", [&](std::string* out, const Slot& slot) {
-    absl::StrAppend(out, "\"", layout_.units[slot.unit].spec.name, "\"");
-  });
+  const std::string holders = absl::StrJoin(
+      shared_[layout_.units[unit].sharding], ", ", [&](std::string* out, const Slot& slot) {
+        absl::StrAppend(out, "\"", layout_.units[slot.unit].spec.name, "\"");
+      });
   return absl::ResourceExhaustedError(absl::StrCat(
       "no buffer to gather unit \"", layout_.units[unit].spec.name, "\" into: they are held by ",
       holders, "; reshard one or raise max_open_passes or max_held_units"));
 }
 
-absl::Status GatherPool::Prefetch(int unit, Direction direction, std::optional<int> microbatch) {
+// Gathers the units with this sharding that follow `unit`.
+absl::Status GatherPool::Prefetch(int unit, Sharding sharding, Direction direction,
+                                  std::optional<int> microbatch) {
   const int step = direction == Direction::kForward ? 1 : -1;
-  const int last =
-      std::clamp<int>(unit + step * options_.prefetch_depth, 0, std::ssize(units_) - 1);
+  const auto counts = [&](int other) {
+    return layout_.units[other].held && layout_.units[other].sharding == sharding;
+  };
+  int last = unit;
+  for (int left = options_.prefetch_depth;
+       left > 0 && last + step >= 0 && last + step < std::ssize(units_);) {
+    last += step;
+    if (counts(last)) --left;
+  }
   for (int next = unit + step; next != last + step; next += step) {
+    if (!counts(next)) continue;
     if (direction == Direction::kBackward && !layout_.units[next].spec.needs_backward()) continue;
     Slot* slot = FindSlot(next, std::min(unit, last), std::max(unit, last));
     if (slot == nullptr) break;
@@ -159,7 +177,12 @@ absl::Status GatherPool::Open(int unit, Direction direction, std::optional<int> 
   ABSL_RETURN_IF_ERROR(Require(unit, microbatch));
   // Other ranks need not run a pass on a unit that is held on request, so it may issue nothing.
   if (!on_request() || !residency.pinned) {
-    ABSL_RETURN_IF_ERROR(Prefetch(unit, direction, microbatch));
+    if (layout_.units[unit].sharding == kDense) {
+      ABSL_RETURN_IF_ERROR(Prefetch(unit, kDense, direction, microbatch));
+    }
+    if (layout_.mesh.shards[kExperts] > 0) {
+      ABSL_RETURN_IF_ERROR(Prefetch(unit, kExperts, direction, microbatch));
+    }
   }
   ABSL_RETURN_IF_ERROR(AwaitGathers(*residency.slot, stream));
   ABSL_RETURN_IF_ERROR(residency.slot->ready.Guard(stream));
@@ -191,6 +214,7 @@ void GatherPool::VacateIfUnheld(int unit) {
 }
 
 absl::Status GatherPool::Unshard(int unit) {
+  if (!layout_.units[unit].held) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(Require(unit, std::nullopt));
   units_[unit].pinned = true;
   return absl::OkStatus();
@@ -218,7 +242,7 @@ bool GatherPool::IsUnsharded(int unit) const {
 }
 
 absl::Status GatherPool::Drain(Stream& stream) {
-  for (std::vector<Slot>* slots : {&shared_, &own_}) {
+  for (std::vector<Slot>* slots : {&shared_[kDense], &shared_[kExperts], &own_}) {
     for (Slot& slot : *slots) {
       ABSL_RETURN_IF_ERROR(AwaitGathers(slot, stream));
       ABSL_RETURN_IF_ERROR(slot.readers.Guard(stream));
@@ -234,9 +258,10 @@ View GatherPool::Gathered(int unit, int param) const {
   const ParamLayout& place = layout_.units[unit].params[param];
   const FlatLayout& flat = layout_.units[unit].flats[place.flat];
   const View wire = store_.flat(unit, place.flat).wire;
-  const View whole = layout_.sharded ? Place(units_[unit].slot->buffer, flat.gathered_offset,
-                                             wire.dtype, flat.count)
-                                     : wire;
+  const View whole =
+      layout_.units[unit].sharded
+          ? Place(units_[unit].slot->buffer, flat.gathered_offset, wire.dtype, flat.count)
+          : wire;
   return whole.Slice(place.offset, place.count);
 }
 

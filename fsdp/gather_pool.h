@@ -1,6 +1,7 @@
 #ifndef SHARD8_FSDP_GATHER_POOL_H_
 #define SHARD8_FSDP_GATHER_POOL_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -24,6 +25,9 @@ enum class Direction : uint8_t { kForward, kBackward };
 // Whether to gather depends only on logical residency, which changes in `Open`, `Close`, `Unshard`
 // and `Reshard`: calls that all ranks make alike. `Release` is local. It lets a later gather
 // overwrite the buffer from that point of the stream on, but decides nothing.
+//
+// The ranks of a dense shard group hold different experts, and so open different passes on them.
+// Experts therefore share only with each other, and a pass on one never gathers a dense unit.
 class GatherPool {
  public:
   GatherPool(const Layout& layout, const Options& options, const Groups& groups, ShardStore& store,
@@ -91,7 +95,8 @@ class GatherPool {
   absl::Status Gather(int unit, std::optional<int> microbatch, Slot& slot);
   absl::Status StartGathers(int unit, std::optional<int> microbatch, Slot& slot);
   absl::Status AwaitGathers(Slot& slot, Stream& stream);
-  absl::Status Prefetch(int unit, Direction direction, std::optional<int> microbatch);
+  absl::Status Prefetch(int unit, Sharding sharding, Direction direction,
+                        std::optional<int> microbatch);
   absl::Status DeriveFp8(int unit, Direction direction, Stream& stream);
   View Gathered(int unit, int param) const;
   void VacateIfUnheld(int unit);
@@ -100,7 +105,7 @@ class GatherPool {
   const Options& options_;
   const Groups& groups_;
   ShardStore& store_;
-  std::vector<Slot> shared_;
+  std::array<std::vector<Slot>, kShardings.size()> shared_;
   std::vector<Slot> own_;
   std::vector<Residency> units_;
   int64_t gathered_bytes_ = 0;

@@ -34,6 +34,9 @@ class Kernels {
   // memory. They are aligned to 16 bytes.
   virtual absl::Status SumSquares(Stream& stream, View values, float divisor, float* sum) const = 0;
 
+  // Replaces FP32 `values` by their square roots.
+  virtual absl::Status Sqrt(Stream& stream, View values) const = 0;
+
   // Starting from `to` if `add`, and else from zero, adds piece / divisor for each piece of `to`'s
   // size in turn. All are FP32.
   virtual absl::Status AddInOrder(Stream& stream, View pieces, float divisor, bool add,

@@ -2,58 +2,19 @@
 
 #include <algorithm>
 #include <functional>
-#include <memory_resource>
 #include <numeric>
-#include <string_view>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "device/view.h"
-#include "fp8/linear.h"
+#include "fp8/tensor.h"
 #include "fsdp/optim/encoding.h"
+#include "fsdp/spec_checks.h"
 
 namespace shard8::fsdp {
 namespace {
-
-constexpr int64_t kMaxUnitElements = int64_t{1} << 44;
-
-absl::StatusOr<int64_t> CountElements(const ParamSpec& param) {
-  const auto invalid = [&](std::string_view rule) {
-    return absl::InvalidArgumentError(absl::StrCat("parameter \"", param.name, "\" [",
-                                                   absl::StrJoin(param.shape, ", "), "]: ", rule));
-  };
-  int64_t count = 1;
-  for (const int64_t size : param.shape) {
-    if (size <= 0) return invalid("every size must be positive");
-    if (size > kMaxUnitElements / count) return invalid("it has more than 2^44 elements");
-    count *= size;
-  }
-  if (param.quantized()) {
-    if (param.shape.size() != 2 || !fp8::SupportsWeight(param.shape[0], param.shape[1])) {
-      return invalid("an FP8 weight needs two sizes that are multiples of 16; use bf16");
-    }
-    if (param.later_recipes.size() >= kMaxRecipePhases) {
-      return invalid(absl::StrCat("it has more than ", kMaxRecipePhases, " recipes"));
-    }
-    for (const fp8::Recipe& recipe : param.recipes()) {
-      const absl::Status status = fp8::CheckRecipe(recipe);
-      if (!status.ok()) return invalid(status.message());
-    }
-  } else if (!param.later_recipes.empty()) {
-    return invalid(
-        "only an e4m3 weight takes later_recipes; a recipe can have all products in bf16");
-  } else if (!IsWideFloat(param.dtype)) {
-    return invalid("its type must be fp32, bf16, fp16 or e4m3");
-  }
-  if (param.uses < 1) return invalid("`uses` must be at least 1");
-  if (param.group < 0) return invalid("its optimizer group cannot be negative");
-  if (!param.init) return invalid("it has no initialiser");
-  return count;
-}
 
 // Elements that make a multiple of 256 bytes in the flat, its masters and its gradient. With 8-bit
 // moments they also make whole blocks, so that no block of a parameter is on two ranks.
@@ -67,16 +28,20 @@ int FindOrAddFlat(UnitLayout& unit, const ParamSpec& param, int phases, const Op
   decltype(FlatLayout::wires) wires = {param.gathered_dtype()};
   for (int phase = 1; phase < phases; ++phase) wires.push_back(param.gathered_dtype_in(phase));
   const auto [narrowest, widest] = std::ranges::minmax(wires, {}, SizeOf);
+  const bool freezable = param.trainable && param.freezable;
   const auto found = std::ranges::find_if(unit.flats, [&](const FlatLayout& flat) {
-    return flat.wires == wires && flat.trainable == param.trainable;
+    return flat.wires == wires && flat.trainable == param.trainable && !flat.freezable &&
+           !freezable;
   });
   const auto index = static_cast<int>(found - unit.flats.begin());
   if (found == unit.flats.end()) {
     unit.flats.push_back(
-        {.label = absl::StrCat(unit.spec.name, param.trainable ? "" : " (frozen)"),
+        {.label = freezable ? param.name
+                            : absl::StrCat(unit.spec.name, param.trainable ? "" : " (frozen)"),
          .wires = wires,
          .dtype = widest,
          .trainable = param.trainable,
+         .freezable = freezable,
          .has_cast = narrowest != options.master_dtype || options.offload != Offload::kNone,
          .alignment = AlignmentOf(narrowest, options)});
   }
@@ -101,100 +66,127 @@ void FindGradientPadding(UnitLayout& unit) {
 }
 
 // For what is made of a gathered weight, in any phase.
-int64_t DerivedBytes(const ParamSpec& spec) {
+int64_t DerivedBytes(const ParamPlace& place) {
+  const std::vector<int64_t> shape = place.PartShape();
   constexpr fp8::Role kWeight = fp8::Role::kWeight;
   int64_t bytes = 0;
-  for (const fp8::Recipe& recipe : spec.recipes()) {
+  for (const fp8::Recipe& recipe : place.spec.recipes()) {
     if (!recipe.casts(kWeight)) continue;
     bytes = std::max(bytes, recipe.gathers_fp8()
-                                ? RoundUp(spec.shape[0] * spec.shape[1], kAlignment)
-                                : fp8::Tensor::BytesIn(recipe.format(kWeight), spec.shape[0],
-                                                       spec.shape[1], recipe.scale_mode(kWeight)));
+                                ? RoundUp(place.param.count, kAlignment)
+                                : fp8::Tensor::BytesIn(recipe.format(kWeight), shape[0], shape[1],
+                                                       recipe.scale_mode(kWeight)));
   }
   return bytes;
 }
 
-absl::Status PlaceParams(UnitLayout& unit, int ranks, const Options& options, Layout& layout) {
+absl::Status PlaceParams(UnitLayout& unit, const Options& options, Layout& layout) {
   unit.params.reserve(unit.spec.params.size());
   for (const ParamSpec& spec : unit.spec.params) {
-    ABSL_ASSIGN_OR_RETURN(const int64_t count, CountElements(spec));
+    const int parts = spec.tensor_dim.has_value() ? layout.mesh.tensor_ranks : 1;
+    const int64_t count =
+        std::reduce(spec.shape.begin(), spec.shape.end(), int64_t{1}, std::multiplies()) / parts;
     const int index = FindOrAddFlat(unit, spec, layout.recipe_phases, options);
     FlatLayout& flat = unit.flats[index];
-    ParamLayout& param = unit.params.emplace_back(index, flat.count, count);
+    ParamLayout& param =
+        unit.params.emplace_back(index, flat.count, count, parts, layout.mesh.tensor_rank % parts);
+    if (spec.quantized()) param.fp8_layer = layout.fp8_layers++;
+    if (!unit.held) continue;
+    layout.largest_param = std::max(layout.largest_param, count);
     flat.count += RoundUp(count, flat.alignment);
     if (flat.count > kMaxUnitElements) {
       return absl::InvalidArgumentError(
           absl::StrCat("unit \"", unit.spec.name, "\" has more than 2^44 elements"));
     }
     if (!spec.quantized()) continue;
-    param.fp8_layer = layout.fp8_layers++;
     param.cast_offset = unit.gathered_bytes;
-    unit.gathered_bytes += DerivedBytes(spec);
+    unit.gathered_bytes += DerivedBytes({0, spec, flat, param});
   }
+  return absl::OkStatus();
+}
+
+void PlaceFlats(UnitLayout& unit, Layout& layout) {
+  const int ranks = layout.mesh.shards[unit.sharding];
   for (FlatLayout& flat : unit.flats) {
     flat.shard_count = RoundUp(CeilDiv(flat.count, ranks), flat.alignment);
     flat.count = flat.shard_count * ranks;
     flat.gathered_offset = unit.gathered_bytes;
-    if (ranks > 1) unit.gathered_bytes += flat.count * SizeOf(flat.dtype);
+    if (unit.sharded) unit.gathered_bytes += flat.count * SizeOf(flat.dtype);
     flat.gradient_offset = unit.gradient_count;
-    if (flat.trainable) unit.gradient_count += flat.count;
+    layout.master_count += flat.shard_count;
+    if (flat.has_cast) layout.cast_bytes += flat.shard_count * SizeOf(flat.dtype);
+    if (!flat.trainable) continue;
+    unit.gradient_count += flat.count;
+    layout.gradient_count += flat.shard_count;
   }
   FindGradientPadding(unit);
-  return absl::OkStatus();
-}
-
-// Abseil's hash sets do not compile under GCC's UBSan.
-using NameSet = std::pmr::unordered_set<std::string_view>;
-
-absl::Status ClaimName(NameSet& taken, std::string_view kind, const std::string& name) {
-  if (!name.empty() && taken.insert(name).second) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("every ", kind, " needs a name of its own, but got \"", name, "\""));
 }
 
 }  // namespace
 
-absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, int ranks,
+std::vector<int64_t> ParamPlace::PartShape() const {
+  std::vector<int64_t> shape = spec.shape;
+  if (spec.tensor_dim.has_value()) shape[*spec.tensor_dim] /= param.parts;
+  return shape;
+}
+
+absl::StatusOr<Layout> Layout::Create(absl::Span<const UnitSpec> specs, const MeshPlace& mesh,
                                       const Options& options) {
-  if (specs.empty()) return absl::InvalidArgumentError("the model has no units");
-  Layout layout = {.sharded = ranks > 1};
+  ABSL_RETURN_IF_ERROR(CheckUnits(specs, mesh, options));
+  Layout layout = {.mesh = mesh};
   layout.units.reserve(specs.size());
-  std::pmr::monotonic_buffer_resource arena;  // Saves an allocation for each name.
-  NameSet unit_names(&arena);
-  NameSet param_names(&arena);
-  unit_names.reserve(specs.size());
-  param_names.reserve(
-      std::transform_reduce(specs.begin(), specs.end(), size_t{0}, std::plus(),
-                            [](const UnitSpec& spec) { return spec.params.size(); }));
   for (const UnitSpec& spec : specs) {
     for (const ParamSpec& param : spec.params) {
-      const auto phases = static_cast<int>(1 + param.later_recipes.size());
-      layout.recipe_phases = std::clamp(phases, layout.recipe_phases, kMaxRecipePhases);
+      layout.recipe_phases =
+          std::max(layout.recipe_phases, static_cast<int>(1 + param.later_recipes.size()));
     }
   }
   for (const UnitSpec& spec : specs) {
-    ABSL_RETURN_IF_ERROR(ClaimName(unit_names, "unit", spec.name));
-    for (const ParamSpec& param : spec.params) {
-      ABSL_RETURN_IF_ERROR(ClaimName(param_names, "parameter", param.name));
-    }
-    if (spec.params.empty() || spec.inputs < 0 || spec.inputs > kMaxInputs) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "unit \"", spec.name, "\" needs a parameter, and from 0 to ", kMaxInputs, " inputs"));
-    }
     UnitLayout unit = {.spec = spec, .first_param = layout.param_count};
-    ABSL_RETURN_IF_ERROR(PlaceParams(unit, ranks, options, layout));
-    for (const ParamLayout& param : unit.params) {
-      layout.largest_param = std::max(layout.largest_param, param.count);
-    }
+    if (spec.expert_rank.has_value() && mesh.shards[kExperts] > 0) unit.sharding = kExperts;
+    unit.sharded = mesh.shards[unit.sharding] > 1;
+    unit.held = spec.expert_rank.value_or(mesh.expert_rank) == mesh.expert_rank;
+    ABSL_RETURN_IF_ERROR(PlaceParams(unit, options, layout));
+    if (unit.held) PlaceFlats(unit, layout);
     layout.param_count += static_cast<int>(spec.params.size());
-    for (const FlatLayout& flat : unit.flats) {
-      layout.master_count += flat.shard_count;
-      if (flat.trainable) layout.gradient_count += flat.shard_count;
-      if (flat.has_cast) layout.cast_bytes += flat.shard_count * SizeOf(flat.dtype);
-    }
     layout.units.push_back(std::move(unit));
   }
   return layout;
+}
+
+absl::Status Layout::CheckFrozen(absl::Span<const int> params) const {
+  std::vector<bool> frozen(param_count);
+  for (const int param : params) {
+    ABSL_RETURN_IF_ERROR(CheckParam(param));
+    frozen[param] = true;
+  }
+  for (const int param : params) {
+    const ParamPlace own = PlaceOf(param);
+    const UnitLayout& unit = units[own.unit];
+    for (int i = 0; own.spec.trainable && i < std::ssize(unit.params); ++i) {
+      if (unit.params[i].flat != own.param.flat || frozen[unit.first_param + i]) continue;
+      return absl::InvalidArgumentError(absl::StrCat(
+          "parameter \"", own.spec.name, "\" is reduced together with \"", unit.spec.params[i].name,
+          "\", so it cannot be frozen alone; declare it freezable"));
+    }
+  }
+  return absl::OkStatus();
+}
+
+void Layout::SetFrozen(absl::Span<const int> params) {
+  for (UnitLayout& unit : units) {
+    for (FlatLayout& flat : unit.flats) flat.frozen = false;
+  }
+  for (const int param : params) {
+    const ParamPlace own = PlaceOf(param);
+    units[own.unit].flats[own.param.flat].frozen = true;
+  }
+}
+
+absl::Status Layout::CheckParam(int param) const {
+  if (param >= 0 && param < param_count) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("there is no parameter ", param, "; the model has ", param_count));
 }
 
 absl::Status Layout::CheckUnit(UnitId unit) const {

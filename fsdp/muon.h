@@ -24,10 +24,11 @@ struct MuonOptions {
 //
 // PyTorch's Muon with `adjust_lr_fn="match_rms_adamw"` for some matrices, and AdamW for the rest,
 // under one learning rate. The momentum is sharded. In each step, every matrix's update is
-// orthogonalised by one rank of `Mesh::data`, which exchanges it with the ranks that own its parts.
+// orthogonalised by one rank of `Mesh::data`, which exchanges it with the ranks that own its
+// shards. For a matrix that is cut, the ranks of a tensor group do so together.
 class Muon : public Optimizer {
  public:
-  // Collective over `Mesh::data`.
+  // Collective over `Mesh::stage`.
   static absl::StatusOr<std::unique_ptr<Muon>> Create(ShardManager& shards,
                                                       const MuonOptions& options);
 

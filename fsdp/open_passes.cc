@@ -12,8 +12,8 @@ namespace shard8::fsdp {
 
 namespace {
 
-ReshardTrigger ExpectingNothing(const UnitSpec& spec) {
-  return {spec, std::vector<int>(spec.params.size()), 0};
+ReshardTrigger ExpectingNothing(const UnitLayout& unit) {
+  return {unit, std::vector<int>(unit.params.size()), 0};
 }
 
 }  // namespace
@@ -69,11 +69,13 @@ Fp8Weight OpenPasses::Fp8Param(const PassState& pass, int index) const {
   return weight;
 }
 
-// `max_open_passes` applies to each tied unit, and to all other units together.
+// `max_open_passes` applies to each tied unit, and to the other units of a sharding together.
 absl::Status OpenPasses::CheckLimit(int unit) const {
-  const bool tied = layout_.units[unit].spec.tied;
+  const UnitLayout& own = layout_.units[unit];
   const auto competes = [&](const auto& pass) {
-    return !pass->paused && (tied ? pass->unit == unit : !pass->layout->spec.tied);
+    const UnitLayout& other = *pass->layout;
+    return !pass->paused &&
+           (own.spec.tied ? &other == &own : !other.spec.tied && other.sharding == own.sharding);
   };
   if (std::ranges::count_if(open_, competes) < options_.max_open_passes) {
     return absl::OkStatus();
@@ -88,6 +90,11 @@ absl::Status OpenPasses::CheckLimit(int unit) const {
 OpenPasses::Opened OpenPasses::Open(UnitId unit, std::optional<MicrobatchId> microbatch,
                                     Stream& stream, std::optional<ReshardTrigger> trigger,
                                     bool paused) {
+  if (const UnitLayout& layout = layout_.units[unit.value()]; !layout.held) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "unit \"", layout.spec.name, "\" is on expert rank ", layout.spec.expert_rank.value_or(0),
+        ", and this is expert rank ", layout_.mesh.expert_rank, "; see ShardManager::Holds"));
+  }
   ABSL_RETURN_IF_ERROR(paused ? absl::OkStatus() : CheckLimit(unit.value()));
   auto pass = std::make_shared<PassState>(this, &layout_.units[unit.value()], unit.value(),
                                           microbatch, &stream, std::move(trigger));
@@ -133,9 +140,10 @@ OpenPasses::Opened OpenPasses::OpenBackward(UnitId unit, MicrobatchId microbatch
                                             const BackwardOptions& options) {
   ABSL_RETURN_IF_ERROR(layout_.CheckUnit(unit));
   ABSL_RETURN_IF_ERROR(ledger_.CheckIsLocal(microbatch));
-  const UnitSpec& spec = layout_.units[unit.value()].spec;
+  const UnitLayout& layout = layout_.units[unit.value()];
+  const UnitSpec& spec = layout.spec;
   const auto refuse = [&](std::string_view reason) {
-    const PassState pass = {.layout = &layout_.units[unit.value()], .microbatch = microbatch};
+    const PassState pass = {.layout = &layout, .microbatch = microbatch};
     return pass.Locate(absl::InvalidArgumentError(reason));
   };
   const int inputs = options.inputs.value_or(spec.inputs);
@@ -148,11 +156,11 @@ OpenPasses::Opened OpenPasses::OpenBackward(UnitId unit, MicrobatchId microbatch
     return refuse("its backward pass has already run; declare repeated use with `uses`");
   }
 
-  const bool idle = ledger_.IsIdle(microbatch);
-  ABSL_ASSIGN_OR_RETURN(
-      auto pass, Open(unit, microbatch, stream,
-                      idle ? ExpectingNothing(spec) : ReshardTrigger(spec, options.uses, inputs),
-                      options.paused));
+  const bool idle = ledger_.IsIdle(microbatch) && !spec.expert_rank.has_value();
+  ABSL_ASSIGN_OR_RETURN(auto pass, Open(unit, microbatch, stream,
+                                        idle ? ExpectingNothing(layout)
+                                             : ReshardTrigger(layout, options.uses, inputs),
+                                        options.paused));
   ledger_.NoteBackward(unit.value(), microbatch);
   return pass;
 }
@@ -164,11 +172,11 @@ absl::Status OpenPasses::RunEmpty(Direction direction, Stream& stream) {
   for (const bool tied : {true, false}) {
     for (int turn = 0; turn < units; ++turn) {
       const UnitId unit(forward || tied ? turn : units - 1 - turn);
-      const UnitSpec& spec = layout_.units[unit.value()].spec;
-      if (spec.tied != tied || (!forward && !spec.needs_backward())) continue;
+      const UnitLayout& layout = layout_.units[unit.value()];
+      if (layout.spec.tied != tied || (!forward && !layout.spec.needs_backward())) continue;
       ABSL_ASSIGN_OR_RETURN(const auto pass,
                             Open(unit, std::nullopt, stream,
-                                 forward ? std::nullopt : std::optional(ExpectingNothing(spec))));
+                                 forward ? std::nullopt : std::optional(ExpectingNothing(layout))));
       if (tied) held.push_back(pass);
       ABSL_RETURN_IF_ERROR(tied ? absl::OkStatus() : Close(*pass));
     }
@@ -188,7 +196,7 @@ absl::Status OpenPasses::SettleGradients(PassState& pass) {
   for (int param = 0; param < std::ssize(pass.layout->params); ++param) {
     if (pass.trigger->arrivals(param) > 0) {
       ledger_.NoteUsed(pass.layout->first_param + param);
-    } else if (pass.layout->spec.params[param].trainable && !pass.gradients->accumulates) {
+    } else if (pass.layout->Trains(param) && !pass.gradients->accumulates) {
       ABSL_RETURN_IF_ERROR(pass.stream->Zero(pass.GradientOf(param)));
     }
   }
@@ -196,7 +204,7 @@ absl::Status OpenPasses::SettleGradients(PassState& pass) {
 }
 
 absl::Status OpenPasses::NoteArrival(PassState& pass) {
-  ledger_.NoteGradient(*pass.microbatch);
+  ledger_.NoteGradient(pass.unit, *pass.microbatch);
   if (pass.paused) EndSpan(pass);
   if (!pass.trigger->fired()) return absl::OkStatus();
   if (options_.trace != nullptr) options_.trace->Mark(*pass.stream, pass.NoteOf("trigger"));

@@ -56,7 +56,8 @@ struct Options {
   // How many units ahead a pass starts gathering. 0 leaves that to `Unshard`.
   int prefetch_depth = 1;
   // How many passes may be open at once. The shared pool holds this many gathered units, plus the
-  // prefetch depth, and one more full gradient than this.
+  // prefetch depth, and one more full gradient than this. On a mesh with an expert group, the
+  // experts have the same limit again, and pools of their own.
   int max_open_passes = 1;
   // How many more units the shared pool holds, for `Unshard` and for paused passes.
   int max_held_units = 0;
@@ -71,7 +72,8 @@ struct Options {
   ReduceHook reduce_hook;
   // Gives gradients and their norm the same bits at any rank count, if each microbatch's own
   // gradient has them. A unit's backward passes must close in the order of their microbatches.
-  // Replicas, reducing once, compression and hooks regroup the sum, and are refused.
+  // Replicas, reducing once, compression and hooks regroup the sum, and are refused, as is a mesh
+  // with a pipeline, a tensor group or an expert group.
   bool reproducible = false;
   // For the parameters of type E4M3, each of which has its own recipe.
   fp8::ScalerOptions fp8;
@@ -107,7 +109,7 @@ struct StepOptions {
   int global_microbatches = 1;
   // What the sum of the gradients is divided by. By default it is the number of microbatches that
   // really ran a backward pass, on all ranks. Pass `global_microbatches` for the nominal number,
-  // which is the default in a pipeline.
+  // which is the default in a pipeline. `Step::AddToDivisor` overrides it.
   std::optional<float> divisor;
 };
 

@@ -40,8 +40,7 @@ Fp8Weight Pass::fp8_weight(int index) const {
 }
 
 Gradient Pass::grad(int index) const {
-  if (!CanRead(index) || state_->gradients == nullptr ||
-      !state_->layout->spec.params[index].trainable) {
+  if (!CanRead(index) || state_->gradients == nullptr || !state_->layout->Trains(index)) {
     return {};
   }
   return {state_->GradientOf(index),

@@ -25,7 +25,7 @@ struct Fp8Weight {
   const fp8::Recipe& recipe() const;
 };
 
-// Where a backward pass puts a parameter's gradient: FP32, with the parameter's shape.
+// Where a backward pass puts a parameter's gradient: FP32, with the shape of `Pass::param`.
 struct Gradient {
   View view;
   bool accumulate = false;  // Whether to add to it. If not, it holds garbage: write all of it.
@@ -48,9 +48,9 @@ class Pass {
   // Closes the pass. An error goes to the step's `Finish`.
   ~Pass();
 
-  // The whole parameter in its declared type. A quantised weight comes in its recipe's format, or
-  // in BF16 if the recipe `offers_bf16`. Do not write
-  // to it.
+  // The whole parameter, or this rank's part of one that is cut, in its declared type. A quantised
+  // weight comes in its recipe's format, or in BF16 if the recipe `offers_bf16`. Do not write to
+  // it.
   View param(int index) const;
   Fp8Weight fp8_weight(int index) const;
   Gradient grad(int index) const;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -21,6 +22,10 @@ struct PlanShape {
   bool mpi = false;  // Whether the ranks are CPUs that communicate through MPI.
   std::vector<int> muon_groups =
       {};  // For `Muon`, its `matrix_groups`. Without any, AdamW is planned.
+  // As in `comm::MeshShape`.
+  int tensor_ranks = 1;
+  std::optional<int> expert_ranks = {};
+  int expert_rank = 0;  // Of the rank to plan for.
 };
 
 // For one rank.
@@ -31,6 +36,7 @@ struct Plan {
   std::array<int64_t, kPurposeCount> memory_bytes = {};
   // Sent in one step whose units run in their order, as a ring would send them. Later steps gather
   // less if frozen weights stay gathered. Gathers are counted at each weight's widest recipe phase.
+  // What a tensor group sums is left out.
   int64_t gather_bytes = 0;
   int64_t reduce_bytes = 0;  // With any FP8 statistics.
   int64_t replica_bytes = 0;

@@ -1,6 +1,7 @@
 #ifndef SHARD8_FSDP_REDUCER_H_
 #define SHARD8_FSDP_REDUCER_H_
 
+#include <array>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -12,6 +13,7 @@
 #include "fsdp/layout.h"
 #include "fsdp/options.h"
 #include "fsdp/shard_store.h"
+#include "fsdp/shard_sums.h"
 #include "fsdp/tracer.h"
 
 namespace shard8::fsdp {
@@ -27,6 +29,9 @@ struct GradientBuffer {
 // Lends out full gradients, and adds their reductions to this rank's gradient shards. One unit's
 // reduction is in flight while the next unit's backward pass runs. After a unit's last backward
 // pass of the step, its shards are summed over the other ranks that hold them.
+//
+// Dense units and experts each have a lane of their own. So when a dense collective is issued never
+// depends on passes on experts, which differ between its ranks.
 class Reducer {
  public:
   Reducer(const Layout& layout, const Options& options, const Groups& groups, ShardStore& store,
@@ -34,13 +39,16 @@ class Reducer {
   // `options` has its streams by now.
   absl::Status Start();
 
-  // The workspaces that MPI needs for any one unit's reductions, the largest first.
+  // The workspaces that MPI needs for the reductions in flight, the largest first.
   std::vector<int64_t> MpiWorkspaces() const;
 
   // `rounds` is how many backward passes a unit can have.
   void Begin(int rounds, float divisor);
-  // What the shards have yet to be divided by after `Finish`.
-  float late_divisor() const { return divides_late_ ? divisor_ : 1; }
+  // What the shards of each `Sharding` have yet to be divided by after `Finish`.
+  LateDivisors late_divisors() const {
+    return {lanes_[kDense].divides_late ? divisor_ : 1,
+            lanes_[kExperts].divides_late ? divisor_ : 1};
+  }
 
   // A buffer that `stream` may write, with its padding zeroed, or null if the unit is frozen. There
   // is one for every pass that may be open.
@@ -63,7 +71,6 @@ class Reducer {
     int passes = 0;
     bool accumulated = false;
     bool reduced = false;
-    int next_sum = 0;
   };
 
   struct InFlight {
@@ -75,14 +82,23 @@ class Reducer {
     CollectiveTracer::Span span;
   };
 
-  absl::StatusOr<comm::Future> Issue(const FlatLayout& flat, comm::Label label, View gradients,
-                                     View shard, bool add);
+  struct Lane {
+    bool in_shards =
+        false;              // Passes add to the gradient shards themselves, and nothing is reduced.
+    bool in_place = false;  // Passes add to the accumulators, which may be those shards.
+    bool divides_late = false;
+    std::vector<GradientBuffer> buffers;
+    View wire;  // For compressed gradients, or for the pieces that reproducible mode receives.
+    InFlight in_flight;
+  };
+
+  void Allocate(Sharding sharding, BufferArena& arena);
+  Lane& LaneOf(int unit) { return lanes_[layout_.units[unit].sharding]; }
+  absl::StatusOr<comm::Future> Issue(int unit, const FlatLayout& flat, comm::Label label,
+                                     View gradients, View shard);
   GradientBuffer* FreeBuffer(int unit);
   absl::Status StartReduction(int unit, std::optional<int> microbatch, GradientBuffer& buffer);
-  absl::Status Complete();
-  // Starts adding the unit's gradient shards over the ranks of `Groups::sums[sum]`.
-  absl::Status StartSum(int unit, int sum);
-  absl::Status AwaitSums();
+  absl::Status Complete(Lane& lane);
   Stream& reduce_stream() const { return *options_.reduce_stream; }
   bool on_request() const { return options_.reduce == Reduce::kOnRequest; }
 
@@ -90,18 +106,13 @@ class Reducer {
   const Options& options_;
   const Groups& groups_;
   ShardStore& store_;
-  const bool in_shards_;  // Passes add to the gradient shards themselves, and nothing is reduced.
-  const bool in_place_;   // Passes add to the accumulators, which may be those shards.
-  bool divides_late_ = false;
-  std::vector<GradientBuffer> buffers_;
-  View wire_;  // For compressed gradients, or for the pieces that reproducible mode receives.
   std::vector<Unit> units_;
   int rounds_ = 0;
   float divisor_ = 1;
   CollectiveTracer tracer_;
   Fence finished_;
-  InFlight in_flight_;
-  std::vector<std::pair<comm::Future, CollectiveTracer::Span>> sums_;
+  std::array<Lane, kShardings.size()> lanes_;
+  ShardSums sums_;
 };
 
 }  // namespace shard8::fsdp

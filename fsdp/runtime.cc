@@ -20,7 +20,7 @@ Runtime::Runtime(Layout layout, Options options, Groups groups, Device* device)
       options_(std::move(options)),
       groups_(std::move(groups)),
       arena_(device),
-      store_(layout_, options_, arena_),
+      store_(layout_, options_, groups_, arena_),
       pool_(layout_, options_, groups_, store_, arena_),
       reducer_(layout_, options_, groups_, store_, arena_),
       summary_(layout_, options_, groups_, store_, arena_),
@@ -32,14 +32,13 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Create(const comm::Mesh& mesh,
                                                          const Options& options) {
   ABSL_RETURN_IF_ERROR(CheckMesh(mesh));
   const Groups groups = Groups::Of(mesh, options);
-  absl::StatusOr<Layout> layout = Layout::Create(units, groups.gather->size(), options);
+  absl::StatusOr<Layout> layout = Layout::Create(units, groups.Place(), options);
   absl::Status status = CheckMeshFor(mesh, options, std::ssize(units));
   status.Update(layout.status());
-  ABSL_RETURN_IF_ERROR(ShareRefusal(*groups.norm, "the model", status));
+  ABSL_RETURN_IF_ERROR(ShareRefusal(*groups.mesh.world, "the model", status));
   comm::Communicator::JoinFailures(groups.all);
   ABSL_RETURN_IF_ERROR(groups.AbortIfError(CheckSameModel(groups, *layout, options)));
-  auto runtime =
-      std::make_unique<Runtime>(*std::move(layout), options, groups, &groups.gather->device());
+  auto runtime = std::make_unique<Runtime>(*std::move(layout), options, groups, &groups.device());
   ABSL_RETURN_IF_ERROR(groups.AbortIfError(runtime->Start()));
   return runtime;
 }
@@ -48,18 +47,25 @@ absl::Status Runtime::Start() {
   ABSL_RETURN_IF_ERROR(arena_.status());
   for (Stream** stream : {&options_.gather_stream, &options_.reduce_stream}) {
     if (*stream != nullptr) continue;
-    ABSL_ASSIGN_OR_RETURN(own_streams_.emplace_back(),
-                          groups_.gather->device().CreateHighPriorityStream());
+    ABSL_ASSIGN_OR_RETURN(own_streams_.emplace_back(), groups_.device().CreateHighPriorityStream());
     *stream = own_streams_.back().get();
   }
-  ABSL_RETURN_IF_ERROR(store_.Start(*options_.gather_stream, *groups_.gather, options_.fp8));
+  ABSL_RETURN_IF_ERROR(store_.Start(*options_.gather_stream, options_.fp8));
   ABSL_RETURN_IF_ERROR(pool_.Start());
   ABSL_RETURN_IF_ERROR(reducer_.Start());
-  return summary_.Start();
+  ABSL_RETURN_IF_ERROR(summary_.Start());
+  return CastIfSpread();
+}
+
+// A cast may take a collective for the weights' amaxes, and otherwise waits for the next gather.
+// Ranks beyond the shard group do not gather at the same points, so with them it cannot wait.
+absl::Status Runtime::CastIfSpread() {
+  if (groups_.weights == groups_.mesh.shard || layout_.fp8_layers == 0) return absl::OkStatus();
+  return store_.Refresh(*options_.gather_stream);
 }
 
 absl::Status Runtime::CheckAccess(const Stream& stream) const {
-  if (&stream.device() != &groups_.gather->device()) {
+  if (&stream.device() != &groups_.device()) {
     return absl::InvalidArgumentError("the stream belongs to another device");
   }
   if (!accessing_) return absl::OkStatus();
@@ -88,11 +94,14 @@ absl::Status Runtime::EndAccess(Stream& stream, std::optional<Written> written) 
   accessing_ = false;
   if (written.has_value()) store_.MarkWritten(*written);
   ABSL_RETURN_IF_ERROR(store_.MarkUse(stream));
-  return written.has_value() ? AbortIfError(pool_.RenewHeldUnits()) : absl::OkStatus();
+  if (!written.has_value()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(AbortIfError(CastIfSpread()));
+  return AbortIfError(pool_.RenewHeldUnits());
 }
 
 absl::Status Runtime::SetRecipePhase(int phase, Stream& stream) {
-  ABSL_RETURN_IF_ERROR(groups_.norm->CheckAgreement({{"the recipe phase", absl::StrCat(phase)}}));
+  ABSL_RETURN_IF_ERROR(
+      groups_.mesh.world->CheckAgreement({{"the recipe phase", absl::StrCat(phase)}}));
   if (phase < 0) {
     return absl::InvalidArgumentError(absl::StrCat("recipe phases count from 0, not ", phase));
   }
@@ -100,6 +109,19 @@ absl::Status Runtime::SetRecipePhase(int phase, Stream& stream) {
   absl::Status status = AbortIfError(store_.SetPhase(stream, phase));
   status.Update(EndAccess(stream, Written::kAll));
   return status;
+}
+
+absl::Status Runtime::SetFrozen(absl::Span<const int> params) {
+  if (ledger_.running()) {
+    return absl::FailedPreconditionError(
+        "parameters cannot be frozen during a step; finish it first");
+  }
+  comm::Communicator& world = *groups_.mesh.world;
+  ABSL_RETURN_IF_ERROR(ShareRefusal(world, "the frozen parameters", layout_.CheckFrozen(params)));
+  ABSL_RETURN_IF_ERROR(ShareRefusal(world, "the frozen parameters",
+                                    CheckSameFrozen(groups_, layout_, options_, params)));
+  layout_.SetFrozen(params);
+  return absl::OkStatus();
 }
 
 absl::Status Runtime::BeginStep(const StepOptions& options) {
@@ -119,11 +141,17 @@ absl::Status Runtime::BeginStep(const StepOptions& options) {
   // The step's weight amaxes come from this cast, even on a rank that opens no pass.
   ABSL_RETURN_IF_ERROR(AbortIfError(store_.Refresh(*options_.gather_stream)));
   ledger_.Begin(options);
+  summary_.Begin();
   reducer_.Begin(ledger_.rounds(), ledger_.divisor());
   return absl::OkStatus();
 }
 
 absl::Status Runtime::Idle(Stream& stream) {
+  if (layout_.mesh.expert_ranks > 1) {
+    return absl::FailedPreconditionError(
+        "Step::Idle cannot run this rank's experts for the tokens of other ranks; run the round "
+        "yourself, with passes on Step::microbatch(round) and no tokens");
+  }
   ledger_.NoteIdle();
   ABSL_RETURN_IF_ERROR(CheckAccess(stream));
   ABSL_RETURN_IF_ERROR(passes_.RunEmpty(Direction::kForward, stream));
@@ -150,9 +178,26 @@ absl::StatusOr<GlobalFindings> Runtime::EndStep(Stream& stream, View sums) {
   Trace* trace = options_.trace;
   const Trace::SpanId span = trace ? trace->Begin(stream, {"step", "the end of a step"}) : 0;
   absl::StatusOr<GlobalFindings> global =
-      summary_.Share(stream, ledger_.findings(), sums, reducer_.late_divisor());
+      summary_.Share(stream, ledger_.findings(), sums, reducer_.late_divisors());
   if (trace != nullptr) trace->End(stream, span);
   return global;
+}
+
+// The gradients were divided by the nominal number, before any rank knew the real one.
+absl::Status Runtime::SettleDivisor(Stream& stream, GlobalFindings& global) {
+  StepResult& result = global.result;
+  const bool counts = !ledger_.step().divisor.has_value() && result.contributions > 0;
+  result.divisor = global.divisor.value_or(counts ? static_cast<float>(result.contributions)
+                                                  : ledger_.divisor());
+  if (result.divisor == ledger_.divisor()) return absl::OkStatus();
+  const float share = result.divisor / ledger_.divisor();
+  result.grad_norm /= share;
+  const bool divides = std::isfinite(share) && share > 0;
+  result.finite = result.finite && divides && std::isfinite(result.grad_norm);
+  if (!divides) return absl::OkStatus();
+  const View gradients = store_.all_gradients();
+  ABSL_RETURN_IF_ERROR(store_.kernels().DivideAndCast(stream, gradients, share, gradients));
+  return store_.MarkUse(stream);
 }
 
 absl::StatusOr<StepResult> Runtime::FinishStep(Stream& stream, View sums) {
@@ -172,15 +217,7 @@ absl::StatusOr<StepResult> Runtime::FinishStep(Stream& stream, View sums) {
                                               global->failed_ranks == 1 ? "" : "s"));
   }
   StepResult& result = global->result;
-  // The gradients were divided by the nominal number, before any rank knew the real one.
-  if (!ledger_.step().divisor.has_value() && result.contributions > 0 &&
-      result.contributions != ledger_.step().global_microbatches) {
-    const float share = static_cast<float>(result.contributions) / ledger_.divisor();
-    const View gradients = store_.all_gradients();
-    ABSL_RETURN_IF_ERROR(store_.kernels().DivideAndCast(stream, gradients, share, gradients));
-    ABSL_RETURN_IF_ERROR(store_.MarkUse(stream));
-    result.grad_norm /= share;
-  }
+  ABSL_RETURN_IF_ERROR(SettleDivisor(stream, *global));
   result.number = last_step_.number + 1;
   result.finite_steps = last_step_.finite_steps + (result.finite ? 1 : 0);
   last_step_ = result;

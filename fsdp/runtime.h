@@ -30,12 +30,14 @@ class Runtime {
 
   const Layout& layout() const { return layout_; }
   const Options& options() const { return options_; }
+  const Groups& groups() const { return groups_; }
   const comm::Mesh& mesh() const { return groups_.mesh; }
   BufferArena& arena() { return arena_; }
   const StepResult& last_step() const { return last_step_; }
   ShardStore& store() { return store_; }
   GatherPool& pool() { return pool_; }
   const Reducer& reducer() const { return reducer_; }
+  StepSummary& summary() { return summary_; }
   OpenPasses& passes() { return passes_; }
 
   // Whether a pass or a gather may start on the stream.
@@ -49,6 +51,7 @@ class Runtime {
   // Without `written`, the access is cancelled.
   absl::Status EndAccess(Stream& stream, std::optional<Written> written);
   absl::Status SetRecipePhase(int phase, Stream& stream);
+  absl::Status SetFrozen(absl::Span<const int> params);
 
   absl::Status BeginStep(const StepOptions& options);
   absl::Status Idle(Stream& stream);
@@ -58,9 +61,11 @@ class Runtime {
 
  private:
   absl::Status Start();
+  absl::Status CastIfSpread();
+  absl::Status SettleDivisor(Stream& stream, GlobalFindings& global);
   absl::StatusOr<GlobalFindings> EndStep(Stream& stream, View sums);
 
-  const Layout layout_;
+  Layout layout_;
   Options options_;
   const Groups groups_;
   BufferArena arena_;

@@ -21,6 +21,8 @@ struct WholeParam {
   bool gradient = false;  // The last step's reduced gradient, in place of the master weights.
   // The one rank that holds the whole values, as `Mesh::data_rank` counts. Without it, all ranks
   // do. A root exchanges with every owner, and NCCL keeps buffers for each such pair of ranks.
+  // Each rank of a tensor group has a root of its own. A parameter that such a group cuts, or an
+  // expert's on a mesh with an expert group, takes no root.
   std::optional<comm::Rank> root;
   // For a parameter too large to hold: only these elements, in row-major order. By default, all.
   int64_t offset = 0;
@@ -37,10 +39,15 @@ class ShardReader {
   ShardReader& operator=(ShardReader&&) = delete;
   ~ShardReader();
 
-  // Collective over `Mesh::data`. Puts the values together in `whole`, which is FP32 device memory
+  // Collective over `Mesh::stage`. Puts the values together in `whole`, which is FP32 device memory
   // of just their size, and is ready on the stream. Ranks other than a root pass an empty view. It
   // allocates nothing. An error in the arguments also fails the communicators.
   absl::Status Gather(const WholeParam& what, View whole);
+
+  // Collective over `Mesh::stage`. Writes the norm of each whole parameter's gradient, from the
+  // last step and before clipping. `norms` is FP32 device memory with an element for each of
+  // `ShardManager::params`, and is ready on the stream. A frozen parameter's is 0.
+  absl::Status GradientNorms(View norms);
 
   // FP8 weights whose scales have moved since their cast are then cast again, as they would be in a
   // job that loaded this state.

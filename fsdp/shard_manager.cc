@@ -22,6 +22,10 @@ Device& ShardManager::device() const { return runtime_->mesh().shard->device(); 
 
 const comm::Mesh& ShardManager::mesh() const { return runtime_->mesh(); }
 
+bool ShardManager::Holds(UnitId unit) const {
+  return runtime_->layout().CheckUnit(unit).ok() && runtime_->layout().units[unit.value()].held;
+}
+
 absl::StatusOr<Step> ShardManager::BeginStep(const StepOptions& options) {
   ABSL_RETURN_IF_ERROR(runtime_->BeginStep(options));
   return Step(*runtime_, options.global_microbatches);
@@ -68,6 +72,10 @@ absl::StatusOr<ShardWriter> ShardManager::WriteTrainable(Stream& stream) {
 
 absl::Status ShardManager::SetRecipePhase(int phase, Stream& stream) {
   return runtime_->SetRecipePhase(phase, stream);
+}
+
+absl::Status ShardManager::SetFrozen(absl::Span<const int> params) {
+  return runtime_->SetFrozen(params);
 }
 
 fp8::Scaler* ShardManager::fp8_scaler() const { return runtime_->store().scaler(); }

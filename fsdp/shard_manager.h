@@ -30,8 +30,12 @@ class ShardManager {
   ~ShardManager();
 
   Device& device() const;
-  // Its `data` and `world` are always set.
+  // Its `data`, `stage` and `world` are always set.
   const comm::Mesh& mesh() const;
+
+  // False for an expert of other ranks. A pass on that is an error; `Unshard`, `Reshard` and
+  // `Step::ReduceGradients` do nothing.
+  bool Holds(UnitId unit) const;
 
   // Collective. One step runs at a time.
   absl::StatusOr<Step> BeginStep(const StepOptions& options);
@@ -68,6 +72,14 @@ class ShardManager {
   //
   // A checkpoint does not record the phase, so set it again, before or after loading one.
   absl::Status SetRecipePhase(int phase, Stream& stream);
+
+  // Collective over the whole mesh, outside steps. Freezes these of `params()`, and lets all other
+  // trainable ones train again. A frozen parameter keeps its memory and its optimizer state, but no
+  // pass expects its gradient, nothing is reduced for it, and it does not count as used. A unit
+  // still `needs_backward`. To freeze only a part of a unit, see `ParamSpec::freezable`.
+  //
+  // A checkpoint does not record it.
+  absl::Status SetFrozen(absl::Span<const int> params);
 
   // Has an `fp8::Product` for each E4M3 parameter, with its name, and is null if there is none. The
   // manager updates it. Load its state only while a writer from `Write` is open. Each recipe

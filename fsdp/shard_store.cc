@@ -1,6 +1,7 @@
 #include "fsdp/shard_store.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -23,8 +24,10 @@ View Take(View& rest, DType dtype, int64_t count) {
 
 }  // namespace
 
-ShardStore::ShardStore(const Layout& layout, const Options& options, BufferArena& arena)
+ShardStore::ShardStore(const Layout& layout, const Options& options, const Groups& groups,
+                       BufferArena& arena)
     : layout_(layout),
+      groups_(groups),
       offloaded_(options.offload != Offload::kNone),
       masters_(
           offloaded_
@@ -38,13 +41,23 @@ ShardStore::ShardStore(const Layout& layout, const Options& options, BufferArena
   staging_ = arena.New(DType::kF32, std::min(kChunk, layout.largest_param), Purpose::kWorkspace);
 }
 
-int64_t ShardStore::PlanFp8(const fp8::ScalerOptions& options, BufferArena& arena) const {
-  std::vector<fp8::WeightSlice> shapes;
-  for (const UnitLayout& unit : layout_.units) {
-    for (const ParamSpec& spec : unit.spec.params) {
-      if (spec.quantized()) shapes.push_back({spec.shape[0], spec.shape[1]});
-    }
+std::vector<fp8::WeightSlice> ShardStore::Fp8Parts() const {
+  std::vector<fp8::WeightSlice> parts;
+  for (int param = 0; layout_.fp8_layers > 0 && param < layout_.param_count; ++param) {
+    const ParamPlace place = layout_.PlaceOf(param);
+    if (!place.spec.quantized()) continue;
+    const std::vector<int64_t> shape = place.PartShape();
+    parts.push_back({.rows = shape[0],
+                     .cols = shape[1],
+                     .part = place.param.part,
+                     .parts = place.param.parts,
+                     .held = layout_.units[place.unit].held});
   }
+  return parts;
+}
+
+int64_t ShardStore::PlanFp8(const fp8::ScalerOptions& options, BufferArena& arena) const {
+  const std::vector<fp8::WeightSlice> shapes = Fp8Parts();
   std::vector<std::vector<fp8::Product>> phases(shapes.empty() ? 0 : layout_.recipe_phases);
   for (int phase = 0; phase < std::ssize(phases); ++phase) {
     phases[phase] = layout_.Fp8LayersIn(phase);
@@ -52,9 +65,7 @@ int64_t ShardStore::PlanFp8(const fp8::ScalerOptions& options, BufferArena& aren
   return fp8::ShardedWeights::Plan(phases, options, shapes, arena);
 }
 
-absl::Status ShardStore::Start(Stream& stream, comm::Communicator& ranks,
-                               const fp8::ScalerOptions& fp8) {
-  ranks_ = &ranks;
+absl::Status ShardStore::Start(Stream& stream, const fp8::ScalerOptions& fp8) {
   ABSL_ASSIGN_OR_RETURN(kernels_, KernelsFor(stream.device()));
   for (const View view : {offloaded_ ? View{} : masters_, gradients_, casts_}) {
     ABSL_RETURN_IF_ERROR(stream.Zero(view));
@@ -85,7 +96,7 @@ absl::Status ShardStore::SetPhase(Stream& stream, int phase) {
 
 std::vector<fp8::WeightSlice> ShardStore::PlaceParams() {
   View masters = masters_, gradients = gradients_, casts = casts_;
-  std::vector<fp8::WeightSlice> fp8_slices;
+  std::vector<fp8::WeightSlice> fp8_slices = Fp8Parts();
   flats_.reserve(layout_.units.size());
   params_.reserve(layout_.param_count);
   for (const UnitLayout& unit : layout_.units) {
@@ -95,26 +106,46 @@ std::vector<fp8::WeightSlice> ShardStore::PlaceParams() {
       shards.push_back(
           {.master = master,
            .gradients = Take(gradients, DType::kF32, flat.trainable ? flat.shard_count : 0),
-           .wire = flat.has_cast ? Take(casts, flat.dtype, flat.shard_count) : master});
+           .wire = flat.has_cast ? Take(casts, flat.dtype, flat.shard_count) : master,
+           .trainable = flat.trainable});
     }
     for (size_t i = 0; i < unit.params.size(); ++i) {
       const ParamLayout& param = unit.params[i];
       const ParamSpec& spec = unit.spec.params[i];
       FlatShard& shard = shards[param.flat];
-      const LocalSlice slice = SliceOf(unit.flats[param.flat], param, ranks_->rank().value());
+      const LocalSlice slice =
+          SliceOf(unit.flats[param.flat], param, groups_.ShardsOf(unit).rank().value());
       const auto of = [&](View view) { return view.Slice(slice.shard_offset, slice.count); };
       params_.push_back({.spec = &spec,
-                         .offset = slice.param_offset,
+                         .offset = param.part * param.count + slice.param_offset,
                          .weights = of(shard.master),
-                         .gradients = spec.trainable ? of(shard.gradients) : View{}});
+                         .gradients = spec.trainable ? of(shard.gradients) : View{},
+                         .unit = &unit.spec});
       ++shard.params;
       if (!spec.quantized()) continue;
       shard.fp8_layers.push_back(param.fp8_layer);
-      fp8_slices.push_back({spec.shape[0], spec.shape[1], slice.param_offset, of(shard.master),
-                            of(shard.wire.Reinterpret(DType::kE4M3))});
+      fp8::WeightSlice& weight = fp8_slices[param.fp8_layer];
+      weight.offset = slice.param_offset;
+      weight.master = of(shard.master);
+      weight.bytes = of(shard.wire.Reinterpret(DType::kE4M3));
     }
   }
   return fp8_slices;
+}
+
+std::vector<GradientRun> ShardStore::GradientRuns() const {
+  using enum GradientRun::Kind;
+  std::vector<GradientRun> runs;
+  for (int param = 0; param < layout_.param_count; ++param) {
+    if (params_[param].gradients.empty()) continue;
+    const ParamPlace place = layout_.PlaceOf(param);
+    GradientRun::Kind kind = place.spec.partial_gradient ? kPartial : kSame;
+    if (place.param.parts == layout_.mesh.tensor_ranks) kind = kOwn;
+    runs.push_back({place.unit, place.param.flat, kind, params_[param].gradients});
+  }
+  std::ranges::sort(runs, {}, [](const GradientRun& run) { return run.gradients.data; });
+  return Joined(runs,
+                [](const GradientRun& run) { return std::tuple(run.unit, run.flat, run.kind); });
 }
 
 absl::Status ShardStore::Initialize(Stream& stream) {
@@ -123,10 +154,15 @@ absl::Status ShardStore::Initialize(Stream& stream) {
   ABSL_ASSIGN_OR_RETURN(const Buffer staging,
                         stream.device().AllocateHost(DType::kF32, std::min(kChunk, longest)));
   for (const ParamShard& param : params_) {
+    const Cut cut = Cut::Of(param.spec->shape, param.spec->tensor_dim, layout_.mesh.tensor_ranks);
     for (int64_t done = 0; done < param.weights.count; done += kChunk) {
       const View values = staging.view().First(std::min(kChunk, param.weights.count - done));
+      const int64_t begin = param.offset + done;
       const absl::Status status =
-          param.spec->init(param.offset + done, absl::MakeSpan(values.as<float>(), values.count));
+          cut.ForEachRun(begin, values.count, [&](int64_t first, int64_t count) {
+            return param.spec->init(cut.ToRowMajor(first),
+                                    absl::MakeSpan(values.as<float>() + (first - begin), count));
+          });
       if (!status.ok()) {
         return Within(absl::StrCat("cannot initialise \"", param.spec->name, "\""), status);
       }
@@ -156,8 +192,7 @@ void ShardStore::MarkWritten(Written written) {
   ++version_;
   for (std::vector<FlatShard>& unit : flats_) {
     for (FlatShard& shard : unit) {
-      if (written == Written::kAll ||
-          (written == Written::kTrainable && !shard.gradients.empty()) ||
+      if (written == Written::kAll || (written == Written::kTrainable && shard.trainable) ||
           std::ranges::any_of(shard.fp8_layers, [&](int layer) { return rescaled_[layer]; })) {
         shard.version = version_;
       }
@@ -180,7 +215,7 @@ absl::Status ShardStore::Refresh(Stream& stream) {
     }
   }
   if (!stale_layers.empty()) {
-    ABSL_RETURN_IF_ERROR(fp8_weights()->Cast(stream, *ranks_, stale_layers));
+    ABSL_RETURN_IF_ERROR(fp8_weights()->Cast(stream, *groups_.weights, stale_layers));
   }
   cast_version_ = version_;
   return MarkUse(stream);
@@ -193,7 +228,8 @@ absl::Status ShardStore::CastAhead(Stream& stream, int param, int64_t first, Vie
     if (!fp8_weights()->CastsInPieces(layer)) return absl::OkStatus();
     ABSL_RETURN_IF_ERROR(fp8_weights()->CastPiece(stream, layer, first, masters));
   }
-  const LocalSlice slice = SliceOf(place.flat, place.param, ranks_->rank().value());
+  const LocalSlice slice =
+      SliceOf(place.flat, place.param, groups_.ShardsOf(layout_.units[place.unit]).rank().value());
   if (!IsFp8(shard.wire.dtype)) {
     ABSL_RETURN_IF_ERROR(kernels_->Convert(
         stream, masters, shard.wire.Slice(slice.shard_offset + first, masters.count)));

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -49,6 +50,16 @@ struct ParamSpec {
   // Its recipes in the phases from 1 on: see `ShardManager::SetRecipePhase`. The last recipe also
   // holds in all later phases.
   std::vector<fp8::Recipe> later_recipes = {};
+  // Cuts it along this dimension into equal parts, one for each rank of `Mesh::tensor`. `shape` and
+  // `init` describe the whole, and a pass has this rank's part, in row-major order. Without it, the
+  // parameter is the same on those ranks.
+  std::optional<int> tensor_dim = {};
+  // For one that is the same on them: whether each computes only a term of its gradient, as a norm
+  // does under sequence parallelism. `Step::Finish` adds those. Otherwise all compute the same.
+  bool partial_gradient = false;
+  // Lets `ShardManager::SetFrozen` freeze it while the rest of its unit trains. That gives it a
+  // flat buffer of its own, and so its own gathers and reductions.
+  bool freezable = false;
 
   // Whether it is the weight of a quantised linear layer, which its recipe casts.
   bool quantized() const { return dtype == DType::kE4M3; }
@@ -76,6 +87,10 @@ struct UnitSpec {
   // units in their order before the others of a forward or backward, and close them in reverse
   // after them, as `Step::Idle` does. Each has its own buffers, and its own `max_open_passes`.
   bool tied = false;
+  // Makes it a unit of experts. It then exists only on the ranks with this place in `Mesh::expert`,
+  // and is sharded over `Mesh::expert_shard`. All ranks declare it. Those that hold it open the
+  // same passes on it, in an idle round too, and even if no token reaches it.
+  std::optional<int> expert_rank = {};
 
   // False for a frozen unit with nothing to train before it. `Step::Idle` skips its backward pass,
   // so the model must too.

@@ -59,6 +59,18 @@ absl::Status Step::ReduceGradients(UnitId unit) {
   return runtime_->ReduceGradients(unit);
 }
 
+absl::Status Step::AddToDivisor(float term) {
+  ABSL_RETURN_IF_ERROR(CheckRunning());
+  runtime_->summary().AddToDivisor(term);
+  return absl::OkStatus();
+}
+
+absl::Status Step::AddToDivisor(Stream& stream, View term) {
+  ABSL_RETURN_IF_ERROR(CheckRunning());
+  ABSL_RETURN_IF_ERROR(runtime_->CheckAccess(stream));
+  return runtime_->summary().AddToDivisor(stream, term);
+}
+
 bool Step::NeedsBackward(UnitId unit) const {
   return runtime_ != nullptr && runtime_->layout().CheckUnit(unit).ok() &&
          runtime_->layout().units[unit.value()].spec.needs_backward();

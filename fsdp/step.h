@@ -35,7 +35,8 @@ class Step {
 
   // This rank's microbatch in a round. In a round where it has none, this is past the step's last,
   // and its backward passes expect nothing and add zeros. A schedule that is not the plain order
-  // opens and closes those in place of calling `Idle`.
+  // opens and closes those in place of calling `Idle`. Passes on experts expect their gradients as
+  // in any other round, since other ranks send them tokens.
   MicrobatchId microbatch(int round) const { return MicrobatchId(round * data_size_ + data_rank_); }
 
   // See `UnitSpec::needs_backward`.
@@ -54,7 +55,8 @@ class Step {
                                 const BackwardOptions& options = {});
 
   // Joins a round without a microbatch: all units forward and then backward, with zero gradients.
-  // It takes the units in their declared order, so the other ranks must too.
+  // It takes the units in their declared order, so the other ranks must too. It cannot run this
+  // rank's experts, so an expert group of several ranks refuses it.
   absl::Status Idle(Stream& stream);
 
   // Under `Reduce::kOncePerStep`, starts reducing what the unit's closed passes have added up. That
@@ -62,9 +64,18 @@ class Step {
   // unit's one reduction, so none of its backward passes may follow.
   absl::Status ReduceGradients(UnitId unit);
 
+  // For a divisor that is known only after the forward passes, such as a count of unmasked tokens.
+  // It is local: if any rank adds a term, the sum of all terms replaces `StepOptions::divisor`, and
+  // the norm follows. The ranks of a tensor group add the same, which counts once; in a pipeline,
+  // add a microbatch's term in only one stage. A sum of zero makes the step not `finite`.
+  absl::Status AddToDivisor(float term);
+  // The same for one FP32 value in device memory, which is read on `stream`.
+  absl::Status AddToDivisor(Stream& stream, View term);
+
   // Closes open passes, completes the reductions, updates the FP8 scales and waits for the device.
-  // `sums` is up to 256 floats in device memory, such as a loss, to add over the ranks. An error in
-  // any rank's pass is an error on all ranks, and so are collectives that differed between ranks.
+  // `sums` is up to 256 floats in device memory, such as a loss, to add over all ranks of the mesh.
+  // An error in any rank's pass is an error on all ranks, and so are collectives that differed
+  // between ranks.
   absl::StatusOr<StepResult> Finish(Stream& stream, View sums = {});
 
  private:

@@ -1,5 +1,6 @@
 #include "fsdp/step_ledger.h"
 
+#include <algorithm>
 #include <climits>
 #include <string>
 #include <utility>
@@ -9,6 +10,14 @@
 #include "device/within.h"
 
 namespace shard8::fsdp {
+
+StepLedger::StepLedger(const Layout& layout, const Options& options, const Groups& groups)
+    : layout_(layout),
+      options_(options),
+      groups_(groups),
+      has_dense_backward_(std::ranges::any_of(layout.units, [](const UnitLayout& unit) {
+        return !unit.spec.expert_rank.has_value() && unit.spec.needs_backward();
+      })) {}
 
 void StepLedger::Begin(const StepOptions& options) {
   running_ = true;
@@ -22,11 +31,10 @@ void StepLedger::Begin(const StepOptions& options) {
   last_reduced_.assign(layout_.units.size(), MicrobatchId());
   findings_ = {.used = std::vector<bool>(layout_.param_count)};
   // Another stage may use a shared unit without this one's knowing.
-  for (const Groups::Sum& sum : groups_.sums) {
-    if (!sum.unit.has_value()) continue;
-    const UnitLayout& unit = layout_.units[*sum.unit];
+  for (const SharedUnit& shared : options_.shared_units) {
+    const UnitLayout& unit = layout_.units[shared.unit.value()];
     for (int i = 0; i < std::ssize(unit.params); ++i) {
-      findings_.used[unit.first_param + i] = unit.spec.params[i].trainable;
+      findings_.used[unit.first_param + i] = unit.Trains(i);
     }
   }
 }
@@ -55,7 +63,7 @@ absl::Status StepLedger::CheckBackwardsComplete() const {
     std::vector<std::string> missing;
     for (size_t unit = 0; unit < layout_.units.size() && round.has_gradients; ++unit) {
       if (round.forward_ran[unit] && !round.backward_ran[unit] &&
-          layout_.units[unit].gradient_count > 0) {
+          layout_.units[unit].HasGradients()) {
         missing.push_back(layout_.units[unit].spec.name);
       }
     }
@@ -71,7 +79,8 @@ absl::Status StepLedger::CheckBackwardsComplete() const {
 void StepLedger::NoteBackward(int unit, MicrobatchId microbatch) {
   Round& round = RoundOf(microbatch);
   round.backward_ran[unit] = true;
-  if (!IsIdle(microbatch) && !std::exchange(round.contributed, true)) ++findings_.contributions;
+  if (IsIdle(microbatch) || !IsOwnWork(unit)) return;
+  if (!std::exchange(round.contributed, true)) ++findings_.contributions;
 }
 
 absl::Status StepLedger::NoteReduced(int unit, std::optional<MicrobatchId> microbatch) {

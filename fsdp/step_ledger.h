@@ -16,8 +16,7 @@ namespace shard8::fsdp {
 // first error.
 class StepLedger {
  public:
-  StepLedger(const Layout& layout, const Options& options, const Groups& groups)
-      : layout_(layout), options_(options), groups_(groups) {}
+  StepLedger(const Layout& layout, const Options& options, const Groups& groups);
 
   void Begin(const StepOptions& options);
   void End() { running_ = false; }
@@ -44,7 +43,9 @@ class StepLedger {
     RoundOf(microbatch).forward_ran[unit] = true;
   }
   void NoteBackward(int unit, MicrobatchId microbatch);
-  void NoteGradient(MicrobatchId microbatch) { RoundOf(microbatch).has_gradients = true; }
+  void NoteGradient(int unit, MicrobatchId microbatch) {
+    if (IsOwnWork(unit)) RoundOf(microbatch).has_gradients = true;
+  }
   void NoteUsed(int param) { findings_.used[param] = true; }
   void NoteIdle() { idled_ = true; }
   // An error if reproducible mode needed the pass to close earlier. `Step::Idle` has no microbatch.
@@ -65,6 +66,11 @@ class StepLedger {
     bool has_gradients = false;
   };
 
+  // Whether a backward pass on the unit shows that this rank's microbatch counts. An expert also
+  // runs for the tokens of other ranks.
+  bool IsOwnWork(int unit) const {
+    return !layout_.units[unit].spec.expert_rank.has_value() || !has_dense_backward_;
+  }
   Round& RoundOf(MicrobatchId microbatch) {
     return rounds_[microbatch.value() / groups_.mesh.data_size()];
   }
@@ -72,6 +78,7 @@ class StepLedger {
   const Layout& layout_;
   const Options& options_;
   const Groups& groups_;
+  const bool has_dense_backward_;
   bool running_ = false;
   bool idled_ = false;
   StepOptions step_;

@@ -1,6 +1,7 @@
 #ifndef SHARD8_FSDP_STEP_SUMMARY_H_
 #define SHARD8_FSDP_STEP_SUMMARY_H_
 
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -19,6 +20,7 @@ struct LocalFindings {
 
 struct GlobalFindings {
   int failed_ranks = 0;
+  std::optional<float> divisor;  // The sum of its terms, if any rank added one.
   StepResult result;
 };
 
@@ -32,23 +34,35 @@ class StepSummary {
               BufferArena& arena);
   absl::Status Start();
 
-  // The pass that takes the norm first divides the gradients by `divisor`.
+  void Begin();
+  void AddToDivisor(float term) { host_terms_ = host_terms_.value_or(0) + term; }
+  absl::Status AddToDivisor(Stream& stream, View term);
+
+  // The pass that takes the norm first divides the gradients by their late divisor.
   absl::StatusOr<GlobalFindings> Share(Stream& stream, const LocalFindings& local, View sums,
-                                       float divisor);
+                                       const LateDivisors& divisors);
 
  private:
   struct Run {
     View gradients;
-    bool counted = false;  // Whether this rank adds them to the norm.
+    Sharding sharding = kDense;
+    std::optional<int> field;  // Where this rank adds their squares, if it does.
   };
 
-  absl::Status SumSquares(Stream& stream, float divisor);
+  absl::Status WriteLocalFields(Stream& stream, const LocalFindings& local, View sums);
+  absl::Status Upload(Stream& stream, int64_t first, int64_t end);
+  absl::Status SumSquares(Stream& stream, const LateDivisors& divisors);
 
   const Layout& layout_;
+  const Options& options_;
   const Groups& groups_;
   ShardStore& store_;
   const View fields_;
-  const View bins_;  // For an exact norm.
+  const View bins_;          // For an exact norm.
+  const View device_terms_;  // Their sum.
+  bool has_device_terms_ = false;
+  Fence terms_;
+  std::optional<double> host_terms_;
   Buffer host_fields_, host_bins_;
   std::vector<Run> runs_;
 };

@@ -5,24 +5,24 @@
 
 namespace shard8::fsdp {
 
-ReshardTrigger::ReshardTrigger(const UnitSpec& unit, absl::Span<const int> uses, int inputs)
+ReshardTrigger::ReshardTrigger(const UnitLayout& unit, absl::Span<const int> uses, int inputs)
     : unit_(&unit), counts_(params() + inputs), remaining_(inputs) {
   for (int param = 0; param < params(); ++param) {
-    const ParamSpec& spec = unit.params[param];
-    const int count = uses.empty() ? spec.uses : uses[param];
-    counts_[param].expected = spec.trainable ? count : 0;
+    const int count = uses.empty() ? unit.spec.params[param].uses : uses[param];
+    counts_[param].expected = unit.Trains(param) ? count : 0;
     remaining_ += counts_[param].expected;
   }
 }
 
 std::string ReshardTrigger::NameOf(int index) const {
-  return index < params() ? unit_->params[index].name : absl::StrCat("input ", index - params());
+  return index < params() ? unit_->spec.params[index].name
+                          : absl::StrCat("input ", index - params());
 }
 
 absl::Status ReshardTrigger::Arrive(int index) {
   auto& [expected, arrived] = counts_[index];
   if (arrived == expected) {
-    const bool frozen = index < params() && !unit_->params[index].trainable;
+    const bool frozen = index < params() && !unit_->Trains(index);
     return absl::FailedPreconditionError(absl::StrCat("surplus gradient for ", NameOf(index),
                                                       frozen ? ", which is frozen" : "",
                                                       ": expected ", expected));

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "fsdp/spec.h"
+#include "fsdp/layout.h"
 
 namespace shard8::fsdp {
 
@@ -15,8 +15,8 @@ namespace shard8::fsdp {
 // expected arrival, whatever the order.
 class ReshardTrigger {
  public:
-  // Expects each trainable parameter `uses[i]` times, or as its spec says if `uses` is empty.
-  ReshardTrigger(const UnitSpec& unit, absl::Span<const int> uses, int inputs);
+  // Expects each parameter that trains `uses[i]` times, or as its spec says if `uses` is empty.
+  ReshardTrigger(const UnitLayout& unit, absl::Span<const int> uses, int inputs);
 
   // An unknown or surplus arrival is an error, and counts for nothing.
   absl::Status ParamArrived(int param);
@@ -38,7 +38,7 @@ class ReshardTrigger {
   std::string NameOf(int index) const;
   absl::Status Arrive(int index);
 
-  const UnitSpec* unit_;
+  const UnitLayout* unit_;
   std::vector<Count> counts_;  // Parameters, then inputs.
   int64_t remaining_ = 0;
 };

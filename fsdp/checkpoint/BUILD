@@ -23,6 +23,7 @@ shard8_library(
         "//device:within",
         "//fp8",
         "//fsdp",
+        "//fsdp:cut",
         "//fsdp:optimizer_kernels",
         "//io:consensus",
         "//io:files",
@@ -52,6 +53,7 @@ shard8_library(
     ],
     deps = [
         "//device",
+        "//fsdp:cut",
         "//io:files",
         "//io:json",
         "//io:safetensors",

@@ -42,6 +42,18 @@ absl::Status Check(const StateTensor& tensor, absl::Span<const ParamShard> param
   return invalid("has ", view.count, " elements, but this rank's weights have ", count);
 }
 
+bool IsFirst(const comm::Mesh& mesh) { return mesh.data_rank() == 0 && mesh.tensor_rank() == 0; }
+
+// The ranks that hold the same slices take turns.
+bool Writes(const comm::Mesh& mesh, const ParamShard& param, int turn) {
+  const auto has_turn = [&](const comm::Communicator* copies) {
+    return copies == nullptr || turn % copies->size() == copies->rank().value();
+  };
+  const bool is_expert = mesh.expert != nullptr && param.unit->expert_rank.has_value();
+  return has_turn(is_expert ? mesh.expert_replicate : mesh.replicate) &&
+         (param.spec->tensor_dim.has_value() || has_turn(mesh.tensor));
+}
+
 absl::Status AddSlices(const ModelPart& part, std::vector<LiveSlice>& slices) {
   const absl::Span<const ParamShard> params = part.shards->params();
   const comm::Mesh& mesh = part.shards->mesh();
@@ -51,15 +63,14 @@ absl::Status AddSlices(const ModelPart& part, std::vector<LiveSlice>& slices) {
   const auto add_sharded = [&](const StateTensor& tensor) {
     const ParamShard& param = params[tensor.param];
     const bool narrow = IsNarrow(tensor.kind);
-    // Replicas hold the same slices, and take turns.
-    const comm::Communicator* replicas = mesh.replicate;
+    const ParamSpec& spec = *param.spec;
     slices.push_back({.key = key_of(tensor),
                       .slice = {io::StoredName(narrow ? DType::kF32 : tensor.view.dtype),
-                                param.spec->shape, param.offset, tensor.view.count},
+                                spec.shape, param.offset, tensor.view.count,
+                                Cut::Of(spec.shape, spec.tensor_dim, mesh.tensor_size())},
                       .memory = {tensor.view, narrow ? tensor.block_bases : View{}},
                       .kind = tensor.kind,
-                      .writes = replicas == nullptr ||
-                                tensor.param % replicas->size() == replicas->rank().value()});
+                      .writes = Writes(mesh, param, tensor.param)});
   };
   for (int i = 0; i < std::ssize(params); ++i) {
     using enum StateTensor::Kind;
@@ -78,8 +89,8 @@ absl::Status AddSlices(const ModelPart& part, std::vector<LiveSlice>& slices) {
                       .slice = {io::StoredName(view.dtype), {view.count}, 0, view.count},
                       .memory = {view},
                       .kind = tensor.kind,
-                      .writes = mesh.data_rank() == 0,
-                      .holders = mesh.data_size()});
+                      .writes = IsFirst(mesh),
+                      .holders = mesh.stage->size()});
   }
   return absl::OkStatus();
 }
@@ -144,7 +155,7 @@ absl::StatusOr<Contents> Contents::Collect(Stream& stream, absl::Span<const Mode
   }
   for (const ModelPart& part : parts) {
     const fp8::Scaler* scaler = part.shards->fp8_scaler();
-    if (scaler == nullptr || part.shards->mesh().data_rank() != 0) continue;
+    if (scaler == nullptr || !IsFirst(part.shards->mesh())) continue;
     ABSL_ASSIGN_OR_RETURN(const fp8::ScalerState state, scaler->SaveState(stream));
     AddFp8State(state, contents);
   }

@@ -30,7 +30,7 @@ struct LiveSlice {
   StateTensor::Kind kind = StateTensor::Kind::kSharded;
   bool writes = false;  // Whether this rank saves it, of all in its mesh that hold it.
   bool trains = false;  // Whether it is a trainable weight.
-  int holders = 0;      // Of one on the host: how many ranks its mesh has.
+  int holders = 0;      // Of one on the host: how many ranks its stage has.
 
   bool on_host() const { return kind == StateTensor::Kind::kWholeOnHost; }
 };

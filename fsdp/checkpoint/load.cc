@@ -113,7 +113,8 @@ absl::StatusOr<HostState> Verify(CheckpointReader& reader, const comm::Communica
       return Within(reader.folder().string(),
                     CheckFinite(live, bytes, absl::StatusCode::kDataLoss));
     };
-    ABSL_RETURN_IF_ERROR(reader.Read(live.key, live.slice.offset, live.slice.count, check));
+    ABSL_RETURN_IF_ERROR(
+        reader.Read(live.key, live.slice.cut, live.slice.offset, live.slice.count, check));
   }
   HostState state;
   ABSL_ASSIGN_OR_RETURN(state.caller_state, reader.ReadWhole(std::string(kCallerKey), "U8"));
@@ -138,7 +139,7 @@ absl::Status LoadPlain(Stream& stream, View staging, CheckpointReader& reader,
     ABSL_RETURN_IF_ERROR(stream.Copy(staging.First(to.count), to));
     return stream.Synchronize();
   };
-  return reader.Read(live.key, live.slice.offset, live.slice.count, put);
+  return reader.Read(live.key, live.slice.cut, live.slice.offset, live.slice.count, put);
 }
 
 // The saved slices may end within a block, whose start then waits for its rest.
@@ -159,7 +160,7 @@ absl::Status LoadNarrow(Stream& stream, View staging, CheckpointReader& reader,
     ABSL_RETURN_IF_ERROR(staged.CopyTo(stream, to));
     return stream.Synchronize();
   };
-  return reader.Read(live.key, live.slice.offset, live.slice.count, put);
+  return reader.Read(live.key, live.slice.cut, live.slice.offset, live.slice.count, put);
 }
 
 absl::Status Apply(Stream& stream, View staging, CheckpointReader& reader, const HostState& state,

@@ -19,7 +19,8 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int kFormatVersion = 1;
+// Format 2 adds tensors in part order. A checkpoint without any is written as format 1.
+constexpr int kFormatVersion = 2;
 constexpr int64_t kMaxManifestBytes = 256 << 20;
 
 // The object's last member and its closing brace, which have a fixed length.
@@ -62,7 +63,11 @@ std::optional<Manifest::Tensor> ToTensor(const json& entry) {
   const json& slices = io::Member(entry, "slices");
   const auto shape = io::ToCounts(io::Member(entry, "shape"));
   if (!dtype.is_string() || !slices.is_array() || !shape.has_value()) return std::nullopt;
-  Manifest::Tensor tensor = {dtype.get<std::string>(), *shape};
+  const json& stored_cut = io::Member(entry, "cut");
+  const auto numbers = stored_cut.is_null() ? std::vector<int64_t>() : io::ToCounts(stored_cut);
+  const std::optional<Cut> cut = numbers.has_value() ? ToCut(*shape, *numbers) : std::nullopt;
+  if (!cut.has_value()) return std::nullopt;
+  Manifest::Tensor tensor = {dtype.get<std::string>(), *shape, {}, *cut};
   for (const json& slice : slices) {
     const auto fields = io::ToCounts(slice);
     if (!fields.has_value() || fields->size() != 3) return std::nullopt;
@@ -87,10 +92,12 @@ absl::StatusOr<Manifest> ManifestOfFiles(const std::filesystem::path& folder, in
     for (const auto& [key, entry] : file->entries) {
       const Slice& slice = entry.slice;
       Manifest::Tensor& tensor =
-          manifest.tensors.try_emplace(key, slice.dtype, slice.shape).first->second;
-      if (tensor.dtype != slice.dtype || tensor.shape != slice.shape) {
+          manifest.tensors
+              .try_emplace(key, Manifest::Tensor{slice.dtype, slice.shape, {}, slice.cut})
+              .first->second;
+      if (tensor.dtype != slice.dtype || tensor.shape != slice.shape || tensor.cut != slice.cut) {
         return absl::InvalidArgumentError(
-            absl::StrCat("ranks disagree on the type or shape of ", io::Quoted(key)));
+            absl::StrCat("ranks disagree on the type, shape or cut of ", io::Quoted(key)));
       }
       tensor.slices.push_back({slice.offset, slice.count, rank});
     }
@@ -104,15 +111,17 @@ absl::StatusOr<std::string> ManifestText(const Manifest& manifest) {
   for (const Manifest::File& file : manifest.files) {
     files.push_back({{"bytes", file.bytes}, {"header_crc32c", file.header_crc32c}});
   }
+  const bool reorders = std::ranges::any_of(
+      manifest.tensors, [](const auto& entry) { return entry.second.cut.reorders(); });
   std::string text =
-      absl::StrCat("{\"files\":", files.dump(), ",\"format_version\":", kFormatVersion,
+      absl::StrCat("{\"files\":", files.dump(), ",\"format_version\":", reorders ? 2 : 1,
                    ",\"step\":", manifest.step, ",\"tensors\":{");
   for (const auto& [key, tensor] : manifest.tensors) {
     json slices = json::array();
     for (const auto& [offset, count, file] : tensor.slices) slices.push_back({offset, count, file});
-    ABSL_RETURN_IF_ERROR(io::AppendMember(
-        key, {{"dtype", tensor.dtype}, {"shape", tensor.shape}, {"slices", std::move(slices)}},
-        text));
+    json entry = {{"dtype", tensor.dtype}, {"shape", tensor.shape}, {"slices", std::move(slices)}};
+    if (tensor.cut.reorders()) entry["cut"] = {tensor.cut.dim, tensor.cut.parts};
+    ABSL_RETURN_IF_ERROR(io::AppendMember(key, entry, text));
   }
   text += '}';
   text += TrailerFor(text);
@@ -137,7 +146,7 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text, std::string_view f
   const int64_t version = io::ToCount(io::Member(root, "format_version")).value_or(0);
   if (version > kFormatVersion) {
     return absl::FailedPreconditionError(
-        absl::StrCat(file, " has format_version ", version, ", and this shard8 reads only ",
+        absl::StrCat(file, " has format_version ", version, ", and this shard8 reads only up to ",
                      kFormatVersion, "; load it with a newer one"));
   }
   if (!HasItsChecksum(text)) return damaged("does not match its checksum");
@@ -155,7 +164,8 @@ absl::StatusOr<Manifest> ParseManifest(std::string_view text, std::string_view f
     manifest.files.push_back({*bytes, *checksum});
   }
   if (!tensors.empty()) {
-    return damaged("lacks a valid dtype, shape or slices for ", io::Quoted(tensors.begin().key()));
+    return damaged("lacks a valid dtype, shape, cut or slices for ",
+                   io::Quoted(tensors.begin().key()));
   }
   ABSL_RETURN_IF_ERROR(SortAndCheck(manifest, file));
   return manifest;

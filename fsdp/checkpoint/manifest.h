@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "fsdp/cut.h"
 
 namespace shard8::fsdp {
 
@@ -35,7 +36,8 @@ struct Manifest {
   struct Tensor {
     std::string dtype;
     std::vector<int64_t> shape;
-    std::vector<Place> slices;
+    std::vector<Place> slices;  // Their offsets are in the part order of `cut`.
+    Cut cut = {};
   };
 
   int64_t step = 0;

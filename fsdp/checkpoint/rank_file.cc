@@ -25,10 +25,20 @@ constexpr int kChecksumDigits = 8;
 // Followed by a slice's key, these are the keys of the header's metadata.
 constexpr const char* kShape = "shape:";
 constexpr const char* kOffset = "offset:";
+constexpr const char* kCut = "cut:";
 constexpr const char* kChecksums = "crc32c:";
 
 uint32_t ChecksumOf(std::string_view bytes) {
   return static_cast<uint32_t>(absl::ComputeCrc32c(bytes));
+}
+
+// What is no number becomes -1.
+std::vector<int64_t> SplitNumbers(std::string_view text) {
+  std::vector<int64_t> numbers;
+  for (const std::string_view number : absl::StrSplit(text, ',', absl::SkipEmpty())) {
+    if (!absl::SimpleAtoi(number, &numbers.emplace_back())) numbers.back() = -1;
+  }
+  return numbers;
 }
 
 // Until its metadata says otherwise, an entry has no valid shape and offset.
@@ -38,10 +48,9 @@ void AddMetadata(std::string_view key, std::string_view value, RankFile& file) {
         .first->second;
   };
   if (absl::ConsumePrefix(&key, kShape)) {
-    std::vector<int64_t>& shape = entry().slice.shape = {};
-    for (const std::string_view size : absl::StrSplit(value, ',', absl::SkipEmpty())) {
-      if (!absl::SimpleAtoi(size, &shape.emplace_back())) shape.back() = -1;
-    }
+    entry().slice.shape = SplitNumbers(value);
+  } else if (absl::ConsumePrefix(&key, kCut)) {
+    entry().cut_numbers = SplitNumbers(value);
   } else if (absl::ConsumePrefix(&key, kOffset)) {
     if (int64_t& offset = entry().slice.offset; !absl::SimpleAtoi(value, &offset)) offset = -1;
   } else if (absl::ConsumePrefix(&key, kChecksums)) {
@@ -59,6 +68,9 @@ bool AddTensor(const io::StoredTensor& tensor, RankFile::Entry& entry) {
   const std::optional<int64_t> whole = io::BytesOf(tensor.dtype, entry.slice.shape);
   if (!whole.has_value() || tensor.shape.size() != 1) return false;
   Slice& slice = entry.slice;
+  const std::optional<Cut> cut = ToCut(slice.shape, entry.cut_numbers);
+  if (!cut.has_value()) return false;
+  slice.cut = *cut;
   slice.dtype = tensor.dtype;
   slice.count = tensor.shape[0];
   entry.begin = tensor.begin;
@@ -74,6 +86,15 @@ absl::StatusOr<std::unique_ptr<io::InputFile>> OpenListed(const std::filesystem:
 
 }  // namespace
 
+std::optional<Cut> ToCut(absl::Span<const int64_t> shape, absl::Span<const int64_t> numbers) {
+  if (numbers.empty()) return Cut();
+  if (numbers.size() != 2 || !io::BytesOf("U8", shape).has_value()) return std::nullopt;
+  const int64_t dim = numbers[0], parts = numbers[1];
+  if (dim < 0 || dim >= std::ssize(shape) || parts < 1 || shape[dim] % parts != 0)
+    return std::nullopt;
+  return Cut::Of(shape, static_cast<int>(dim), parts);
+}
+
 std::string RankFileName(int64_t rank) { return absl::StrFormat("rank-%05d.safetensors", rank); }
 
 absl::Status WriteRankFile(const std::filesystem::path& path,
@@ -85,6 +106,9 @@ absl::Status WriteRankFile(const std::filesystem::path& path,
     header.tensors[key] = {slice.dtype, std::vector<int64_t>(1, slice.count)};
     header.metadata[kShape + key] = absl::StrJoin(slice.shape, ",");
     header.metadata[kOffset + key] = absl::StrCat(slice.offset);
+    if (slice.cut.reorders()) {
+      header.metadata[kCut + key] = absl::StrCat(slice.cut.dim, ",", slice.cut.parts);
+    }
     header.metadata[kChecksums + key] = std::string(chunks * kChecksumDigits, '0');
   }
   ABSL_RETURN_IF_ERROR(io::LayOutSafetensors(header).status());
@@ -119,29 +143,38 @@ absl::StatusOr<RankFile> RankFile::Open(const std::filesystem::path& path) {
     const auto entry = file.entries.find(key);
     if (entry != file.entries.end() && AddTensor(tensor, entry->second)) continue;
     return absl::DataLossError(absl::StrCat(input->name(), ": tensor ", io::Quoted(key),
-                                            " lacks a valid shape, offset or checksums"));
+                                            " lacks a valid shape, cut, offset or checksums"));
   }
   return file;
 }
 
-absl::Status RankFile::Read(const std::string& key, int64_t offset, int64_t count,
+absl::Status RankFile::Read(const std::string& key, int64_t offset, int64_t count, Chunk& chunk,
                             ChunkSink sink) const {
   const Entry& entry = entries.at(key);
   const int64_t width = io::WidthOf(entry.slice.dtype);
   const int64_t begin = (offset - entry.slice.offset) * width;
   const int64_t end = begin + count * width;
-  ABSL_ASSIGN_OR_RETURN(const auto input, OpenListed(path));
-  std::string chunk;
+  std::unique_ptr<io::InputFile> input;
   for (int64_t index = begin / kChunkBytes; index * kChunkBytes < end; ++index) {
     const int64_t first = index * kChunkBytes;
-    chunk.resize(std::min(kChunkBytes, entry.slice.count * width - first));
-    ABSL_RETURN_IF_ERROR(input->Read(entry.begin + first, std::ssize(chunk), chunk.data()));
-    if (ChecksumOf(chunk) != entry.checksums[index]) {
-      return absl::DataLossError(absl::StrCat(input->name(), ": tensor ", io::Quoted(key),
-                                              " does not match its checksum"));
+    if (chunk.file != this || chunk.index != index) {
+      if (input == nullptr) {
+        ABSL_ASSIGN_OR_RETURN(input, OpenListed(path));
+      }
+      chunk.file = nullptr;
+      chunk.bytes.resize(std::min(kChunkBytes, entry.slice.count * width - first));
+      ABSL_RETURN_IF_ERROR(
+          input->Read(entry.begin + first, std::ssize(chunk.bytes), chunk.bytes.data()));
+      if (ChecksumOf(chunk.bytes) != entry.checksums[index]) {
+        return absl::DataLossError(absl::StrCat(input->name(), ": tensor ", io::Quoted(key),
+                                                " does not match its checksum"));
+      }
+      chunk.file = this;
+      chunk.index = index;
     }
     const int64_t skipped = std::max(begin, first) - first;
-    ABSL_RETURN_IF_ERROR(sink(std::string_view{chunk}.substr(skipped, end - first - skipped)));
+    ABSL_RETURN_IF_ERROR(
+        sink(std::string_view{chunk.bytes}.substr(skipped, end - first - skipped)));
   }
   return absl::OkStatus();
 }

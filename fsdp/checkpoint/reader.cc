@@ -16,7 +16,7 @@ bool Holds(const RankFile& file, const std::string& key, const Manifest::Tensor&
   const auto entry = file.entries.find(key);
   if (entry == file.entries.end()) return false;
   const Slice& slice = entry->second.slice;
-  return slice.dtype == tensor.dtype && slice.shape == tensor.shape &&
+  return slice.dtype == tensor.dtype && slice.shape == tensor.shape && slice.cut == tensor.cut &&
          slice.offset == place.offset && slice.count == place.count;
 }
 
@@ -38,8 +38,8 @@ absl::StatusOr<const RankFile*> CheckpointReader::File(int64_t rank) {
   return &files_.emplace(rank, std::move(file)).first->second;
 }
 
-absl::Status CheckpointReader::Read(const std::string& key, int64_t offset, int64_t count,
-                                    ChunkSink sink) {
+absl::Status CheckpointReader::ReadAsSaved(const std::string& key, int64_t offset, int64_t count,
+                                           RankFile::Chunk& chunk, ChunkSink sink) {
   const Manifest::Tensor& tensor = manifest_.tensors.at(key);
   const int64_t end = offset + count;
   for (const Manifest::Place& place : tensor.slices) {
@@ -50,10 +50,36 @@ absl::Status CheckpointReader::Read(const std::string& key, int64_t offset, int6
       return absl::DataLossError(absl::StrCat(file->path.string(), " lacks the slice of ",
                                               io::Quoted(key), " that the manifest lists"));
     }
-    ABSL_RETURN_IF_ERROR(file->Read(key, offset, taken, sink));
+    ABSL_RETURN_IF_ERROR(file->Read(key, offset, taken, chunk, sink));
     offset += taken;
   }
   return absl::OkStatus();
+}
+
+absl::Status CheckpointReader::Read(const std::string& key, const Cut& cut, int64_t offset,
+                                    int64_t count, ChunkSink sink) {
+  const Cut& saved = manifest_.tensors.at(key).cut;
+  std::map<int64_t, RankFile::Chunk> chunks;  // By saved part.
+  if (saved == cut) return ReadAsSaved(key, offset, count, chunks[0], sink);
+
+  std::string joined;  // A sink may wait for the device, so it gets many runs at once.
+  const auto join = [&](std::string_view bytes) -> absl::Status {
+    if (std::ssize(joined) + std::ssize(bytes) > kChunkBytes) {
+      ABSL_RETURN_IF_ERROR(sink(joined));
+      joined.clear();
+    }
+    joined += bytes;
+    return absl::OkStatus();
+  };
+  const auto read_row_major = [&](int64_t first, int64_t length) {
+    const int64_t index = saved.ToPartOrder(first);
+    return ReadAsSaved(key, index, length, chunks[saved.reorders() ? index / saved.part_count : 0],
+                       join);
+  };
+  ABSL_RETURN_IF_ERROR(cut.ForEachRun(offset, count, [&](int64_t first, int64_t length) {
+    return saved.ForEachRun(cut.ToRowMajor(first), length, read_row_major);
+  }));
+  return joined.empty() ? absl::OkStatus() : sink(joined);
 }
 
 absl::StatusOr<std::string> CheckpointReader::ReadWhole(const std::string& key,
@@ -66,7 +92,7 @@ absl::StatusOr<std::string> CheckpointReader::ReadWhole(const std::string& key,
         absl::StrCat(folder_.string(), ": tensor ", io::Quoted(key), " is not ", dtype));
   }
   const int64_t count = io::BytesOf(dtype, found->second.shape).value_or(0) / io::WidthOf(dtype);
-  ABSL_RETURN_IF_ERROR(Read(key, 0, count, [&](std::string_view bytes) {
+  ABSL_RETURN_IF_ERROR(Read(key, Cut(), 0, count, [&](std::string_view bytes) {
     whole += bytes;
     return absl::OkStatus();
   }));
@@ -85,7 +111,8 @@ absl::StatusOr<bool> CheckpointReader::Agree(const std::string& key, const Manif
   }
   std::map<const RankFile*, absl::crc32c_t> checksums;
   for (const RankFile* file : {one, other}) {
-    ABSL_RETURN_IF_ERROR(file->Read(key, second.offset, count, [&](std::string_view bytes) {
+    RankFile::Chunk chunk;
+    ABSL_RETURN_IF_ERROR(file->Read(key, second.offset, count, chunk, [&](std::string_view bytes) {
       checksums[file] = absl::ExtendCrc32c(checksums[file], bytes);
       return absl::OkStatus();
     }));

@@ -29,8 +29,10 @@ class CheckpointReader {
   // The file, once its size and header have matched the manifest.
   absl::StatusOr<const RankFile*> File(int64_t rank);
 
-  // Elements that lie within a tensor of the manifest.
-  absl::Status Read(const std::string& key, int64_t offset, int64_t count, ChunkSink sink);
+  // Elements that lie within a tensor of the manifest, in the part order of `cut`. Where the tensor
+  // was saved in another order, this holds a chunk of each of its parts.
+  absl::Status Read(const std::string& key, const Cut& cut, int64_t offset, int64_t count,
+                    ChunkSink sink);
 
   // All bytes of a tensor that must have this type, or none if there is no such tensor.
   absl::StatusOr<std::string> ReadWhole(const std::string& key, std::string_view dtype);
@@ -39,6 +41,8 @@ class CheckpointReader {
   absl::Status CheckOverlaps();
 
  private:
+  absl::Status ReadAsSaved(const std::string& key, int64_t offset, int64_t count,
+                           RankFile::Chunk& chunk, ChunkSink sink);
   absl::StatusOr<bool> Agree(const std::string& key, const Manifest::Place& first,
                              const Manifest::Place& second);
 

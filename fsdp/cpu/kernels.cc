@@ -64,6 +64,13 @@ class VectorKernels final : public Kernels {
     return absl::OkStatus();
   }
 
+  absl::Status Sqrt(Stream& stream, View values) const override {
+    ForElements(stream, values.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+      Store(hn::Sqrt(Load(values.as<float>() + i, n)), values.as<float>() + i, n);
+    });
+    return absl::OkStatus();
+  }
+
   absl::Status AddInOrder(Stream& stream, View pieces, float divisor, bool add,
                           View to) const override {
     ForElements(stream, to.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {

@@ -32,6 +32,15 @@ struct AccumulateOp {
   To* to;
 };
 
+struct SqrtOp {
+  template <int N>
+  __device__ void At(int64_t i) const {
+    Store(Map([](float value) { return sqrtf(value); }, Load<N>(values + i)), values + i);
+  }
+
+  float* values;
+};
+
 struct AddInOrderOp {
   template <int N>
   __device__ void At(int64_t i) const {
@@ -128,6 +137,11 @@ class GpuKernels final : public Kernels {
                                     AccumulateOp<From, To>{from.as<From>(), add, to.as<To>()});
       });
     });
+  }
+
+  absl::Status Sqrt(Stream& stream, View values) const override {
+    return LaunchElementwise<4>(stream, values.count, Aligned({values.data}),
+                                SqrtOp{values.as<float>()});
   }
 
   absl::Status AddInOrder(Stream& stream, View pieces, float divisor, bool add,

@@ -31,8 +31,10 @@ struct ShardedModel::State {
   explicit State(const comm::Mesh& groups) : mesh(groups) {}
 
   void Create(const internal::Inventory& inventory, const Options& options) {
-    TORCH_CHECK(mesh.shard != nullptr && mesh.pipeline == nullptr,
-                "the libtorch adapter needs a mesh with a shard group, and without a pipeline");
+    TORCH_CHECK(mesh.shard != nullptr && mesh.pipeline == nullptr && mesh.tensor == nullptr &&
+                    mesh.expert == nullptr,
+                "the libtorch adapter needs a mesh with a shard group, and without a pipeline, a "
+                "tensor group or an expert group");
     TORCH_CHECK(mesh.shard->device().kind() == DeviceKind::kCpu, "the communicator is on ",
                 mesh.shard->device().description(),
                 ", but the libtorch adapter supports only CPUs");

@@ -7,6 +7,7 @@
 #include "absl/base/attributes.h"
 #include "absl/status/status.h"
 #include "device/back_ends.h"
+#include "device/host_device.h"
 #include "fp8/rounding.h"
 #include "fsdp/optim/encoding.h"
 
@@ -15,10 +16,29 @@ namespace shard8::fsdp {
 // A run of a parameter's masters or moments. A kernel computes with them in FP32, and rounds narrow
 // ones at random as it stores them.
 struct Stored {
+  // No vector or pack of a kernel is longer.
+  static constexpr int64_t kRunMultiple = 16;
+
+  // How the values lie in a parameter that is cut along a later dimension: after each run, the
+  // other parts take a `gap`. The default is no gaps.
+  struct Runs {
+    // How far a value is from the first in the whole parameter, modulo 2^32 as `Dither` counts.
+    SHARD8_HOST_DEVICE int64_t Distance(int64_t index) const {
+      if (gap == 0) return index;
+      return index +
+             int64_t{gap} * (static_cast<uint32_t>((first + index) / kRunMultiple) / multiples);
+    }
+
+    int64_t first = 0;       // The first value's index in its run.
+    uint32_t multiples = 1;  // Of `kRunMultiple` in a run.
+    uint32_t gap = 0;
+  };
+
   // For 8-bit moments, `first` is a multiple of `kMomentBlock`.
   Stored Slice(int64_t first, int64_t count) const {
-    Stored part = {values.Slice(first, count), {}, dither};
-    part.dither.offset += static_cast<uint32_t>(first);
+    Stored part = {values.Slice(first, count), {}, dither, runs};
+    part.dither.offset += static_cast<uint32_t>(runs.Distance(first));
+    part.runs.first = (runs.first + first) % (runs.multiples * kRunMultiple);
     if (!bases.empty()) part.bases = bases.Slice(BaseBytes(first), BaseBytes(count));
     return part;
   }
@@ -46,6 +66,7 @@ struct Stored {
   View values;         // FP32, BF16, or U8 for a `MeanCode` or a `SquareCode`.
   View bases;          // The bytes of a `uint32_t` for each block of those two.
   fp8::Dither dither;  // Its index 0 is the first of these values.
+  Runs runs = {};
 };
 
 // With g = gradient * gradient_scale, for each element:

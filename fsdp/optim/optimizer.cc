@@ -64,7 +64,7 @@ absl::Status Optimizer::Start(ShardManager& shards, const MuonOptions& options) 
   ABSL_RETURN_IF_ERROR(CheckMatrices(runtime.layout(), options.matrix_groups));
   BufferArena arena(&shards.device());
   shards_ = &shards;
-  updater_ = std::make_unique<Updater>(runtime, options, shards.mesh().data_size(), arena);
+  updater_ = std::make_unique<Updater>(runtime, options, arena);
   return updater_->Start(std::move(arena));
 }
 
@@ -100,7 +100,7 @@ absl::StatusOr<std::unique_ptr<Muon>> Muon::Create(ShardManager& shards,
           ? absl::InvalidArgumentError(
                 "Muon needs matrix_groups, the groups of the matrices that it takes")
           : optimizer->Start(shards, options);
-  comm::Communicator& ranks = *shards.mesh().data;
+  comm::Communicator& ranks = *shards.mesh().stage;
   ABSL_RETURN_IF_ERROR(ShareRefusal(ranks, "the optimizer", started));
   ABSL_RETURN_IF_ERROR(
       ranks.CheckAgreement({{"Muon's matrix_groups", absl::StrJoin(options.matrix_groups, ", ")},

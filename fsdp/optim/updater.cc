@@ -54,10 +54,10 @@ StateTensor MomentTensor(int param, std::string name, const Stored& moments, boo
 
 }  // namespace
 
-Updater::Updater(Runtime& runtime, MuonOptions options, int data_ranks, BufferArena& arena)
+Updater::Updater(Runtime& runtime, MuonOptions options, BufferArena& arena)
     : runtime_(runtime),
       options_(std::move(options)),
-      orthogonalizer_(runtime.layout(), options_.matrix_groups, data_ranks, arena) {
+      orthogonalizer_(runtime.layout(), options_.matrix_groups, arena) {
   const Layout& layout = runtime.layout();
   means_ = NewMoments(layout.gradient_count, arena);
   squares_ = NewMoments(SquareCount(layout, options_.matrix_groups), arena);
@@ -106,7 +106,12 @@ Stored Updater::TensorOf(int param, Tensor tensor) const {
   // The complement keeps these numbers apart from those of the initial weights.
   const uint64_t seed = SeedOfName(~runtime_.options().rounding_seed, shard.spec->name);
   stored.dither = fp8::Dither::WithKey(SplitMix(SplitMix(seed, state.steps), tensor));
-  stored.dither.offset += static_cast<uint32_t>(shard.offset);
+  const Cut cut = runtime_.layout().PlaceOf(param).cut();
+  stored.dither.offset += static_cast<uint32_t>(cut.ToRowMajor(shard.offset));
+  if (cut.run >= Stored::kRunMultiple) {
+    stored.runs = {shard.offset % cut.run, static_cast<uint32_t>(cut.run / Stored::kRunMultiple),
+                   static_cast<uint32_t>((cut.parts - 1) * cut.run)};
+  }
   return stored;
 }
 
@@ -187,7 +192,7 @@ absl::Status Updater::Step(Stream& stream, double lr) {
     ABSL_RETURN_IF_ERROR(states_[i].muon ? absl::OkStatus() : StepAdamW(stream, i, lr, clip));
   }
   ABSL_RETURN_IF_ERROR(orthogonalizer_.Run(
-      stream, runtime_.mesh(), result.used,
+      stream, runtime_.groups(), result.used,
       [&](int param, View update) { return StepMomentum(stream, param, clip, update); },
       [&](int param, View update) { return Descend(stream, param, lr, update); }));
   return streamer_ ? streamer_->End(stream) : absl::OkStatus();

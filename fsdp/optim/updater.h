@@ -21,7 +21,7 @@ namespace shard8::fsdp {
 class Updater {
  public:
   // Takes its memory from the arena, and uses no device or group yet. So the planner makes one too.
-  Updater(Runtime& runtime, MuonOptions options, int data_ranks, BufferArena& arena);
+  Updater(Runtime& runtime, MuonOptions options, BufferArena& arena);
   absl::Status Start(BufferArena arena);
 
   const Orthogonalizer& orthogonalizer() const { return orthogonalizer_; }

@@ -29,10 +29,7 @@ std::vector<fsdp::UnitSpec> Holding(const Floats& values, const fp8::Recipe& rec
     weight.shape = {std::ssize(values) / cols, cols};
     weight.dtype = DType::kE4M3;
     weight.recipe = recipe;
-    weight.init = [values](int64_t offset, absl::Span<float> to) {
-      std::copy_n(values.begin() + offset, to.size(), to.begin());
-      return absl::OkStatus();
-    };
+    weight.init = From(values);
   }
   return specs;
 }

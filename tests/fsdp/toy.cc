@@ -1,9 +1,11 @@
 #include "tests/fsdp/toy.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "tests/support/reference.h"
 
 namespace shard8::testing {
 
@@ -23,6 +25,43 @@ Floats Counting(int64_t count) {
   return values;
 }
 
+fsdp::Initializer From(Floats values) {
+  return [values = std::move(values)](int64_t offset, absl::Span<float> to) {
+    std::copy_n(values.begin() + offset, to.size(), to.begin());
+    return absl::OkStatus();
+  };
+}
+
+fsdp::ParamSpec RandomMatrix(std::string name, int64_t rows, int64_t cols,
+                             std::optional<int> tensor_dim) {
+  const Floats values = Random(rows * cols, name.size());
+  return {.name = std::move(name),
+          .shape = {rows, cols},
+          .init = From(values),
+          .tensor_dim = tensor_dim};
+}
+
+Floats PartOf(const fsdp::ParamSpec& param, const Floats& whole, const comm::Mesh& mesh) {
+  if (!param.tensor_dim.has_value()) return whole;
+  const int64_t size = param.shape[*param.tensor_dim];
+  const int64_t stride = std::accumulate(param.shape.begin() + *param.tensor_dim + 1,
+                                         param.shape.end(), 1, std::multiplies());
+  Floats part;
+  for (int64_t i = 0; i < std::ssize(whole); ++i) {
+    if (i / stride % size * mesh.tensor_size() / size == mesh.tensor_rank())
+      part.push_back(whole[i]);
+  }
+  return part;
+}
+
+Floats GatherWhole(Rank& rank, fsdp::ShardManager& shards, int param, bool gradient) {
+  const std::vector<int64_t>& shape = shards.params()[param].spec->shape;
+  const View whole =
+      rank.New(DType::kF32, std::accumulate(shape.begin(), shape.end(), 1, std::multiplies()));
+  Must(Must(shards.Read(rank.stream())).Gather({param, gradient}, whole));
+  return rank.Get(whole);
+}
+
 std::vector<fsdp::UnitSpec> Stack(int units, int64_t count) {
   std::vector<fsdp::UnitSpec> specs;
   specs.reserve(units);
@@ -34,14 +73,18 @@ std::vector<fsdp::UnitSpec> Stack(int units, int64_t count) {
 
 Toy::Toy(Rank& rank, const std::vector<fsdp::UnitSpec>& units, const fsdp::Options& options,
          int replicas)
+    : Toy(rank, units, options, comm::MeshShape{replicas}) {}
+
+Toy::Toy(Rank& rank, const std::vector<fsdp::UnitSpec>& units, const fsdp::Options& options,
+         const comm::MeshShape& shape)
     : rank_(rank),
       units_(units),
-      groups_(Must(comm::MeshGroups::Split(rank.ranks(), {replicas}))),
+      groups_(Must(comm::MeshGroups::Split(rank.ranks(), shape))),
       shards_(Must(fsdp::ShardManager::Create(mesh(), units, options))),
       one_(rank.Put({1})) {}
 
 fsdp::Step Toy::Begin(int microbatches, std::optional<float> divisor) const {
-  return Must(shards_->BeginStep({microbatches == 0 ? rank_.size() : microbatches, divisor}));
+  return Must(shards_->BeginStep({microbatches == 0 ? mesh().data_size() : microbatches, divisor}));
 }
 
 fsdp::Pass Toy::Forward(fsdp::Step& step, int unit, int round) const {
@@ -79,6 +122,24 @@ void Toy::RunRound(fsdp::Step& step, int round, float value) const {
     for (int input = 0; input < units_[unit].inputs; ++input) Must(pass.InputGradReady(input));
     Must(pass.Close());
   }
+}
+
+fsdp::StepResult Toy::RunStep(const std::function<Floats(int param)>& gradient) const {
+  fsdp::Step step = Begin(/*microbatches=*/0, /*divisor=*/1);
+  int first = 0;
+  for (int unit = 0; unit < std::ssize(units_); first += std::ssize(units_[unit++].params)) {
+    if (!shards_->Holds(UnitId(unit))) continue;
+    // Of all microbatches that reach the unit, only the first has a gradient.
+    const bool is_expert = units_[unit].expert_rank.has_value();
+    const bool is_first = mesh().data_rank() < (is_expert ? mesh().expert_size() : 1);
+    fsdp::Pass pass = Backward(step, unit, 0, {.inputs = 0});
+    for (int i = 0; i < std::ssize(units_[unit].params); ++i) {
+      if (pass.grad(i).view.empty()) continue;
+      const Floats part = PartOf(units_[unit].params[i], gradient(first + i), mesh());
+      Produce(pass, i, is_first ? part : Floats(part.size()));
+    }
+  }
+  return Finish(step);
 }
 
 Floats Toy::Assemble(int param, View slice) const {

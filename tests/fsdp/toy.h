@@ -4,6 +4,7 @@
 #define SHARD8_TESTS_FSDP_TOY_H_
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,10 +25,23 @@ Floats Counting(int64_t count);
 // Units "u0", "u1"... with one such vector each, and one input.
 std::vector<fsdp::UnitSpec> Stack(int units, int64_t count = 3);
 
+// An FP32 matrix whose elements start as `Random` ones, from the length of its name.
+fsdp::ParamSpec RandomMatrix(std::string name, int64_t rows, int64_t cols,
+                             std::optional<int> tensor_dim = {});
+fsdp::Initializer From(Floats values);
+
+// What this rank of a tensor group has of a whole parameter's values.
+Floats PartOf(const fsdp::ParamSpec& param, const Floats& whole, const comm::Mesh& mesh);
+
+// Collective: all of a parameter or of its gradient, through `ShardReader::Gather`.
+Floats GatherWhole(Rank& rank, fsdp::ShardManager& shards, int param, bool gradient = false);
+
 class Toy {
  public:
   Toy(Rank& rank, const std::vector<fsdp::UnitSpec>& units, const fsdp::Options& options = {},
       int replicas = 1);
+  Toy(Rank& rank, const std::vector<fsdp::UnitSpec>& units, const fsdp::Options& options,
+      const comm::MeshShape& shape);
 
   comm::Mesh mesh() const { return groups_.mesh(); }
 
@@ -47,7 +61,10 @@ class Toy {
   // A forward and a backward over all units, in which every gradient element is `value`.
   void RunRound(fsdp::Step& step, int round, float value) const;
 
-  // Collective: a whole parameter, by its index in the model.
+  // A step in which each parameter that trains has this whole gradient.
+  fsdp::StepResult RunStep(const std::function<Floats(int param)>& gradient) const;
+
+  // Collective: a whole parameter that is neither cut nor an expert's, by its index in the model.
   Floats Gradient(int param) const;
   Floats Weights(int param) const;
 

@@ -80,11 +80,14 @@ class FloatBlock {
 class Bf16Block {
  public:
   HWY_INLINE Bf16Block(const Stored& stored, int64_t first)
-      : values_(stored.values.as<Bf16>() + first), dither_(stored.dither), first_(first) {}
+      : values_(stored.values.as<Bf16>() + first),
+        dither_(stored.dither),
+        runs_(stored.runs),
+        first_(first) {}
 
   HWY_INLINE Floats Get(int64_t i, int64_t n) const { return Load(values_ + i, n); }
   HWY_INLINE void Put(Floats values, int64_t i, int64_t n) {
-    const Words levels = LevelsOf<16>(values, RandomWords(dither_, first_ + i));
+    const Words levels = LevelsOf<16>(values, RandomWords(dither_, runs_.Distance(first_ + i)));
     StoreLanes(hn::TruncateTo(kU16, WithSignsOf<16>(values, levels)), kU16, values_ + i, n);
   }
   HWY_INLINE void Finish(int64_t /*count*/) {}
@@ -92,6 +95,7 @@ class Bf16Block {
  private:
   Bf16* values_;
   fp8::Dither dither_;
+  Stored::Runs runs_;
   int64_t first_;
 };
 
@@ -103,7 +107,7 @@ class CodedBlock {
         base_(stored.bases.as<uint32_t>() + first / kMomentBlock),
         old_base_(*base_),
         dither_(stored.dither),
-        first_(first),
+        first_(stored.runs.Distance(first)),
         largest_(hn::Zero(kU)) {}
 
   HWY_INLINE Floats Get(int64_t i, int64_t n) const {
@@ -130,7 +134,7 @@ class CodedBlock {
   uint32_t* base_;
   uint32_t old_base_;
   fp8::Dither dither_;
-  int64_t first_;
+  int64_t first_;  // For `dither_`. No block reaches across a gap.
   Words largest_;
   std::array<float, kMomentBlock> values_;
 };

@@ -54,10 +54,11 @@ struct Bf16Packs {
 
   __device__ static void Put(const PackOfFloats& values, const Stored& stored, PackPlace at) {
     const PackOfFloats masked = at.Masked(values);
+    const int64_t index = stored.runs.Distance(at.first);
     Pack<uint16_t, kOptimizerPack> halves;
 #pragma unroll
     for (int j = 0; j < kOptimizerPack; ++j) {
-      halves[j] = Bf16Code::Encode(masked[j], stored.dither.Random(at.first + j));
+      halves[j] = Bf16Code::Encode(masked[j], stored.dither.Random(index + j));
     }
     at.Put(halves, stored.values.data);
   }
@@ -89,10 +90,11 @@ struct CodedPacks {
       largest = Max()(largest, fp8::MagnitudeBits(masked[j]));
     }
     const uint32_t base = Code::BaseFor(WarpReduce(largest, Max()));
+    const int64_t index = stored.runs.Distance(at.first);
     Pack<uint8_t, kOptimizerPack> codes;
 #pragma unroll
     for (int j = 0; j < kOptimizerPack; ++j) {
-      codes[j] = Code::Encode(masked[j], base, stored.dither.Random(at.first + j));
+      codes[j] = Code::Encode(masked[j], base, stored.dither.Random(index + j));
     }
     at.Put(codes, stored.values.data);
     if (Lane() == 0) BaseOf(stored, at) = base;

@@ -87,8 +87,8 @@ TEST_CASE("Another model, another optimizer or a newer format is refused by name
 
   const std::string name = "step-00000002/manifest.json";
   folder.Write(name, absl::StrReplaceAll(ReadFile(folder.path() / name),
-                                         {{"\"format_version\":1", "\"format_version\":2"}}));
-  ExpectRefused(folder.path(), {name, "format_version 2", "newer"});
+                                         {{"\"format_version\":1", "\"format_version\":3"}}));
+  ExpectRefused(folder.path(), {name, "format_version 3", "newer"});
 }
 
 TEST_CASE("Weights load without the optimizer that saved them, and in another precision") {

@@ -107,7 +107,7 @@ TEST_CASE("A reader touches only the files and chunks that it needs") {
   const auto read = [&](int64_t offset, int64_t count) {
     std::string result;
     const absl::Status status = Must(fsdp::CheckpointReader::Open(folder.path()))
-                                    .Read("t", offset, count, [&](std::string_view part) {
+                                    .Read("t", {}, offset, count, [&](std::string_view part) {
                                       result += part;
                                       return absl::OkStatus();
                                     });
@@ -214,11 +214,12 @@ TEST_CASE("Mutated manifests and headers never lead a read astray") {
     if (!file.ok()) continue;
     ++accepted;
     for (const auto& [key, entry] : file->entries) {
-      const auto& [dtype, shape, offset, count] = entry.slice;
+      const auto& [dtype, shape, offset, count, cut] = entry.slice;
+      fsdp::RankFile::Chunk chunk;
       CHECK(entry.begin + count * io::WidthOf(dtype) <= file->bytes);
       CHECK((offset + count) * io::WidthOf(dtype) <= io::BytesOf(dtype, shape));
       const absl::Status status =
-          file->Read(key, offset, count, [](std::string_view) { return absl::OkStatus(); });
+          file->Read(key, offset, count, chunk, [](std::string_view) { return absl::OkStatus(); });
       if (!status.ok()) ExpectError(status, {"checksum"});
     }
   }
