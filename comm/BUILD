@@ -3,6 +3,8 @@ load("//config:rules.bzl", "shard8_library", "sources_as_text")
 shard8_library(
     name = "comm",
     srcs = [
+        "arguments.cc",
+        "arguments.h",
         "communicator.cc",
         "comparer.cc",
         "comparer.h",
@@ -33,11 +35,13 @@ shard8_library(
     name = "transport",
     srcs = [
         "operation.cc",
+        "piece_size.cc",
         "transport.cc",
     ],
     hdrs = [
         "alarm.h",
         "operation.h",
+        "piece_size.h",
         "start_thread.h",
         "transport.h",
         "types.h",

@@ -6,6 +6,7 @@
 #include "absl/memory/memory.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "comm/arguments.h"
 #include "comm/comparer.h"
 #include "comm/history.h"
 #include "comm/transport.h"
@@ -16,43 +17,7 @@ namespace {
 
 using Kind = Collective::Kind;
 
-std::string_view BrokenPieceRule(View piece, View whole, Rank rank, int size) {
-  if (whole.count != piece.count * size) return "the whole must hold one piece for each rank";
-  const bool in_place = piece.data == whole.Slice(rank.value() * piece.count, 0).data;
-  return in_place || !Overlap(piece, whole) ? "" : "only this rank's own piece may overlap";
-}
-
-std::string_view BrokenRule(const Collective& call, Rank rank, int size) {
-  if (!IsValid(call.send) || !IsValid(call.receive)) return "a view is null or has a negative size";
-  if (call.send.dtype != call.receive.dtype) return "the two views differ in type";
-  const bool reduces = call.kind == Kind::kReduceScatter || call.kind == Kind::kAllReduce;
-  if (reduces && SizeOf(call.send.dtype) == 1) return "8-bit values cannot be reduced";
-  if (call.divisor != 1 && call.send.dtype != DType::kF32) return "only fp32 can be divided";
-  switch (call.kind) {
-    case Kind::kAllGather:
-      return BrokenPieceRule(call.send, call.receive, rank, size);
-    case Kind::kReduceScatter:
-      return BrokenPieceRule(call.receive, call.send, rank, size);
-    case Kind::kBroadcast:
-      return call.root.value() >= 0 && call.root.value() < size ? "" : "there is no such rank";
-    case Kind::kAllToAll:
-      if (call.send.count != call.receive.count || call.send.count % size != 0) {
-        return "both views must hold one piece for each rank";
-      }
-      return Overlap(call.send, call.receive) ? "the two views overlap" : "";
-    case Kind::kAllReduce:
-      break;
-  }
-  return "";
-}
-
-std::string_view BrokenRule(const Message& message, Rank rank, int size) {
-  if (!IsValid(message.view)) return "the view is null or has a negative size";
-  const bool exists = message.peer.value() >= 0 && message.peer.value() < size;
-  return exists && message.peer != rank ? "" : "the peer must be another rank";
-}
-
-void Count(const Collective& call, int size, Traffic& traffic) {
+void Count(const Collective& call, Rank rank, int size, Traffic& traffic) {
   const int64_t others = call.receive.bytes() * (size - 1);
   if (call.kind == Kind::kAllGather) {
     ++traffic.all_gathers;
@@ -66,19 +31,10 @@ void Count(const Collective& call, int size, Traffic& traffic) {
   } else if (call.kind == Kind::kAllToAll) {
     ++traffic.all_to_alls;
     traffic.bytes_sent += others / size;
+  } else if (call.kind == Kind::kAllToAllV) {
+    ++traffic.all_to_alls;
+    traffic.bytes_sent += call.send.bytes() - call.send_pieces[rank.value()].bytes();
   }
-}
-
-template <typename Call>
-absl::Status Check(const Stream& stream, const Transport& transport, const Call& call,
-                   const auto&... label) {
-  const std::string_view rule = &stream.device() == &transport.device()
-                                    ? BrokenRule(call, transport.rank(), transport.size())
-                                    : "the stream belongs to another device";
-  if (rule.empty()) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("rank ", transport.rank(), " of ", transport.size(), ", ",
-                   OperationOf(call, label...).Signature(), ": ", rule));
 }
 
 }  // namespace
@@ -136,10 +92,15 @@ absl::StatusOr<std::shared_ptr<Record>> Communicator::Announce(Operation&& opera
 
 absl::StatusOr<Future> Communicator::Start(Stream& stream, const Collective& collective,
                                            const Label& label) {
-  ABSL_RETURN_IF_ERROR(Check(stream, *transport_, collective, label));
+  ABSL_RETURN_IF_ERROR(CheckCall(stream, *transport_, collective, label));
   ABSL_ASSIGN_OR_RETURN(auto record, Announce(OperationOf(collective, label)));
+  if (options_.check_collectives && collective.kind == Kind::kAllToAllV) {
+    const absl::Status alike = comparer_->ComparePieces(collective, record->operation);
+    if (!alike.ok()) Abort(alike);
+    ABSL_RETURN_IF_ERROR(alike);
+  }
   ABSL_ASSIGN_OR_RETURN(auto work, transport_->Start(stream, collective, std::move(record)));
-  Count(collective, size(), traffic_);
+  Count(collective, rank(), size(), traffic_);
   return Future(std::move(work), stream, collective.receive);
 }
 
@@ -201,6 +162,15 @@ absl::StatusOr<Future> Communicator::AllToAll(Stream& stream, View send, View re
   return Start(stream, {.kind = Kind::kAllToAll, .send = send, .receive = receive}, label);
 }
 
+absl::StatusOr<Future> Communicator::AllToAllV(Stream& stream, View send,
+                                               absl::Span<const int64_t> send_counts, View receive,
+                                               absl::Span<const int64_t> receive_counts,
+                                               Label label) {
+  ABSL_ASSIGN_OR_RETURN(const Collective call, CutIntoPieces(*transport_, send, send_counts,
+                                                             receive, receive_counts, label));
+  return Start(stream, call, label);
+}
+
 absl::StatusOr<Future> Communicator::Send(Stream& stream, View data, Rank peer, Label label) {
   return Exchange(stream, {Message{Message::Direction::kSend, data, peer, label}});
 }
@@ -214,7 +184,7 @@ absl::StatusOr<Future> Communicator::Receive(Stream& stream, View data, Rank pee
 
 absl::StatusOr<Future> Communicator::Exchange(Stream& stream, absl::Span<const Message> messages) {
   for (const Message& message : messages) {
-    ABSL_RETURN_IF_ERROR(Check(stream, *transport_, message));
+    ABSL_RETURN_IF_ERROR(CheckCall(stream, *transport_, message));
   }
   std::vector<std::shared_ptr<Record>> records;
   for (const Message& message : messages) {

@@ -29,8 +29,8 @@ struct Traffic {
   int64_t all_gathers = 0;
   int64_t reduce_scatters = 0;
   int64_t all_reduces = 0;
-  int64_t all_to_alls = 0;
-  int64_t bytes_sent = 0;  // In those four, as a ring would send them.
+  int64_t all_to_alls = 0;  // With `AllToAllV`.
+  int64_t bytes_sent = 0;   // In those four, as a ring would send them.
 };
 
 // Not thread-safe, except for `Abort`, `status` and `RecentOperations`. One thread per rank issues
@@ -80,6 +80,20 @@ class Communicator {
 
   // Piece j of rank r's `send` lands in piece r of rank j's `receive`.
   absl::StatusOr<Future> AllToAll(Stream& stream, View send, View receive, Label label = {});
+
+  // The same with a size for each rank, this one included. Rank a's piece for rank b has
+  // `send_counts[b]` elements, which may be none, and b must give that as its `receive_counts[a]`.
+  // Pieces lie one after another, in rank order, from the start of a view. The rest of the view is
+  // left alone, and a view whose counts are all zero may be `View{}`. The future's `result()` is
+  // the used front of `receive`. The spans are needed only during the call. All ranks call it, even
+  // those with nothing to send or receive, and it never matches a `Send` or a `Receive`.
+  //
+  // If two ranks differ on a piece's size or type, the communicator fails with an error that names
+  // both. NCCL finds that only with `Options::check_collectives`. Without it, the call may end at
+  // the deadline or give wrong data, which `hash` does not show, since it leaves out the counts.
+  absl::StatusOr<Future> AllToAllV(Stream& stream, View send, absl::Span<const int64_t> send_counts,
+                                   View receive, absl::Span<const int64_t> receive_counts,
+                                   Label label = {});
 
   // Transfers between two ranks match in the order in which they were issued. A send may have to
   // wait for its receive, so two ranks must not both send first. Its completion only frees `data`:

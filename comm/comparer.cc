@@ -9,6 +9,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "comm/piece_size.h"
+#include "device/split_mix.h"
 #include "device/within.h"
 
 namespace shard8::comm {
@@ -19,11 +21,6 @@ using Kind = Collective::Kind;
 constexpr int64_t kMaxTextBytes = int64_t{1} << 30;
 constexpr int64_t kMinBufferBytes = 16 << 10;
 constexpr std::string_view kEnd("\0", 1);
-
-struct Digest {
-  uint64_t hash = 0;
-  int64_t shown_rank = 0;
-};
 
 std::string Encode(absl::Span<const Fact> facts) {
   std::string text;
@@ -56,6 +53,14 @@ Difference FirstDifference(absl::Span<const Fact> first, absl::Span<const Fact> 
   return {.name = "the order of what they compare"};
 }
 
+uint64_t HashPiece(int sender, int receiver, PieceSize size) {
+  uint64_t hash = 0;
+  for (const int64_t part : {int64_t{sender}, int64_t{receiver}, size.count, size.dtype}) {
+    hash = SplitMix(hash, part);
+  }
+  return hash;
+}
+
 }  // namespace
 
 absl::Status Difference::AsError(std::string_view verb) const {
@@ -66,7 +71,7 @@ absl::Status Difference::AsError(std::string_view verb) const {
 }
 
 int64_t Communicator::TextBufferBytes(int ranks) {
-  return ranks == 1 ? 0 : std::max<int64_t>(kMinBufferBytes, sizeof(Digest) * ranks);
+  return ranks == 1 ? 0 : std::max<int64_t>(kMinBufferBytes, sizeof(Comparer::Digest) * ranks);
 }
 
 absl::StatusOr<View> Comparer::HostMemory(int64_t bytes) {
@@ -121,14 +126,20 @@ absl::StatusOr<std::string> Comparer::Broadcast(std::string_view text, Rank root
   return result;
 }
 
+absl::StatusOr<absl::Span<const Comparer::Digest>> Comparer::GatherDigests(uint64_t hash,
+                                                                           std::string_view label) {
+  ABSL_ASSIGN_OR_RETURN(const View host, HostMemory(sizeof(Digest) * transport_.size()));
+  const absl::Span<Digest> digests(host.as<Digest>(), transport_.size());
+  digests[transport_.rank().value()] = {hash, shown_rank_.value()};
+  ABSL_RETURN_IF_ERROR(Share(host, Kind::kAllGather, Rank(0), label));
+  return digests;
+}
+
 absl::StatusOr<std::optional<Difference>> Comparer::Compare(absl::Span<const Fact> facts,
                                                             std::string_view label) {
   if (transport_.size() == 1) return std::nullopt;
   const std::string text = Encode(facts);
-  ABSL_ASSIGN_OR_RETURN(const View host, HostMemory(sizeof(Digest) * transport_.size()));
-  const absl::Span<Digest> digests(host.as<Digest>(), transport_.size());
-  digests[transport_.rank().value()] = {HashText(0, text), shown_rank_.value()};
-  ABSL_RETURN_IF_ERROR(Share(host, Kind::kAllGather, Rank(0), label));
+  ABSL_ASSIGN_OR_RETURN(const auto digests, GatherDigests(HashText(0, text), label));
   const auto other = std::ranges::find_if(
       digests, [&](const Digest& digest) { return digest.hash != digests.front().hash; });
   if (other == digests.end()) return std::nullopt;
@@ -140,6 +151,39 @@ absl::StatusOr<std::optional<Difference>> Comparer::Compare(absl::Span<const Fac
   Difference difference = FirstDifference(Decode(first_text), Decode(other_text));
   std::tie(difference.first_rank, difference.other_rank) = shown;
   return difference;
+}
+
+// The sender of a piece adds its hash and the receiver subtracts it, so one all-gather shows
+// whether all agree. The sizes themselves travel only if they do not.
+absl::Status Comparer::ComparePieces(const Collective& call, const Operation& operation) {
+  constexpr std::string_view kLabel = "checking the sizes of an all-to-all-v";
+  const int size = transport_.size();
+  const int rank = transport_.rank().value();
+  if (size == 1) return absl::OkStatus();
+  std::vector<PeerSizes> own(size);
+  uint64_t balance = 0;
+  for (int peer = 0; peer < size; ++peer) {
+    own[peer] = {PieceSize(call.send_pieces[peer]), PieceSize(call.receive_pieces[peer])};
+    balance += HashPiece(rank, peer, own[peer].sent) - HashPiece(peer, rank, own[peer].expected);
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto digests, GatherDigests(balance, kLabel));
+  uint64_t total = 0;
+  for (const Digest& digest : digests) total += digest.hash;
+  if (total == 0) return absl::OkStatus();
+
+  const std::string_view bytes(reinterpret_cast<const char*>(own.data()), size * sizeof(PeerSizes));
+  std::vector<std::vector<PeerSizes>> all(size, own);
+  for (int root = 0; root < size; ++root) {
+    ABSL_ASSIGN_OR_RETURN(const std::string theirs, Broadcast(bytes, Rank(root), kLabel));
+    theirs.copy(reinterpret_cast<char*>(all[root].data()), bytes.size());
+  }
+  for (int from = 0; from < size; ++from) {
+    for (int to = 0; to < size; ++to) {
+      ABSL_RETURN_IF_ERROR(
+          CheckPiece(operation, from, all[from][to].sent, to, all[to][from].expected));
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace shard8::comm

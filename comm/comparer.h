@@ -28,9 +28,15 @@ struct Difference {
 
 // Not thread-safe. Calls are collective, and block the host.
 //
-// Shares and compares text among the ranks of a transport, on a stream of its own.
+// Shares and compares text and sizes among the ranks of a transport, on a stream of its own.
 class Comparer {
  public:
+  // What each rank shows the others.
+  struct Digest {
+    uint64_t hash = 0;
+    int64_t shown_rank = 0;
+  };
+
   // Messages call this rank `shown_rank`. A split communicator uses the memory of its `parent`.
   Comparer(Transport& transport, Rank shown_rank, const Comparer* parent)
       : transport_(transport),
@@ -46,6 +52,9 @@ class Comparer {
   absl::StatusOr<std::optional<Difference>> Compare(absl::Span<const Fact> facts,
                                                     std::string_view label);
 
+  // Gives all ranks the error for the first piece of an all-to-all-v on which two of them differ.
+  absl::Status ComparePieces(const Collective& call, const Operation& operation);
+
  private:
   struct Memory {
     int64_t capacity = 0;
@@ -56,6 +65,8 @@ class Comparer {
   absl::StatusOr<View> HostMemory(int64_t bytes);
   // Runs an all-gather in place or a broadcast on that memory, by way of the device.
   absl::Status Share(View host, Collective::Kind kind, Rank root, std::string_view label);
+  // Returns every rank's digest, in that memory.
+  absl::StatusOr<absl::Span<const Digest>> GatherDigests(uint64_t hash, std::string_view label);
 
   Transport& transport_;
   const Rank shown_rank_;

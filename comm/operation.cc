@@ -7,7 +7,7 @@ namespace shard8::comm {
 
 std::string Operation::Signature() const {
   std::string text = name;
-  if (dtype.has_value()) absl::StrAppend(&text, " of ", count, " ", Name(*dtype));
+  if (dtype.has_value() && !size_varies) absl::StrAppend(&text, " of ", count, " ", Name(*dtype));
   if (!label.empty()) absl::StrAppend(&text, " for \"", label, "\"");
   if (divisor != 1) absl::StrAppendFormat(&text, ", divided by %.9g", divisor);
   return text;

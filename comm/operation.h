@@ -29,6 +29,8 @@ struct Operation {
   float divisor = 1;           // Of a dividing reduce-scatter.
   // Among threads, an operation counts as complete once all its ranks have issued it.
   bool complete = false;
+  // Of an all-to-all-v: `dtype` and `count` may differ between ranks, and are not in the signature.
+  bool size_varies = false;
 };
 
 }  // namespace shard8::comm

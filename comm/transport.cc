@@ -22,6 +22,8 @@ std::string NameOf(const Collective& collective) {
       return sums ? "all-reduce (sum)" : "all-reduce (max)";
     case Collective::Kind::kBroadcast:
       return absl::StrCat("broadcast from rank ", collective.root);
+    case Collective::Kind::kAllToAllV:
+      return "all-to-all-v";
     case Collective::Kind::kAllToAll:
       break;
   }
@@ -29,10 +31,12 @@ std::string NameOf(const Collective& collective) {
 }
 
 uint64_t DigestOf(const Operation& operation) {
-  const uint64_t type = operation.dtype ? 1 + static_cast<uint64_t>(*operation.dtype) : 0;
+  const bool sized = operation.dtype.has_value() && !operation.size_varies;
+  const uint64_t type = sized ? 1 + static_cast<uint64_t>(*operation.dtype) : 0;
+  const int64_t count = sized ? operation.count : 0;
   const uint64_t name = operation.is_transfer ? 0 : HashText(0, operation.name);
   const uint64_t divisor = std::bit_cast<uint32_t>(operation.divisor);
-  return SplitMix(name, HashText(SplitMix(divisor << 32 | type, operation.count), operation.label));
+  return SplitMix(name, HashText(SplitMix(divisor << 32 | type, count), operation.label));
 }
 
 }  // namespace
@@ -43,7 +47,8 @@ Operation OperationOf(const Collective& collective, const Label& label) {
           .microbatch = label.microbatch,
           .dtype = collective.send.dtype,
           .count = collective.send.count,
-          .divisor = collective.divisor};
+          .divisor = collective.divisor,
+          .size_varies = collective.kind == Collective::Kind::kAllToAllV};
 }
 
 Operation OperationOf(const Message& message) {

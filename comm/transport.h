@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -20,7 +21,14 @@ namespace shard8::comm {
 inline constexpr int kMaxColor = 1 << 30;
 
 struct Collective {
-  enum class Kind : uint8_t { kAllGather, kReduceScatter, kAllReduce, kBroadcast, kAllToAll };
+  enum class Kind : uint8_t {
+    kAllGather,
+    kReduceScatter,
+    kAllReduce,
+    kBroadcast,
+    kAllToAll,
+    kAllToAllV
+  };
 
   Kind kind = Kind::kAllGather;
   View send;
@@ -28,6 +36,9 @@ struct Collective {
   ReduceOp op = ReduceOp::kSum;
   Rank root;
   float divisor = 1;  // Of each term of an FP32 reduce-scatter.
+  // Of an all-to-all-v, by peer. They make up all of `send` and `receive`.
+  std::vector<View> send_pieces;
+  std::vector<View> receive_pieces;
 };
 
 // Without their group and sequence number.

@@ -19,6 +19,7 @@ shard8_library(
     srcs = [
         "all_reducer.cc",
         "all_reducer.h",
+        "block.h",
         "deputy.cc",
         "mpi_transport.cc",
         "session.cc",

@@ -1,6 +1,5 @@
 #include "comm/mpi/mpi_transport.h"
 
-#include <array>
 #include <functional>
 #include <utility>
 #include <vector>
@@ -8,7 +7,9 @@
 #include "absl/status/status_macros.h"
 #include "comm/kernels.h"
 #include "comm/mpi/all_reducer.h"
+#include "comm/mpi/block.h"
 #include "comm/mpi/session.h"
+#include "comm/piece_size.h"
 
 namespace shard8::comm::mpi {
 namespace {
@@ -17,32 +18,23 @@ using Kind = Collective::Kind;
 
 constexpr uint64_t kTags = 32768;  // Every MPI has this many.
 
-// One MPI element of any number of bytes. It may go while an operation still uses it.
-class Block {
- public:
-  Block(int64_t bytes, int max_count) {
-    if (bytes <= max_count) {
-      MPI_Type_contiguous(static_cast<int>(bytes), MPI_BYTE, &type_);
-    } else {
-      const std::array<int, 2> counts = {static_cast<int>(bytes / max_count),
-                                         static_cast<int>(bytes % max_count)};
-      const std::array<MPI_Aint, 2> offsets = {0, bytes - counts[1]};
-      std::array<MPI_Datatype, 2> parts = {MPI_DATATYPE_NULL, MPI_BYTE};
-      MPI_Type_contiguous(max_count, MPI_BYTE, parts.data());
-      MPI_Type_create_struct(2, counts.data(), offsets.data(), parts.data(), &type_);
-      MPI_Type_free(parts.data());
+// Posts the pieces of an all-to-all-v that go between ranks. Returns MPI's result.
+int PostPieces(const Collective& call, int rank, MPI_Comm comm, int max_count, Flight& flight) {
+  const auto tag = static_cast<int>(flight.record->operation.sequence % kTags);
+  int result = MPI_SUCCESS;
+  for (int peer = 0; peer < std::ssize(call.send_pieces); ++peer) {
+    if (peer == rank) continue;
+    if (const View in = call.receive_pieces[peer]; !in.empty() && result == MPI_SUCCESS) {
+      const Block block(in.bytes(), max_count);
+      result = MPI_Irecv(in.data, 1, block.type(), peer, tag, comm, flight.NewRequest());
     }
-    MPI_Type_commit(&type_);
+    if (const View out = call.send_pieces[peer]; !out.empty() && result == MPI_SUCCESS) {
+      const Block block(out.bytes(), max_count);
+      result = MPI_Isend(out.data, 1, block.type(), peer, tag, comm, flight.NewRequest());
+    }
   }
-  Block(const Block&) = delete;
-  Block& operator=(const Block&) = delete;
-  ~Block() { MPI_Type_free(&type_); }
-
-  MPI_Datatype type() const { return type_; }
-
- private:
-  MPI_Datatype type_ = MPI_DATATYPE_NULL;
-};
+  return result;
+}
 
 class MpiWork final : public Work {
  public:
@@ -75,16 +67,18 @@ class MpiTransport final : public Transport {
   static absl::StatusOr<std::unique_ptr<Transport>> Create(std::shared_ptr<Session> session,
                                                            MPI_Comm comm, int max_count) {
     ABSL_ASSIGN_OR_RETURN(MPI_Comm for_all_reduces, session->Duplicate(comm));
+    ABSL_ASSIGN_OR_RETURN(MPI_Comm for_pieces, session->Duplicate(comm));
     ABSL_ASSIGN_OR_RETURN(auto stream, session->device().CreateStream());
     return std::make_unique<MpiTransport>(
-        std::move(session), comm, max_count,
+        std::move(session), comm, for_pieces, max_count,
         std::make_shared<AllReducer>(for_all_reduces, std::move(stream), max_count));
   }
 
-  MpiTransport(std::shared_ptr<Session> session, MPI_Comm comm, int max_count,
+  MpiTransport(std::shared_ptr<Session> session, MPI_Comm comm, MPI_Comm for_pieces, int max_count,
                std::shared_ptr<AllReducer> all_reducer)
       : session_(std::move(session)),
         comm_(comm),
+        for_pieces_(for_pieces),
         max_count_(max_count),
         all_reducer_(std::move(all_reducer)) {
     MPI_Comm_rank(comm_, &rank_);
@@ -103,7 +97,10 @@ class MpiTransport final : public Transport {
     auto work = std::make_unique<MpiWork>(session_);
     Flight& flight = work->AddFlight(record);
     absl::StatusOr<int> result = MPI_SUCCESS;
-    if ((size_ == 1 && call.divisor == 1) || call.send.empty()) {
+    if (call.kind == Kind::kAllToAllV) {
+      ABSL_RETURN_IF_ERROR(stream.Copy(call.send_pieces[rank_], call.receive_pieces[rank_]));
+      result = AllToAllV(call, flight);
+    } else if ((size_ == 1 && call.divisor == 1) || call.send.empty()) {
       work->Then([call](Stream& stream) { return stream.Copy(call.send, call.receive); });
     } else if (call.kind == Kind::kReduceScatter) {
       result = ReduceScatter(call, flight, *work);
@@ -168,11 +165,12 @@ class MpiTransport final : public Transport {
   }
 
   int Move(const Collective& call, MPI_Request* request) const {
-    const auto& [kind, send, receive, op, root, divisor] = call;
+    const Kind kind = call.kind;
+    const View send = call.send, receive = call.receive;
     const Block piece(send.bytes() / (kind == Kind::kAllToAll ? size_ : 1), max_count_);
     MPI_Datatype type = piece.type();
     if (kind == Kind::kBroadcast) {
-      return MPI_Ibcast(send.data, 1, type, root.value(), comm_, request);
+      return MPI_Ibcast(send.data, 1, type, call.root.value(), comm_, request);
     }
     if (kind == Kind::kAllToAll) {
       return MPI_Ialltoall(send.data, 1, type, receive.data, 1, type, comm_, request);
@@ -208,20 +206,46 @@ class MpiTransport final : public Transport {
   }
 
   int AllReduce(const Collective& call, Flight& flight) const {
-    const auto& [kind, send, receive, op, root, divisor] = call;
+    const View send = call.send, receive = call.receive;
     if (all_reducer_->Suits(send)) {
       all_reducer_->Enqueue(call, flight);
       return MPI_SUCCESS;
     }
     MPI_Datatype integer = send.dtype == DType::kU32 ? MPI_UINT32_T : MPI_UINT64_T;
-    return MPI_Iallreduce(send.data == receive.data ? MPI_IN_PLACE : send.data, receive.data,
-                          static_cast<int>(send.count),
-                          send.dtype == DType::kF32 ? MPI_FLOAT : integer,
-                          op == ReduceOp::kSum ? MPI_SUM : MPI_MAX, comm_, flight.NewRequest());
+    return MPI_Iallreduce(
+        send.data == receive.data ? MPI_IN_PLACE : send.data, receive.data,
+        static_cast<int>(send.count), send.dtype == DType::kF32 ? MPI_FLOAT : integer,
+        call.op == ReduceOp::kSum ? MPI_SUM : MPI_MAX, comm_, flight.NewRequest());
+  }
+
+  // MPI's own hangs, or takes a later call's data, if two ranks differ on a size. So the sizes go
+  // first. Calls in flight may then post their pieces in any order, which the tags sort out.
+  int AllToAllV(const Collective& call, Flight& flight) const {
+    // This rank's for each peer, and then each peer's for this rank.
+    const auto sizes = std::make_shared<std::vector<PeerSizes>>(2 * size_);
+    for (int peer = 0; peer < size_; ++peer) {
+      (*sizes)[peer] = {PieceSize(call.send_pieces[peer]), PieceSize(call.receive_pieces[peer])};
+    }
+    flight.posted_all = false;
+    // The flight may outlive this transport.
+    flight.post_more = [call, sizes, rank = rank_, size = size_, comm = for_pieces_,
+                        max_count = max_count_](Flight& flight) -> absl::StatusOr<int> {
+      const Operation& operation = flight.record->operation;
+      for (int peer = 0; peer < size; ++peer) {
+        const PeerSizes own = (*sizes)[peer], theirs = (*sizes)[size + peer];
+        ABSL_RETURN_IF_ERROR(CheckPiece(operation, rank, own.sent, peer, theirs.expected));
+        ABSL_RETURN_IF_ERROR(CheckPiece(operation, peer, theirs.sent, rank, own.expected));
+      }
+      flight.posted_all = true;
+      return PostPieces(call, rank, comm, max_count, flight);
+    };
+    return MPI_Ialltoall(sizes->data(), sizeof(PeerSizes), MPI_BYTE, sizes->data() + size_,
+                         sizeof(PeerSizes), MPI_BYTE, comm_, flight.NewRequest());
   }
 
   std::shared_ptr<Session> session_;
   MPI_Comm comm_;
+  MPI_Comm for_pieces_;  // Of all-to-all-vs. On `comm_`, a `Receive` would take any tag.
   const int max_count_;
   std::shared_ptr<AllReducer> all_reducer_;
   int rank_ = 0;

@@ -12,6 +12,9 @@
 // peers. So a peer must not wait for one of those messages, directly or through other ranks, before
 // its own first transfer with this rank. An `AllToAll` that is not empty connects all peers.
 //
+// The first `AllToAllV` of a communicator, whatever its counts, blocks the host while it splits off
+// a second NCCL communicator and connects all peers on that. NCCL allocates buffers for it then.
+//
 // NCCL needs one order of all operations on a GPU. Those of all communicators on one `Device` run
 // in the order in which they were issued, whatever their streams.
 //

@@ -42,9 +42,9 @@ ncclConfig_t NonBlocking() {
 }
 
 ncclResult_t Issue(const Collective& call, int size, ncclComm_t comm, cudaStream_t stream) {
-  const auto& [kind, send, receive, op, root, divisor] = call;
-  const ncclRedOp_t reduction = op == ReduceOp::kSum ? ncclSum : ncclMax;
-  switch (kind) {
+  const View send = call.send, receive = call.receive;
+  const ncclRedOp_t reduction = call.op == ReduceOp::kSum ? ncclSum : ncclMax;
+  switch (call.kind) {
     case Collective::Kind::kAllGather:
       return ncclAllGather(send.data, receive.data, send.bytes(), ncclUint8, comm, stream);
     case Collective::Kind::kReduceScatter:
@@ -54,8 +54,10 @@ ncclResult_t Issue(const Collective& call, int size, ncclComm_t comm, cudaStream
       return ncclAllReduce(send.data, receive.data, send.count, TypeOf(send.dtype), reduction, comm,
                            stream);
     case Collective::Kind::kBroadcast:
-      return ncclBroadcast(send.data, receive.data, send.bytes(), ncclUint8, root.value(), comm,
-                           stream);
+      return ncclBroadcast(send.data, receive.data, send.bytes(), ncclUint8, call.root.value(),
+                           comm, stream);
+    case Collective::Kind::kAllToAllV:
+      return ncclInvalidUsage;  // It travels as messages.
     case Collective::Kind::kAllToAll:
       break;
   }
@@ -113,13 +115,16 @@ absl::Status NcclTransport::Initialize(const ncclUniqueId& id, Rank rank, int si
   return ReadPlace();
 }
 
-absl::Status NcclTransport::ReadPlace() {
-  // Polls until a split's communicator is ready.
-  const Supervisor::Timed timed = supervisor_->StartTimeout("connecting");
-  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, timed, [&] {
-    handle_.awaits_split = false;
+absl::Status NcclTransport::AwaitReady(Handle& handle, const Supervisor::Timed& timed) {
+  return supervisor_->Call(handle, timed, [&] {
+    handle.awaits_split = false;
     return ncclSuccess;
-  }));
+  });
+}
+
+absl::Status NcclTransport::ReadPlace() {
+  const Supervisor::Timed timed = supervisor_->StartTimeout("connecting");
+  ABSL_RETURN_IF_ERROR(AwaitReady(handle_, timed));
   return supervisor_->Call(handle_, timed, [&] {
     const ncclResult_t result = ncclCommUserRank(handle_.comm, &rank_);
     return result == ncclSuccess ? ncclCommCount(handle_.comm, &size_) : result;
@@ -134,6 +139,7 @@ void NcclTransport::PrepareToBlock() {
 
 absl::StatusOr<std::unique_ptr<Work>> NcclTransport::Start(Stream& stream, const Collective& call,
                                                            std::shared_ptr<Record> record) {
+  if (call.kind == Collective::Kind::kAllToAllV) return AllToAllV(stream, call, std::move(record));
   // NCCL can only multiply first, which rounds differently.
   if (call.divisor != 1 && !call.send.empty()) {
     ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(device()));
@@ -150,6 +156,36 @@ absl::StatusOr<std::unique_ptr<Work>> NcclTransport::Start(Stream& stream, const
   return Enqueue(stream,
                  {std::move(timed), {std::move(record)}, local_ ? &local_->collectives() : nullptr},
                  [&] { return Issue(call, size_, handle_.comm, cuda::NativeStream(stream)); });
+}
+
+// NCCL's messages have no tags, and a `Send` that it has buffered would be taken for a piece. So
+// the pieces have a communicator of their own. Empty ones travel too: the first call then connects
+// all peers, with one grouping on all ranks, and no later call blocks or allocates for a new peer.
+absl::StatusOr<std::unique_ptr<Work>> NcclTransport::AllToAllV(Stream& stream,
+                                                               const Collective& call,
+                                                               std::shared_ptr<Record> record) {
+  Supervisor::Timed timed = supervisor_->StartTimeout(SignatureOf({record}));
+  if (for_pieces_ == nullptr && size_ > 1) {
+    for_pieces_ = &supervisor_->Add({.awaits_split = true});
+    ABSL_RETURN_IF_ERROR(SplitInto(*for_pieces_, 0, rank_, timed));
+    ABSL_RETURN_IF_ERROR(AwaitReady(*for_pieces_, timed));
+  }
+  std::vector<Message> messages;
+  messages.reserve(2 * static_cast<size_t>(size_));
+  for (int peer = 0; peer < size_; ++peer) {
+    if (peer == rank_) continue;
+    messages.push_back({Message::Direction::kSend, call.send_pieces[peer], Rank(peer)});
+    messages.push_back({Message::Direction::kReceive, call.receive_pieces[peer], Rank(peer)});
+  }
+  ABSL_RETURN_IF_ERROR(stream.Copy(call.send_pieces[rank_], call.receive_pieces[rank_]));
+  Handle& handle = size_ > 1 ? *for_pieces_ : handle_;
+  ABSL_ASSIGN_OR_RETURN(
+      auto done,
+      supervisor_->Enqueue(
+          handle, stream,
+          {std::move(timed), {std::move(record)}, local_ ? &local_->collectives() : nullptr},
+          [&] { return Issue(messages, handle.comm, cuda::NativeStream(stream)); }));
+  return std::make_unique<NcclWork>(supervisor_, std::move(done));
 }
 
 absl::StatusOr<std::unique_ptr<Work>> NcclTransport::Exchange(
@@ -243,16 +279,20 @@ absl::StatusOr<std::unique_ptr<Work>> NcclTransport::ExchangeInParts(
   return last;
 }
 
+absl::Status NcclTransport::SplitInto(Handle& child, int color, int key,
+                                      const Supervisor::Timed& timed) {
+  ncclConfig_t config = NonBlocking();
+  PrepareToBlock();
+  return supervisor_->Call(handle_, timed, [&] {
+    return ncclCommSplit(handle_.comm, color, key, &child.comm, &config);
+  });
+}
+
 absl::StatusOr<std::unique_ptr<Transport>> NcclTransport::Split(int color, int key) {
   auto child = std::make_unique<NcclTransport>(supervisor_, Handle{.awaits_split = true}, nullptr);
-  ncclConfig_t config = NonBlocking();
-  const Supervisor::Timed timed = supervisor_->StartTimeout("split");
-  PrepareToBlock();
   // With NCCL_SPLIT_NOCOLOR, NCCL 2.28 crashes if the split fails. Those ranks get a spare color.
-  ABSL_RETURN_IF_ERROR(supervisor_->Call(handle_, timed, [&] {
-    return ncclCommSplit(handle_.comm, color < 0 ? kMaxColor + 1 : color, key, &child->handle_.comm,
-                         &config);
-  }));
+  ABSL_RETURN_IF_ERROR(SplitInto(child->handle_, color < 0 ? kMaxColor + 1 : color, key,
+                                 supervisor_->StartTimeout("split")));
   ABSL_RETURN_IF_ERROR(child->ReadPlace());
   const int64_t split = splits_++;
   if (color < 0) return nullptr;

@@ -45,6 +45,11 @@ class NcclTransport final : public Transport {
  private:
   // Before a call in which NCCL may wait for other ranks on the host.
   void PrepareToBlock();
+  absl::Status SplitInto(Handle& child, int color, int key, const Supervisor::Timed& timed);
+  // Polls until a new communicator is ready.
+  absl::Status AwaitReady(Handle& handle, const Supervisor::Timed& timed);
+  absl::StatusOr<std::unique_ptr<Work>> AllToAllV(Stream& stream, const Collective& call,
+                                                  std::shared_ptr<Record> record);
   absl::Status ConnectPeers(Stream& stream, absl::Span<const Message> messages,
                             const Supervisor::Timed& exchange);
   absl::Status CompareDirections(Stream& stream, Rank peer, uint8_t own,
@@ -58,6 +63,7 @@ class NcclTransport final : public Transport {
 
   std::shared_ptr<Supervisor> supervisor_;
   Handle& handle_;
+  Handle* for_pieces_ = nullptr;  // A copy of that communicator, from the first all-to-all-v on.
   std::shared_ptr<LocalGroup> local_;
   int rank_ = 0;
   int size_ = 0;

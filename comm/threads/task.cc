@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
+#include "comm/piece_size.h"
 
 namespace shard8::comm::threads {
 namespace {
@@ -35,6 +36,21 @@ absl::Status AllReduce(absl::Span<const Seat> seats, int task) {
   return absl::OkStatus();
 }
 
+// Each task fetches one rank's pieces. Nobody waits for a task that fails, so it checks them all
+// before it queues a copy.
+absl::Status AllToAllV(absl::Span<const Seat> seats, int task) {
+  const Seat& own = seats[task];
+  const auto sent_by = [&](int peer) { return seats[peer].call.send_pieces[task]; };
+  for (int peer = 0; peer < std::ssize(seats); ++peer) {
+    ABSL_RETURN_IF_ERROR(CheckPiece(own.record->operation, peer, PieceSize(sent_by(peer)), task,
+                                    PieceSize(own.call.receive_pieces[peer])));
+  }
+  for (int peer = 0; peer < std::ssize(seats); ++peer) {
+    ABSL_RETURN_IF_ERROR(own.lane->stream->Copy(sent_by(peer), own.call.receive_pieces[peer]));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status MoveData(absl::Span<const Seat> seats, int task) {
   const Seat& own = seats[task];
   const Collective& call = own.call;
@@ -47,6 +63,8 @@ absl::Status MoveData(absl::Span<const Seat> seats, int task) {
       return Reduce(seats, own, call.receive.count * task, call.receive);
     case Collective::Kind::kBroadcast:
       return stream.Copy(seats[call.root.value()].call.send, call.receive);
+    case Collective::Kind::kAllToAllV:
+      return AllToAllV(seats, task);
     case Collective::Kind::kAllGather:
     case Collective::Kind::kAllToAll:
       break;

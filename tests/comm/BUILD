@@ -6,6 +6,7 @@ suites(
         suite(
             name = "conformance",
             srcs = [
+                "all_to_all_v_test.cc",
                 "conformance_test.cc",
                 "records_test.cc",
             ],

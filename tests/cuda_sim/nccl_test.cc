@@ -3,14 +3,18 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
+#include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/time/clock.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
+#include "comm/nccl/nccl_communicator.h"
 #include "device/cuda/cuda_device.h"
 #include "tests/cuda_sim/processes.h"
 #include "tests/cuda_sim/sim.h"
@@ -176,6 +180,63 @@ TEST_CASE("An exchange waits for all its new peers, unless an all-to-all has con
         ExpectEqual(rank.Get(in), {7, 8, 9});
       },
       {.timeout = connected ? kLongTimeout : back_end::ShortTimeout()});
+}
+
+// Runs `body` as processes would, on communicators from `Connect` or from `Borrow`.
+void OnProcesses(int count, bool borrowed, const std::function<void(Rank&)>& body,
+                 bool checks = false) {
+  sim::SetProcessPerGpu();
+  const comm::Options options = {.timeout = kLongTimeout, .check_collectives = checks};
+  if (!borrowed) return OnConnectedRanks(count, body, options);
+  OnOwnCommunicators(count, [&](Device& device, ncclComm_t all, int /*rank*/) {
+    const auto ranks = Must(comm::nccl::Borrow(device, all, options));
+    Rank rank(*ranks);
+    body(rank);
+  });
+}
+
+TEST_CASE("After a first all-to-all-v of nothing, a late first piece does not block the host") {
+  std::atomic<bool> issued = false;
+  OnProcesses(3, GENERATE(false, true), [&](Rank& rank) {
+    const View data = rank.Put(Floats(kLargeCount, static_cast<float>(rank.index())));
+    std::vector<int64_t> sent(3), expected(3);
+    Must(rank.Complete(rank.ranks().AllToAllV(rank.stream(), {}, sent, {}, expected)));
+    if (rank.index() == 0) sent[2] = kLargeCount;
+    if (rank.index() == 2) expected[0] = kLargeCount;
+    if (rank.index() > 0) Await([&] { return issued.load(); });
+    auto future = rank.ranks().AllToAllV(rank.stream(), data, sent, data, expected);
+    issued = true;
+    Must(rank.Complete(std::move(future)));
+    ExpectEqual(rank.Get(data), Floats(kLargeCount, rank.index() == 1 ? 1 : 0));
+  });
+}
+
+TEST_CASE("An all-to-all-v between processes does not take a buffered send for its piece") {
+  OnProcesses(2, GENERATE(false, true), [](Rank& rank) {
+    comm::Communicator& ranks = rank.ranks();
+    const comm::Rank peer(1 - rank.index());
+    const bool sends = rank.index() == 0;
+    const View message = rank.Put({sends ? 7.0F : 0.0F}), in = rank.New(DType::kF32, 2);
+    const auto transfer = [&] {
+      Must(rank.Complete(
+          ranks.Exchange(rank.stream(), {{sends ? kSend : kReceive, message, peer}})));
+    };
+    transfer();  // The first one waits for its peer.
+    if (sends) transfer();
+    Must(rank.Complete(ranks.AllToAllV(rank.stream(), rank.Put({1, 1}), {1, 1}, in, {1, 1})));
+    if (!sends) transfer();
+    ExpectEqual(rank.Get(in), {1, 1});
+    ExpectEqual(rank.Get(message), {7});
+  });
+}
+
+TEST_CASE("Checking tells every process which two differ on a piece of an all-to-all-v") {
+  const auto body = [](Rank& rank) {
+    const std::vector<int64_t> sent = {0, 0, rank.index() == 1 ? 1 : 0};
+    ExpectError(rank.ranks().AllToAllV(rank.stream(), rank.Put({1}), sent, {}, {0, 0, 0}).status(),
+                {"rank 1 of that group sends 1 fp32 to rank 2, which expects nothing"});
+  };
+  OnProcesses(3, /*borrowed=*/false, body, /*checks=*/true);
 }
 
 TEST_CASE("The error of ranks that cannot see each other's GPUs says what to give srun") {
