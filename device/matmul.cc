@@ -15,6 +15,7 @@ std::string Describe(const Matrix& matrix) {
 }
 
 bool Holds(View view, int64_t batch, int64_t rows, int64_t cols) {
+  if (rows == 0 || cols == 0) return true;
   return view.data != nullptr && view.count / batch / rows >= ElementsFor(view.dtype, cols);
 }
 
@@ -55,11 +56,12 @@ std::string_view BrokenFp8Rule(const MatmulArgs& args) {
 }
 
 std::string_view BrokenRule(const MatmulArgs& args) {
-  if (args.batch <= 0 || args.m() <= 0 || args.n() <= 0 || args.k() <= 0) {
-    return "every size must be positive";
+  if (args.batch <= 0 || args.m() < 0 || args.n() < 0 || args.k() < 0) {
+    return "the batch must be positive, and no size negative";
   }
   if (args.k() != args.b.logical_rows()) return "the inner dimensions differ";
-  if (args.a.view.empty() || args.b.view.empty() || args.out.empty()) {
+  if (args.m() == 0 || args.n() == 0) return "";
+  if (args.out.empty() || (args.k() > 0 && (args.a.view.empty() || args.b.view.empty()))) {
     return "a view is empty, as those of a pass are after its last gradient is reported";
   }
   if (!Holds(args.a.view, args.batch, args.m(), args.k())) return "a is smaller than its matrix";
@@ -69,6 +71,9 @@ std::string_view BrokenRule(const MatmulArgs& args) {
                                !Holds(args.addend, args.batch, args.m(), args.n()))) {
     return "the addend must have the output's type and size";
   }
+  // The operands may then be `View{}`, whose type means nothing.
+  if (args.k() == 0)
+    return IsWideFloat(args.out.dtype) ? "" : "the output must be fp32, bf16 or fp16";
   const DType dtype = args.a.view.dtype;
   if (IsFp8(dtype) || IsFp4(dtype)) return BrokenFp8Rule(args);
   if (!IsWideFloat(dtype) || args.b.view.dtype != dtype) return "a and b need one float type";

@@ -31,6 +31,9 @@ struct Matrix {
 // with E5M2, `out` is any wide float, `b` is transposed and `a` is not, and both of `b`'s
 // dimensions are multiples of 16. FP4 follows the rules of FP8, but multiplies only FP4, has scales
 // in `kVector16` or `kVector32`, and needs `emulate` on a GPU.
+//
+// `m`, `n` and `k` may be 0, and a matrix with no elements needs no memory and no scales. With `k`
+// of 0, `out` becomes the addend, or zeros.
 struct MatmulArgs {
   Matrix a;
   Matrix b;

@@ -35,6 +35,11 @@ absl::Status Stream::Zero(View view) {
 
 absl::Status Stream::Matmul(const MatmulArgs& args) {
   ABSL_RETURN_IF_ERROR(CheckMatmul(args));
+  if (args.m() == 0 || args.n() == 0) return absl::OkStatus();
+  if (args.k() == 0) {
+    const View out = args.out.First(args.batch * args.m() * args.n());
+    return args.addend.empty() ? Zero(out) : Copy(args.addend.First(out.count), out);
+  }
   if (!args.emulate && !device_.HasProduct(args.a.view.dtype, args.a_scale.mode)) {
     return absl::UnimplementedError(
         absl::StrFormat("%s has no %s product with this scale mode; set emulate",

@@ -10,6 +10,12 @@ namespace {
 struct Operand {
   Matrix matrix;
   Scales scales;
+
+  // One with no tokens needs no memory. One with no size at all is a `Tensor` that was never set.
+  bool IsReadable() const {
+    const bool has_no_tokens = (matrix.rows == 0) != (matrix.cols == 0);
+    return has_no_tokens || (scales.data != nullptr && !matrix.view.empty());
+  }
 };
 
 Operand AsStored(const Tensor& tensor) {
@@ -23,8 +29,7 @@ Operand AsTransposed(const Tensor& tensor) {
 // FP8 hardware sums along the rows of both operands, which is why tensors carry a transpose.
 absl::Status RowsByRows(Stream& stream, const Operand& a, const Operand& b, View out, View addend,
                         bool emulate, bool fast_accumulation = false) {
-  if (a.scales.data == nullptr || b.scales.data == nullptr || a.matrix.view.empty() ||
-      b.matrix.view.empty()) {
+  if (!a.IsReadable() || !b.IsReadable()) {
     return absl::InvalidArgumentError(
         "an operand of an FP8 product lacks its scales, or the bytes or transpose that it reads");
   }

@@ -4,6 +4,7 @@
 // Results are FP32, BF16 or FP16. An `addend` has the result's type and shape, and may be the
 // result itself, which accumulates. Of the `recipe`, only `fast_accumulation` and `emulate` matter,
 // and a product that it wants in `bf16` is refused.
+// With no tokens, `y` and `dx` may be empty, and `dw` becomes the addend, or zeros.
 // They queue work on the stream, and are as thread-safe as it is.
 
 #ifndef SHARD8_FP8_LINEAR_H_

@@ -236,6 +236,7 @@ absl::StatusOr<CastTarget> Scaler::PrepareCast(Stream& stream, Slot slot, const 
   }
   for (const Slot recorded : options.record_in) {
     ABSL_ASSIGN_OR_RETURN(const int index, IndexOf(recorded));
+    if (to.rows == 0) continue;  // As in `Record`.
     if (counting()) target.counts[target.slots] = counts_.as<SlotCounts>() + index;
     target.records[target.slots++] = records_.as<SlotRecord>() + index;
   }
@@ -252,6 +253,8 @@ absl::Status Scaler::RecordRange(Stream& stream, int first, int count, const Ten
 
 absl::Status Scaler::Record(Stream& stream, Slot slot, const Tensor& tensor) {
   ABSL_ASSIGN_OR_RETURN(const int index, IndexOf(slot));
+  // If an input with no tokens counted as having run, its weight's history would move on.
+  if (tensor.rows == 0 && tensor.state != nullptr) return absl::OkStatus();
   return RecordRange(stream, index, 1, tensor.state);
 }
 

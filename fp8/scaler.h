@@ -102,7 +102,8 @@ class Scaler {
                                          const TargetOptions& options = {});
 
   // Counts a cast tensor in the slot's next update. Call it from the backward pass, so that a
-  // forward whose output is dropped leaves no trace. A weight counts only if its input does.
+  // forward whose output is dropped leaves no trace. A weight counts only if its input does. A
+  // tensor with no rows counts for nothing.
   absl::Status Record(Stream& stream, Slot slot, const Tensor& tensor);
 
   // Collective. Synchronises what was recorded by one functional MAX all-reduce, appends it to the

@@ -39,6 +39,7 @@ struct alignas(16) TensorState {
 // cast with, so it means the same after the recipe has moved on.
 struct Tensor {
   // Lays out a tensor with a transpose in `BytesFor` bytes that are aligned to `kAlignment`.
+  // Those also hold a tensor of any fewer rows, down to none.
   static Tensor Place(void* memory, DType format, int64_t rows, int64_t cols, ScaleMode mode);
   static int64_t BytesFor(int64_t rows, int64_t cols, ScaleMode mode);
   // What `Place` uses of those, which is less for FP4.

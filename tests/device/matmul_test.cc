@@ -55,6 +55,31 @@ TEST_CASE("Wide products match a scalar one in every type and layout") {
   }
 }
 
+TEST_CASE("A product with no rows writes nothing, and one with no terms its addend or zeros") {
+  Bench bench;
+  for (const DType dtype : {DType::kF32, DType::kBF16}) {
+    const Matrix weight = {bench.Put(Floats(6, 1), dtype), 2, 3};
+    for (const View none : {View{}, weight.view.First(0), weight.view}) {
+      CAPTURE(Name(dtype), none.count);
+      const Matrix x = {none, 0, 3}, dy = {none, 0, 2};
+      const View out = bench.Put(Floats(7, 5), dtype);
+      for (const View y : {View{}, out}) {
+        Must(bench.stream().Matmul({.a = x, .b = weight.T(), .out = y}));
+        Must(bench.stream().Matmul({.a = weight, .b = x.T(), .out = y}));
+      }
+      Must(bench.stream().Matmul({.a = dy.T(), .b = x, .out = out, .addend = out}));
+      ExpectEqual(bench.Get(out), Floats(7, 5));
+      Must(bench.stream().Matmul({.a = dy.T(), .b = x, .out = out, .addend = weight.view}));
+      ExpectEqual(bench.Get(out), {1, 1, 1, 1, 1, 1, 5});
+      Must(bench.stream().Matmul({.a = dy.T(), .b = x, .out = out}));
+      ExpectEqual(bench.Get(out), {0, 0, 0, 0, 0, 0, 5});
+      ExpectError(bench.stream().Matmul({.a = dy.T(), .b = x, .out = out.First(5)}), {"smaller"});
+      ExpectError(bench.stream().Matmul({.a = dy.T(), .b = x}), {"a view is empty"});
+      ExpectError(bench.stream().Matmul({.a = x, .b = weight}), {"inner dimensions"});
+    }
+  }
+}
+
 TEST_CASE("A product that spans many blocks has every term, and is rounded once") {
   Bench bench;
   for (const auto& [m, n, k] : {std::tuple(541, 3, 261), {4, 531, 530}, {101, 330, 40}}) {
@@ -165,7 +190,8 @@ TEST_CASE("A product that a GPU would refuse is refused everywhere") {
   refused([](MatmulArgs& args) { args.a.view.count = 255; }, "a is smaller than its matrix");
   refused([](MatmulArgs& args) { args.b.view.count = 255; }, "b is smaller than its matrix");
   refused([](MatmulArgs& args) { args.b.view = {}; }, "after its last gradient");
-  refused([](MatmulArgs& args) { args.a.rows = 0; }, "positive");
+  refused([](MatmulArgs& args) { args.a.rows = -1; }, "negative");
+  refused([](MatmulArgs& args) { args.batch = 0; }, "positive");
 }
 
 }  // namespace

@@ -33,6 +33,7 @@ suites(
                 "options_test.cc",
                 "recipes_test.cc",
                 "scaler_test.cc",
+                "tokens_test.cc",
             ],
         ),
         suite(
