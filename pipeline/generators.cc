@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
+#include <utility>
 #include <vector>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "pipeline/notation.h"
+#include "pipeline/timeline.h"
 
 namespace shard8::pipeline {
 namespace {
@@ -78,6 +82,88 @@ Actions ZeroBubble(int rank, int ranks, int microbatches) {
   return actions;
 }
 
+// A rank's order in a V, without the Ws that follow its last forward. Microbatches go down the
+// ranks through the early stages, and come up again through the late ones. In each round, a rank
+// runs a forward and a backward of both of its stages, each a fixed number of microbatches ahead of
+// the early stage's backward. That backward has microbatch 0 in round 0, which ends the warm-up.
+//
+// With `paired`, each forward is followed by a whole backward of the rank's other stage, as in
+// DualPipeV. That holds one more microbatch than ZB-V, which frees one before each forward.
+Actions OrderInV(int rank, int ranks, int microbatches, bool paired) {
+  struct Turn {
+    int round;
+    int place;  // In its round.
+    Action action;
+  };
+  const int late = 2 * ranks - 1 - rank;
+  const int below = ranks - 1 - rank;
+  const int forward_place = paired ? 0 : 1;
+  const int backward_place = 1 - forward_place;
+  std::vector<Turn> turns;
+  turns.reserve(4 * static_cast<size_t>(microbatches));
+  for (int i = 0; i < microbatches; ++i) {
+    // The warm-up's early forwards fill the wait for the first microbatch to come up again.
+    const int lead = i < late ? late + below : late;
+    turns.push_back({i - lead, forward_place, {kForward, rank, i}});
+    turns.push_back({i - below, backward_place, {kInputGradients, late, i}});
+    turns.push_back({i - ranks, 2 + forward_place, {kForward, late, i}});
+    turns.push_back({i, 2 + backward_place, {kInputGradients, rank, i}});
+  }
+  std::ranges::sort(turns, {}, [](const Turn& turn) { return std::pair(turn.round, turn.place); });
+
+  Actions actions;
+  int forwards_left = 2 * microbatches;
+  for (const auto& [round, place, action] : turns) {
+    actions.push_back(action);
+    forwards_left -= action.kind == kForward;
+    if (action.kind == kForward || forwards_left == 0) continue;
+    if (paired && round >= 0) {
+      actions.back().kind = kBackward;
+    } else {
+      actions.push_back({kWeightGradients, action.stage, action.microbatch});
+    }
+  }
+  return actions;
+}
+
+// After a rank's last forward, putting off a W takes no more memory. So those Ws go where the rank
+// would be idle, or else at its end, and delay nothing that another rank waits for.
+absl::StatusOr<Schedule> ScheduleInV(int ranks, int microbatches, bool paired) {
+  Schedule urgent;
+  Shape shape = {microbatches, std::vector<int>(2 * static_cast<size_t>(ranks))};
+  for (int rank = 0; rank < ranks; ++rank) {
+    urgent.ranks.push_back(OrderInV(rank, ranks, microbatches, paired));
+    shape.rank_of_stage[rank] = shape.rank_of_stage[2 * ranks - 1 - rank] = rank;
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::vector<TimedAction> timeline, Simulate(urgent, shape));
+
+  struct Row {
+    int clock = 0;
+    int forwards = 0;
+    Actions put_off;
+    size_t next = 0;  // In `put_off`.
+  };
+  std::vector<Row> rows(ranks);
+  Schedule schedule = {std::vector<Actions>(ranks)};
+  const auto fill = [&](int rank, int until) {
+    for (Row& row = rows[rank]; row.next < row.put_off.size() && row.clock < until; ++row.clock) {
+      schedule.ranks[rank].push_back(row.put_off[row.next++]);
+    }
+  };
+  for (const auto& [action, rank, start, end] : timeline) {
+    fill(rank, start);
+    schedule.ranks[rank].push_back(action);
+    Row& row = rows[rank];
+    row.clock = end;
+    row.forwards += action.kind == kForward;
+    if (action.kind == kInputGradients && row.forwards == 2 * microbatches) {
+      row.put_off.push_back({kWeightGradients, action.stage, action.microbatch});
+    }
+  }
+  for (int rank = 0; rank < ranks; ++rank) fill(rank, std::numeric_limits<int>::max());
+  return schedule;
+}
+
 Actions OfRank(std::string_view name, int rank, int ranks, int microbatches) {
   if (name == "gpipe") return OneStage(rank, microbatches, microbatches);
   if (name == "1f1b") return OneStage(rank, microbatches, ranks - 1 - rank);
@@ -97,12 +183,14 @@ absl::StatusOr<Schedule> Generate(std::string_view name, int ranks, int microbat
     return absl::InvalidArgumentError(absl::StrCat(
         name, " needs at least 1 rank and 1 microbatch, not ", ranks, " and ", microbatches));
   }
-  const int64_t stages = int64_t{ranks} * (name == "interleaved" ? 2 : 1);
+  const bool in_v = name == "zero_bubble_v" || name == "dualpipe_v";
+  const int64_t stages = int64_t{ranks} * (in_v || name == "interleaved" ? 2 : 1);
   if (stages * microbatches > kMaxStageMicrobatches) {
     return absl::InvalidArgumentError(absl::StrCat(name, " would have ", stages, " stages times ",
                                                    microbatches, " microbatches; the limit is ",
                                                    kMaxStageMicrobatches));
   }
+  if (in_v) return ScheduleInV(ranks, microbatches, /*paired=*/name == "dualpipe_v");
   Schedule schedule;
   for (int rank = 0; rank < ranks; ++rank) {
     schedule.ranks.push_back(OfRank(name, rank, ranks, microbatches));

@@ -19,7 +19,7 @@ struct TimedAction {
 
 // The compute actions by their end, then by rank, so each comes after all that it waits for. Each
 // starts as early as it can; F, I and W take one unit of time, and B two. `schedule` must be valid
-// and have this shape, except that it may deadlock, which is the only error.
+// and have this shape, except that it may lack Ws, and may deadlock, which is the only error.
 absl::StatusOr<std::vector<TimedAction>> Simulate(const Schedule& schedule, const Shape& shape);
 
 }  // namespace shard8::pipeline
