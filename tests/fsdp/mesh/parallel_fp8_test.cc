@@ -12,6 +12,7 @@
 #include "fsdp/checkpoint/checkpointer.h"
 #include "tests/fp8/lab.h"
 #include "tests/fp8/probes.h"
+#include "tests/fp8/quantized.h"
 #include "tests/fsdp/toy.h"
 #include "tests/support/files.h"
 

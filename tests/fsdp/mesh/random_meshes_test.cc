@@ -102,6 +102,7 @@ class ParallelJob {
 
   void TrainLike(int step, const SerialModel::Step& serial) {
     const fsdp::StepResult result = RunStep(step);
+    Must(optimizer_->Step(rank_.stream(), kSmoothRate));
     Expect(result.finite && result.divisor == serial.divisor);
     ExpectClose({result.grad_norm}, {serial.norm}, 1e-5);
     const View norms = rank_.New(DType::kF32, std::ssize(shards().params()));
@@ -117,12 +118,13 @@ class ParallelJob {
     }
   }
 
-  // Returns whether the rank had so many gradients.
-  bool RunPoisonedStep(int step, int rank, int gradient) {
+  // A step that leaves the weights alone. Returns whether the rank had a gradient to poison.
+  bool RunPoisonedStep(int rank, int gradient) {
     script_.poison = rank_.index() == rank ? gradient : -1;
-    const fsdp::StepResult result = RunStep(step);
+    const fsdp::StepResult result = RunStep(/*index=*/3);
     script_.poison = -1;
     Expect(result.finite == (result.sums[0] == 0));
+    if (!result.finite) Must(optimizer_->Step(rank_.stream(), kSmoothRate));
     return !result.finite;
   }
 
@@ -178,11 +180,7 @@ class ParallelJob {
       Must(stages_[0].Backward(step, rank_.stream(), work));
     }
     const bool poisoned = std::exchange(script_.poisoned, false);
-    const fsdp::StepResult result =
-        Must(step.Finish(rank_.stream(), flags.Slice(poisoned ? 1 : 0, 1)));
-    // A step that the serial model does not take must be skipped, or else left out here.
-    if (!result.finite || index >= 0) Must(optimizer_->Step(rank_.stream(), kSmoothRate));
-    return result;
+    return Must(step.Finish(rank_.stream(), flags.Slice(poisoned ? 1 : 0, 1)));
   }
 
   Rank& rank_;
@@ -217,7 +215,7 @@ TEST_CASE("Random meshes train like the serial model, skip together, and resume 
     job.TrainLike(0, first);
     // A rank may be idle or hold few parameters, so the next one then gets its turn.
     int turn = seed;
-    while (!job.RunPoisonedStep(-1, turn % before.ranks, turn == seed ? seed % 11 : 0)) {
+    while (!job.RunPoisonedStep(turn % before.ranks, turn == seed ? seed % 11 : 0)) {
       Expect(++turn <= seed + before.ranks);
     }
     job.TrainLike(1, second);

@@ -105,7 +105,7 @@ void SerialModel::AddGradients(int step, int microbatch) {
     for (const int unit : model_.layers) {
       const auto [first, count] = model_.RowsOf(unit, step, microbatch);
       if (row < first || row >= first + count) continue;
-      std::vector<Doubles>& values = tape.emplace_back(unit, std::vector{x}).second;
+      std::vector<Doubles>& values = tape.emplace_back(unit, std::vector<Doubles>{x}).second;
       for (int param = 0; param < kParams; ++param) {
         values.emplace_back(widths[param + 1]);
         for_elements(param, [&](int element, int in, int out) {
