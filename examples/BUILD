@@ -3,14 +3,18 @@ load("//third_party:cuda.bzl", "cuda_kernels")
 
 package(default_visibility = ["//tests:__subpackages__"])
 
-shard8_binary(
-    name = "custom_model",
-    srcs = ["custom_model.cc"],
+[shard8_binary(
+    name = name,
+    srcs = [name + ".cc"],
     deps = [
         "//comm/threads:run_on_cpus",
         "//fsdp",
-    ],
-)
+    ] + deps,
+) for name, deps in {
+    "custom_model": [],
+    "experts": [],
+    "tensor_parallel": ["//fp8"],
+}.items()]
 
 shard8_library(
     name = "mlp",

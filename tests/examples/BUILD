@@ -2,12 +2,14 @@ load("//tests:suite.bzl", "suite", "suites")
 
 EXAMPLES = [
     "//examples:custom_model",
+    "//examples:experts",
     "//examples:muon",
     "//examples:percentile_recipe",
     "//examples:pipeline_stages",
     "//examples:reduction_hook",
     "//examples:resumable_sgd",
     "//examples:scheduler",
+    "//examples:tensor_parallel",
 ]
 
 sh_test(

@@ -8,8 +8,10 @@ for example in custom_model pipeline_stages reduction_hook scheduler; do
   "$1/$example" >"$out/$example"
   awk -f tests/examples/learns.awk "$out/$example"
 done
-# The latest release's examples do not have this one.
-[[ $1 != examples ]] || "$1/muon" | awk -f tests/examples/learns.awk
+# The latest release's examples do not have these.
+for example in experts muon tensor_parallel; do
+  [[ $1 != examples ]] || "$1/$example" | awk -f tests/examples/learns.awk
+done
 
 agree() {
   paste "$out/$1" "$out/$2" | awk '($4 - $8) ^ 2 > (1e-4 * $4) ^ 2 { exit 1 }'
