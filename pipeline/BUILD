@@ -42,6 +42,8 @@ shard8_library(
     srcs = [
         "placement.cc",
         "runner.cc",
+        "tensor_counts.cc",
+        "tensor_counts.h",
     ],
     hdrs = [
         "placement.h",

@@ -32,16 +32,38 @@ bool CanBeOne(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
          });
 }
 
+std::vector<TensorSpec> OutputsOf(const StageSpec& stage) {
+  if (!stage.outputs.empty()) return stage.outputs;
+  return {{.dtype = stage.output_dtype, .max_count = stage.output_count}};
+}
+
+absl::Status CheckStage(const StageSpec& stage, bool is_last) {
+  constexpr int64_t kMaxCount = int64_t{1} << 40;  // Keeps a step's bytes inside 64 bits.
+  if (stage.units.empty() || (!is_last && stage.outputs.empty() && stage.output_count <= 0)) {
+    return absl::InvalidArgumentError("needs a unit, and an output unless it is the last");
+  }
+  if (!stage.outputs.empty() && stage.output_count != 0) {
+    return absl::InvalidArgumentError(
+        "has both `output_count` and `outputs`; list all its tensors in `outputs`");
+  }
+  for (size_t i = 0; i < stage.outputs.size(); ++i) {
+    const int64_t count = stage.outputs[i].max_count;
+    if (count > 0 && count <= kMaxCount) continue;
+    return absl::InvalidArgumentError(
+        absl::StrCat("needs a `max_count` from 1 to 2^40 for output ", i, ", not ", count));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Check(absl::Span<const StageSpec> stages, const Shape& shape) {
   if (stages.size() != shape.rank_of_stage.size()) {
     return absl::InvalidArgumentError(absl::StrCat("the schedule has ", shape.rank_of_stage.size(),
                                                    " stages, but the model has ", stages.size()));
   }
   for (size_t stage = 0; stage < stages.size(); ++stage) {
-    const bool is_last = stage + 1 == stages.size();
-    if (!stages[stage].units.empty() && (is_last || stages[stage].output_count > 0)) continue;
-    return absl::InvalidArgumentError(
-        absl::StrCat("stage ", stage, " needs a unit, and an output unless it is the last"));
+    const absl::Status status = CheckStage(stages[stage], stage + 1 == stages.size());
+    if (status.ok()) continue;
+    return absl::InvalidArgumentError(absl::StrCat("stage ", stage, " ", status.message()));
   }
   return absl::OkStatus();
 }
@@ -140,13 +162,13 @@ void Placement::ChooseResidency() {
   options_.max_held_units = static_cast<int>(std::max<int64_t>(peak - options_.max_open_passes, 0));
 }
 
-void Placement::AssignBuffers(absl::Span<const StageSpec> stages, int first_trained) {
+void Placement::AssignBuffers(int first_trained) {
   const auto uses_of = [&](Task& task) {
     const auto [kind, stage, microbatch] = task.action;
     const bool forward = kind == Kind::kForward;
     const bool to_input = kind == Kind::kBackward || kind == Kind::kInputGradients;
     const bool backward = to_input || kind == Kind::kWeightGradients;
-    const bool has_output = stage + 1 < std::ssize(stages);
+    const bool has_output = stage < std::ssize(outputs_);
     std::vector<Use> uses;
     if (forward || backward) uses.push_back({Content::kActivations, stage, &task.slot});
     if (stage > 0 && (forward || backward || kind == Kind::kReceiveForward)) {
@@ -185,9 +207,7 @@ void Placement::AssignBuffers(absl::Span<const StageSpec> stages, int first_trai
         taken[key] = stages_[task.local_stage].slots++;
       } else if (!taken.contains(key)) {
         taken[key] = static_cast<int>(buffers_.size());
-        buffers_.push_back({stages[stage].output_dtype, stages[stage].output_count,
-                            absl::StrCat(content == Content::kOutput ? "" : "the gradient of ",
-                                         "stage ", stage, "'s output")});
+        buffers_.push_back({stage, content == Content::kOutputGradient});
       }
       *index = taken[key];
       if (last_use[key] != &task) continue;
@@ -228,8 +248,20 @@ absl::StatusOr<Placement> Placement::Create(const CheckedSchedule& schedule,
     placement.tasks_.push_back({action, static_cast<int>(stage - local.begin())});
   }
   placement.ChooseResidency();
-  placement.AssignBuffers(stages, first_trained);
+  placement.outputs_.reserve(stages.size() - 1);
+  for (const StageSpec& stage : stages.first(stages.size() - 1)) {
+    placement.outputs_.push_back(OutputsOf(stage));
+  }
+  placement.AssignBuffers(first_trained);
   return placement;
+}
+
+int64_t Placement::BytesOf(const BufferSpec& buffer, int64_t alignment) const {
+  int64_t bytes = 0;
+  for (const TensorSpec& tensor : outputs_[buffer.stage]) {
+    if (buffer.Holds(tensor)) bytes += RoundUp(tensor.max_count * SizeOf(tensor.dtype), alignment);
+  }
+  return bytes;
 }
 
 int64_t Placement::sent_bytes() const {
@@ -237,17 +269,14 @@ int64_t Placement::sent_bytes() const {
   for (const Task& task : tasks_) {
     const bool forward = task.action.kind == Kind::kSendForward;
     if (!forward && task.action.kind != Kind::kSendBackward) continue;
-    const BufferSpec& buffer = buffers_[forward ? task.output : task.input_gradient];
-    bytes += buffer.count * SizeOf(buffer.dtype);
+    bytes += BytesOf(buffers_[forward ? task.output : task.input_gradient], /*alignment=*/1);
   }
   return bytes;
 }
 
 int64_t Placement::buffer_bytes() const {
   int64_t bytes = 0;
-  for (const BufferSpec& buffer : buffers_) {
-    bytes += RoundUp(buffer.count * SizeOf(buffer.dtype), kAlignment);
-  }
+  for (const BufferSpec& buffer : buffers_) bytes += BytesOf(buffer, kAlignment);
   return bytes;
 }
 

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -43,7 +42,8 @@ class Placement {
   absl::Span<const fsdp::UnitSpec> units() const { return units_; }
   const fsdp::Options& options() const { return options_; }
 
-  // The memory for what passes between stages, and how much of that a step sends.
+  // The memory for what passes between stages, and how much a step sends if every tensor has its
+  // `max_count`.
   int64_t buffer_bytes() const;
   int64_t sent_bytes() const;
 
@@ -60,15 +60,18 @@ class Placement {
     int input = kNone, output = kNone, output_gradient = kNone, input_gradient = kNone;
   };
 
+  // Room for one microbatch's outputs of a stage, or for their gradients.
   struct BufferSpec {
-    DType dtype = DType::kF32;
-    int64_t count = 0;
-    std::string label;
+    int stage = 0;
+    bool gradients = false;
+
+    bool Holds(const TensorSpec& tensor) const { return !gradients || tensor.has_gradient; }
   };
 
   absl::Status CollectUnits(absl::Span<const StageSpec> stages, int rank);
   void ChooseResidency();
-  void AssignBuffers(absl::Span<const StageSpec> stages, int first_trained);
+  void AssignBuffers(int first_trained);
+  int64_t BytesOf(const BufferSpec& buffer, int64_t alignment) const;
 
   Shape shape_;
   std::vector<LocalStage> stages_;
@@ -77,6 +80,7 @@ class Placement {
   std::vector<std::optional<fsdp::UnitId>> shared_;
   fsdp::Options options_;
   std::vector<Task> tasks_;
+  std::vector<std::vector<TensorSpec>> outputs_;  // Of every stage but the last.
   std::vector<BufferSpec> buffers_;
 };
 

@@ -7,12 +7,15 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "pipeline/tensor_counts.h"
 
 namespace shard8::pipeline {
 namespace {
 
 using Kind = Action::Kind;
 using Direction = comm::Message::Direction;
+
+View FirstOf(absl::Span<const View> views) { return views.empty() ? View{} : views.front(); }
 
 std::vector<comm::Fact> FactsOf(const Schedule& schedule, absl::Span<const StageSpec> stages) {
   std::vector<comm::Fact> facts;
@@ -23,8 +26,13 @@ std::vector<comm::Fact> FactsOf(const Schedule& schedule, absl::Span<const Stage
     }
   }
   for (size_t i = 0; i < stages.size(); ++i) {
-    std::string text =
-        absl::StrCat(stages[i].output_count, " ", Name(stages[i].output_dtype), " from");
+    std::string text = absl::StrCat(stages[i].output_count, " ", Name(stages[i].output_dtype));
+    if (!stages[i].outputs.empty() && stages[i].output_count == 0) text.clear();
+    for (const TensorSpec& tensor : stages[i].outputs) {
+      absl::StrAppend(&text, "[\"", tensor.name, "\", ", tensor.max_count, " ", Name(tensor.dtype),
+                      tensor.has_gradient ? "]" : ", no gradient]");
+    }
+    absl::StrAppend(&text, " from");
     for (const fsdp::UnitSpec& unit : stages[i].units) {
       absl::StrAppend(&text, " ", unit.name, unit.needs_backward() ? "" : " (no backward)");
     }
@@ -89,34 +97,63 @@ absl::Status Runner::Allocate() {
   ABSL_ASSIGN_OR_RETURN(transfers_, device.CreateHighPriorityStream());
   if (options.trace != nullptr) options.trace->NameTrack(*transfers_, "transfers");
   ABSL_ASSIGN_OR_RETURN(ready_, device.CreateEvent());
-  for (const auto& [dtype, count, label] : placement_.buffers_) {
-    ABSL_ASSIGN_OR_RETURN(Buffer buffer, device.Allocate(dtype, count, Purpose::kActivations));
-    ABSL_RETURN_IF_ERROR(transfers_->Zero(buffer.view()));  // A short batch sends all of it.
-    buffers_.push_back({std::move(buffer), comm::Future()});
+  for (const Placement::BufferSpec& spec : placement_.buffers_) {
+    TransferBuffer& buffer = buffers_.emplace_back();
+    for (const TensorSpec& tensor : placement_.outputs_[spec.stage]) {
+      Buffer& memory = buffer.tensors.emplace_back();
+      if (!spec.Holds(tensor)) continue;
+      ABSL_ASSIGN_OR_RETURN(memory,
+                            device.Allocate(tensor.dtype, tensor.max_count, Purpose::kActivations));
+      ABSL_RETURN_IF_ERROR(transfers_->Zero(memory.view()));  // A stage need not write all of it.
+    }
   }
   return transfers_->Synchronize();
 }
 
-absl::Status Runner::Transfer(int index, Direction direction, int other_stage,
-                              std::optional<int> microbatch, Stream& stream) {
+std::vector<View> Runner::ViewsOf(int index, const TensorCounts& counts, int round) const {
+  std::vector<View> views;
+  if (index == Placement::kNone) return views;
+  const std::vector<Buffer>& tensors = buffers_[index].tensors;
+  views.reserve(tensors.size());
+  for (int i = 0; i < std::ssize(tensors); ++i) {
+    const View whole = tensors[i].view();
+    const int64_t count = counts.Of(placement_.buffers_[index].stage, i, round);
+    views.push_back(whole.First(whole.empty() ? 0 : count));
+  }
+  return views;
+}
+
+// A tensor with no elements still has its message, so that the two ranks' messages pair up even if
+// their counts differ.
+absl::Status Runner::Transfer(int index, absl::Span<const View> views, Direction direction,
+                              int other_stage, std::optional<int> microbatch, Stream& stream) {
+  const Placement::BufferSpec& spec = placement_.buffers_[index];
+  const std::vector<TensorSpec>& tensors = placement_.outputs_[spec.stage];
+  const comm::Rank peer(placement_.shape().rank_of_stage[other_stage]);
+  std::vector<std::string> labels(tensors.size());
+  std::vector<comm::Message> messages;
+  messages.reserve(tensors.size());
+  for (int i = 0; i < std::ssize(tensors); ++i) {
+    if (!spec.Holds(tensors[i])) continue;
+    labels[i] = (spec.gradients ? "the gradient of " : "") + NameOfOutput(spec.stage, tensors, i);
+    messages.push_back({direction, views[i], peer, {labels[i], microbatch}});
+  }
+  if (messages.empty()) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(stream.Record(*ready_));
   ABSL_RETURN_IF_ERROR(transfers_->WaitFor(*ready_));
-  const comm::Message message = {direction,
-                                 buffers_[index].buffer.view(),
-                                 comm::Rank(placement_.shape().rank_of_stage[other_stage]),
-                                 {placement_.buffers_[index].label, microbatch}};
   if (Trace* trace = placement_.options().trace; trace != nullptr) {
     const std::string verb = direction == Direction::kSend ? "send" : "receive";
-    trace->Mark(*transfers_, {verb, absl::StrCat(verb, " ", message.label.text), microbatch});
+    for (const comm::Message& message : messages) {
+      trace->Mark(*transfers_, {verb, absl::StrCat(verb, " ", message.label.text), microbatch});
+    }
   }
-  ABSL_ASSIGN_OR_RETURN(buffers_[index].transfer, mesh_.pipeline->Exchange(*transfers_, {message}));
+  ABSL_ASSIGN_OR_RETURN(buffers_[index].transfer, mesh_.pipeline->Exchange(*transfers_, messages));
   return absl::OkStatus();
 }
 
-absl::StatusOr<View> Runner::Claim(int index, Stream& stream) {
-  if (index == Placement::kNone) return View{};
-  ABSL_RETURN_IF_ERROR(std::exchange(buffers_[index].transfer, comm::Future()).Wait(stream));
-  return buffers_[index].buffer.view();
+absl::Status Runner::Claim(int index, Stream& stream) {
+  if (index == Placement::kNone) return absl::OkStatus();
+  return std::exchange(buffers_[index].transfer, comm::Future()).Wait(stream);
 }
 
 // A tied unit may serve another stage later, so it stays, and is reduced, until the step's end.
@@ -134,30 +171,40 @@ absl::Status Runner::ForUnits(const Task& task, fsdp::Step& step) {
   return absl::OkStatus();
 }
 
-absl::Status Runner::Execute(const Task& task, fsdp::Step& step, Stream& stream, Stage& stage) {
+absl::Status Runner::Execute(const Task& task, fsdp::Step& step, Stream& stream, Stage& stage,
+                             const TensorCounts& counts) {
   const auto [kind, number, round] = task.action;
   if (kind == Kind::kUnshard || kind == Kind::kReshard || kind == Kind::kReduceGradients) {
     return ForUnits(task, step);
   }
   if (round >= std::ssize(step.local_microbatches())) return absl::OkStatus();
   Work work = {.microbatch = step.microbatch(round), .round = round, .slot = task.slot};
-  const int microbatch = work.microbatch.value();
+  const auto views_of = [&](int index) { return ViewsOf(index, counts, work.round); };
+  const auto transfer = [&](int index, Direction direction, int other_stage) {
+    return Transfer(index, views_of(index), direction, other_stage, work.microbatch.value(),
+                    stream);
+  };
   switch (kind) {
     case Kind::kSendForward:
-      return Transfer(task.output, Direction::kSend, number + 1, microbatch, stream);
+      return transfer(task.output, Direction::kSend, number + 1);
     case Kind::kReceiveForward:
-      return Transfer(task.input, Direction::kReceive, number - 1, microbatch, stream);
+      return transfer(task.input, Direction::kReceive, number - 1);
     case Kind::kSendBackward:
-      return Transfer(task.input_gradient, Direction::kSend, number - 1, microbatch, stream);
+      return transfer(task.input_gradient, Direction::kSend, number - 1);
     case Kind::kReceiveBackward:
-      return Transfer(task.output_gradient, Direction::kReceive, number + 1, microbatch, stream);
+      return transfer(task.output_gradient, Direction::kReceive, number + 1);
     default:
       break;
   }
-  ABSL_ASSIGN_OR_RETURN(work.input, Claim(task.input, stream));
-  ABSL_ASSIGN_OR_RETURN(work.output, Claim(task.output, stream));
-  ABSL_ASSIGN_OR_RETURN(work.output_gradient, Claim(task.output_gradient, stream));
-  ABSL_ASSIGN_OR_RETURN(work.input_gradient, Claim(task.input_gradient, stream));
+  const auto lend = [&](int index, std::vector<View>& all, View& first) {
+    all = views_of(index);
+    first = FirstOf(all);
+    return Claim(index, stream);
+  };
+  ABSL_RETURN_IF_ERROR(lend(task.input, work.inputs, work.input));
+  ABSL_RETURN_IF_ERROR(lend(task.output, work.outputs, work.output));
+  ABSL_RETURN_IF_ERROR(lend(task.output_gradient, work.output_gradients, work.output_gradient));
+  ABSL_RETURN_IF_ERROR(lend(task.input_gradient, work.input_gradients, work.input_gradient));
   if (kind == Kind::kForward) return stage.Forward(step, stream, work);
   if (kind == Kind::kBackward) return stage.Backward(step, stream, work);
   return kind == Kind::kInputGradients ? stage.InputGradients(step, stream, work)
@@ -167,55 +214,91 @@ absl::Status Runner::Execute(const Task& task, fsdp::Step& step, Stream& stream,
 absl::Status Runner::Conclude(absl::Status status, Stream& stream) {
   for (int index = 0; index < std::ssize(buffers_); ++index) {
     if (!status.ok()) mesh_.pipeline->Abort(status);
-    status.Update(Claim(index, stream).status());
+    status.Update(Claim(index, stream));
   }
   if (!status.ok()) mesh_.world->Abort(status);
   return status;
 }
 
-absl::Status Runner::Run(fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages) {
-  absl::Status status;
+absl::Status Runner::RunTasks(fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages,
+                              const TensorCounts& counts) {
   if (stages.size() != placement_.stages().size() || std::ranges::count(stages, nullptr) > 0) {
-    status = absl::InvalidArgumentError(
+    return absl::InvalidArgumentError(
         absl::StrCat("this rank needs ", placement_.stages().size(), " stages, none of them null"));
-  } else if (step.rounds() != placement_.shape().microbatches) {
-    status = absl::InvalidArgumentError(
+  }
+  if (step.rounds() != placement_.shape().microbatches) {
+    return absl::InvalidArgumentError(
         absl::StrCat("the schedule has ", placement_.shape().microbatches,
                      " microbatches, but the step has ", step.rounds(), " for each pipeline"));
   }
+  absl::Status status;
   for (auto task = placement_.tasks_.begin(); status.ok() && task != placement_.tasks_.end();
        ++task) {
-    status = Execute(*task, step, stream, *stages[task->local_stage]);
+    status = Execute(*task, step, stream, *stages[task->local_stage], counts);
   }
   for (int unit = 0; unit < std::ssize(placement_.units()); ++unit) {
     status.Update(shards_->Reshard(fsdp::UnitId(unit)));
   }
+  return status;
+}
+
+absl::Status Runner::Run(fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages) {
+  return Conclude(RunTasks(step, stream, stages, TensorCounts(placement_.outputs_)), stream);
+}
+
+absl::Status Runner::RunSized(fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages,
+                              absl::FunctionRef<int64_t(int, int, fsdp::MicrobatchId)> count) {
+  TensorCounts counts(placement_.outputs_);
+  absl::Status status;
+  for (const fsdp::MicrobatchId microbatch : step.local_microbatches()) {
+    status.Update(
+        counts.AddRound([&](int stage, int tensor) { return count(stage, tensor, microbatch); },
+                        absl::StrCat("microbatch ", microbatch)));
+  }
+  if (status.ok()) status = counts.Announce(*mesh_.pipeline, *transfers_);
+  if (status.ok()) status = RunTasks(step, stream, stages, counts);
   return Conclude(std::move(status), stream);
+}
+
+// Microbatch 0 has its forwards in the order of the stages, and a buffer at each boundary.
+absl::Status Runner::RunForwards(Stream& stream, const TensorCounts& counts,
+                                 ForwardTensors forward) {
+  const auto transfer = [&](int index, absl::Span<const View> views, Direction direction,
+                            int other_stage) {
+    const bool is_remote =
+        index != Placement::kNone &&
+        placement_.shape().rank_of_stage[other_stage] != mesh_.pipeline->rank().value();
+    return is_remote ? Transfer(index, views, direction, other_stage, {}, stream)
+                     : absl::OkStatus();
+  };
+  for (const Task& task : placement_.tasks_) {
+    if (task.action.kind != Kind::kForward || task.action.microbatch != 0) continue;
+    const std::vector<View> inputs = ViewsOf(task.input, counts, 0);
+    const std::vector<View> outputs = ViewsOf(task.output, counts, 0);
+    ABSL_RETURN_IF_ERROR(transfer(task.input, inputs, Direction::kReceive, task.action.stage - 1));
+    ABSL_RETURN_IF_ERROR(Claim(task.input, stream));
+    ABSL_RETURN_IF_ERROR(Claim(task.output, stream));
+    ABSL_RETURN_IF_ERROR(forward(task.local_stage, inputs, outputs));
+    ABSL_RETURN_IF_ERROR(transfer(task.output, outputs, Direction::kSend, task.action.stage + 1));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Runner::Evaluate(
     Stream& stream, absl::FunctionRef<absl::Status(int index, View input, View output)> forward) {
-  const auto is_remote = [&](int stage) {
-    return placement_.shape().rank_of_stage[stage] != mesh_.pipeline->rank().value();
+  const auto on_first = [&](int index, absl::Span<const View> inputs,
+                            absl::Span<const View> outputs) {
+    return forward(index, FirstOf(inputs), FirstOf(outputs));
   };
-  // Microbatch 0 has its forwards in the order of the stages, and a buffer at each boundary.
-  const auto evaluate = [&](const Task& task) -> absl::Status {
-    const int stage = task.action.stage;
-    if (task.input != Placement::kNone && is_remote(stage - 1)) {
-      ABSL_RETURN_IF_ERROR(Transfer(task.input, Direction::kReceive, stage - 1, {}, stream));
-    }
-    ABSL_ASSIGN_OR_RETURN(const View input, Claim(task.input, stream));
-    ABSL_ASSIGN_OR_RETURN(const View output, Claim(task.output, stream));
-    ABSL_RETURN_IF_ERROR(forward(task.local_stage, input, output));
-    if (output.empty() || !is_remote(stage + 1)) return absl::OkStatus();
-    return Transfer(task.output, Direction::kSend, stage + 1, {}, stream);
-  };
-  absl::Status status;
-  for (const Task& task : placement_.tasks_) {
-    if (status.ok() && task.action.kind == Kind::kForward && task.action.microbatch == 0) {
-      status = evaluate(task);
-    }
-  }
+  return Conclude(RunForwards(stream, TensorCounts(placement_.outputs_), on_first), stream);
+}
+
+absl::Status Runner::EvaluateSized(Stream& stream, absl::FunctionRef<int64_t(int, int)> count,
+                                   ForwardTensors forward) {
+  TensorCounts counts(placement_.outputs_);
+  absl::Status status = counts.AddRound(count, "the batch to evaluate");
+  if (status.ok()) status = counts.Announce(*mesh_.pipeline, *transfers_);
+  if (status.ok()) status = RunForwards(stream, counts, forward);
   return Conclude(std::move(status), stream);
 }
 

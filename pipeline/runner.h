@@ -1,6 +1,7 @@
 #ifndef SHARD8_PIPELINE_RUNNER_H_
 #define SHARD8_PIPELINE_RUNNER_H_
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -15,6 +16,8 @@
 #include "pipeline/stage.h"
 
 namespace shard8::pipeline {
+
+class TensorCounts;
 
 // Not thread-safe. The mesh's communicators must outlive it. Calls are collective over the world.
 //
@@ -42,28 +45,52 @@ class Runner {
   // has one for each of the placement's. An error aborts the communicators.
   absl::Status Run(fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages);
 
+  // The same with tensors whose sizes vary, of which only the elements in use travel. `count` says
+  // how many elements a stage's output has, by its index in `StageSpec::outputs`: from 0 to its
+  // `max_count`. It is called first, for every stage but the last and each of this rank's
+  // microbatches, and must answer alike on all ranks of a pipeline.
+  //
+  // Answers that differ are an error. NCCL does not compare transfers, so there the error may come
+  // only from `Finish` or at the deadline, unless `comm::Options::check_collectives` is set.
+  absl::Status RunSized(
+      fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages,
+      absl::FunctionRef<int64_t(int stage, int tensor, fsdp::MicrobatchId microbatch)> count);
+
   // Passes one batch through all stages, outside a step. `forward` is called for this rank's, by
   // their index in the placement, and opens its passes with `ShardManager::Evaluate`.
   absl::Status Evaluate(
       Stream& stream, absl::FunctionRef<absl::Status(int index, View input, View output)> forward);
 
+  // The same with all of a stage's tensors, as in `Work`, and with counts as in `RunSized`.
+  using ForwardTensors = absl::FunctionRef<absl::Status(int index, absl::Span<const View> inputs,
+                                                        absl::Span<const View> outputs)>;
+  absl::Status EvaluateSized(Stream& stream,
+                             absl::FunctionRef<int64_t(int stage, int tensor)> count,
+                             ForwardTensors forward);
+
  private:
   using Task = Placement::Task;
 
   struct TransferBuffer {
-    Buffer buffer;
+    std::vector<Buffer> tensors;  // Empty ones for the gradients that do not exist.
     comm::Future transfer;
   };
 
   Runner(const comm::Mesh& mesh, Placement placement);
 
   absl::Status Allocate();
-  absl::Status Execute(const Task& task, fsdp::Step& step, Stream& stream, Stage& stage);
+  absl::Status RunTasks(fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages,
+                        const TensorCounts& counts);
+  absl::Status RunForwards(Stream& stream, const TensorCounts& counts, ForwardTensors forward);
+  absl::Status Execute(const Task& task, fsdp::Step& step, Stream& stream, Stage& stage,
+                       const TensorCounts& counts);
   absl::Status ForUnits(const Task& task, fsdp::Step& step);
-  absl::Status Transfer(int index, comm::Message::Direction direction, int other_stage,
-                        std::optional<int> microbatch, Stream& stream);
+  // The parts of a buffer that are in use in a round.
+  std::vector<View> ViewsOf(int index, const TensorCounts& counts, int round) const;
+  absl::Status Transfer(int index, absl::Span<const View> views, comm::Message::Direction direction,
+                        int other_stage, std::optional<int> microbatch, Stream& stream);
   // Orders `stream` after the buffer's transfer.
-  absl::StatusOr<View> Claim(int index, Stream& stream);
+  absl::Status Claim(int index, Stream& stream);
   // Waits for the sends, or on an error gives them up.
   absl::Status Conclude(absl::Status status, Stream& stream);
 

@@ -4,6 +4,7 @@
 #define SHARD8_PIPELINE_STAGE_H_
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -13,6 +14,16 @@
 
 namespace shard8::pipeline {
 
+// One of the tensors that a stage hands to the next.
+struct TensorSpec {
+  std::string name;  // Optional, for errors and records.
+  DType dtype = DType::kF32;
+  // The most elements that it has in any microbatch. `Runner::RunSized` may pass fewer, or none.
+  int64_t max_count = 0;
+  // Whether a gradient of the same type and size comes back. Positions and masks have none.
+  bool has_gradient = true;
+};
+
 struct StageSpec {
   // A unit that several stages use, such as tied embeddings, is in each of them with one name and
   // `tied` set. It cannot be in FP8.
@@ -20,6 +31,8 @@ struct StageSpec {
   // What it hands to the next stage for each microbatch. The gradient has the same type and size.
   DType output_dtype = DType::kF32;
   int64_t output_count = 0;
+  // For several tensors, in place of the two fields above, which are short for a list of one.
+  std::vector<TensorSpec> outputs = {};
 };
 
 // One stage's turn with one microbatch. The views are ready on the stream. One that does not apply,
@@ -34,6 +47,13 @@ struct Work {
   View output_gradient;  // In the other calls.
   // For `Backward` or `InputGradients` to write. Empty if no earlier stage trains.
   View input_gradient;
+  // Each list has a view for every tensor of `StageSpec::outputs`, with this microbatch's count,
+  // and the view above is its first. The gradient of a tensor that has none is an empty view. A
+  // list that does not apply is empty.
+  std::vector<View> inputs = {};
+  std::vector<View> outputs = {};
+  std::vector<View> output_gradients = {};
+  std::vector<View> input_gradients = {};
 };
 
 // `Runner::Run` calls it on the rank's own thread, one call at a time.

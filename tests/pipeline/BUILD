@@ -26,7 +26,10 @@ suites(
     suites = [
         suite(
             name = "runner",
-            srcs = ["runner_test.cc"],
+            srcs = [
+                "runner_test.cc",
+                "tensors_test.cc",
+            ],
             back_ends = [
                 "cpu",
                 "mpi",
