@@ -141,9 +141,11 @@ absl::StatusOr<std::vector<pipeline::StageSpec>> LlamaStages(const LlamaConfig& 
   specs.reserve(stages);
   for (int stage = 0; stage < stages; ++stage) {
     const auto [first, end] = UnitsOfStage(stage, stages, static_cast<int>(units.size()));
-    specs.push_back({{units.begin() + first, units.begin() + end},
-                     ActivationTypeOf(units),
-                     options.max_sequences * options.max_length * config.hidden_size});
+    specs.push_back(
+        {.units = {units.begin() + first, units.begin() + end},
+         .output_dtype = ActivationTypeOf(units),
+         .output_count = options.max_sequences * options.max_length * config.hidden_size,
+         .joins_idle_rounds = true});
   }
   specs.back().output_count = 0;
   if (!config.tie_word_embeddings) return specs;

@@ -87,6 +87,7 @@ absl::Status Stage::Close(Turn& turn) {
 }
 
 Call Stage::CallFor(Stream& stream, const pipeline::Work& work, Phase phase) const {
+  if (work.idle) return {.stream = stream};
   return {.stream = stream,
           .batch = data_.batches[work.round],
           .loss = data_.losses.as<float>() + work.microbatch.value(),
@@ -99,10 +100,12 @@ absl::StatusOr<View> Stage::Walk(OpenPass open, const Call& call, const pipeline
   View logits;
   for (Turn& turn : turns) {
     ABSL_RETURN_IF_ERROR(Open(turn, open));
-    const View output = &turn == &turns.back() ? work.output : (&turn + 1)->input;
-    ABSL_ASSIGN_OR_RETURN(logits,
-                          turn.activations->layer->Forward(turn.On(call), turn.input, output));
-    turn.activations->owner = &turn;
+    if (!work.idle) {
+      const View output = &turn == &turns.back() ? work.output : (&turn + 1)->input;
+      ABSL_ASSIGN_OR_RETURN(logits,
+                            turn.activations->layer->Forward(turn.On(call), turn.input, output));
+      turn.activations->owner = &turn;
+    }
     ABSL_RETURN_IF_ERROR(Close(turn));
   }
   ABSL_RETURN_IF_ERROR(CloseIfOpen(held_table_));
@@ -134,13 +137,15 @@ absl::Status Stage::Propagate(fsdp::Step& step, Stream& stream, const pipeline::
     ABSL_RETURN_IF_ERROR(Open(turn, [&](fsdp::UnitId unit) {
       return step.Backward(unit, work.microbatch, stream, options);
     }));
-    Call call = turn.On(CallFor(stream, work, Phase::kBackward));
-    call.paused = options.paused;
-    auto& [layer, owner] = *turn.activations;
-    if (std::exchange(owner, nullptr) != &turn) {
-      ABSL_RETURN_IF_ERROR(layer->Forward(call, turn.input, /*y=*/{}).status());
+    if (!work.idle) {
+      Call call = turn.On(CallFor(stream, work, Phase::kBackward));
+      call.paused = options.paused;
+      auto& [layer, owner] = *turn.activations;
+      if (std::exchange(owner, nullptr) != &turn) {
+        ABSL_RETURN_IF_ERROR(layer->Forward(call, turn.input, /*y=*/{}).status());
+      }
+      ABSL_RETURN_IF_ERROR(layer->Backward(call, turn.input, gradient));
     }
-    ABSL_RETURN_IF_ERROR(layer->Backward(call, turn.input, gradient));
     ABSL_RETURN_IF_ERROR(options.paused ? absl::OkStatus() : Close(turn));
   }
   ABSL_RETURN_IF_ERROR(CloseIfOpen(held_table_));
@@ -152,8 +157,10 @@ absl::Status Stage::WeightGradients(fsdp::Step& /*step*/, Stream& stream,
   for (Turn& turn : slots_[work.slot] | std::views::reverse) {
     if (!turn.pass.has_value()) continue;
     ABSL_RETURN_IF_ERROR(turn.pass->Resume());
-    ABSL_RETURN_IF_ERROR(
-        turn.activations->layer->WeightGradients(turn.On(CallFor(stream, work, Phase::kBackward))));
+    if (!work.idle) {
+      ABSL_RETURN_IF_ERROR(turn.activations->layer->WeightGradients(
+          turn.On(CallFor(stream, work, Phase::kBackward))));
+    }
     ABSL_RETURN_IF_ERROR(Close(turn));
   }
   return absl::OkStatus();

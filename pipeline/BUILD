@@ -41,6 +41,7 @@ shard8_library(
     name = "pipeline",
     srcs = [
         "placement.cc",
+        "residency.cc",
         "runner.cc",
         "tensor_counts.cc",
         "tensor_counts.h",

@@ -61,6 +61,10 @@ absl::Status Check(absl::Span<const StageSpec> stages, const Shape& shape) {
                                                    " stages, but the model has ", stages.size()));
   }
   for (size_t stage = 0; stage < stages.size(); ++stage) {
+    if (stages[stage].reduce_every_microbatch != stages[0].reduce_every_microbatch) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "stages 0 and ", stage, " differ in `reduce_every_microbatch`; set it in all or none"));
+    }
     const absl::Status status = CheckStage(stages[stage], stage + 1 == stages.size());
     if (status.ok()) continue;
     return absl::InvalidArgumentError(absl::StrCat("stage ", stage, " ", status.message()));
@@ -136,30 +140,6 @@ absl::Status Placement::CollectUnits(absl::Span<const StageSpec> stages, int ran
     if (known.ranks.size() > 1) shared_.push_back(known.id);
   }
   return absl::OkStatus();
-}
-
-// Units that are all gathered at once get buffers of their own sizes. Otherwise they share a pool.
-void Placement::ChooseResidency() {
-  const auto untied = [&](fsdp::UnitId unit) { return !units_[unit.value()].tied; };
-  std::vector<bool> gathered(stages_.size());
-  int64_t held = 0;
-  int64_t peak = 0;
-  for (const Task& task : tasks_) {
-    const bool gathers = task.action.kind == Kind::kUnshard;
-    if ((!gathers && task.action.kind != Kind::kReshard) || gathered[task.local_stage] == gathers) {
-      continue;
-    }
-    gathered[task.local_stage] = gathers;
-    held += (gathers ? 1 : -1) * std::ranges::count_if(stages_[task.local_stage].units, untied);
-    peak = std::max(peak, held);
-  }
-  const bool pooled = peak < std::ranges::count(units_, false, &fsdp::UnitSpec::tied);
-  for (fsdp::UnitSpec& unit : units_) {
-    unit.reshard_after_forward = unit.reshard_after_backward = pooled;
-  }
-  options_.reduce = fsdp::Reduce::kOnRequest;
-  options_.prefetch_depth = 0;
-  options_.max_held_units = static_cast<int>(std::max<int64_t>(peak - options_.max_open_passes, 0));
 }
 
 void Placement::AssignBuffers(int first_trained) {
@@ -247,6 +227,10 @@ absl::StatusOr<Placement> Placement::Create(const CheckedSchedule& schedule,
     stage->splits_backward = stage->splits_backward || action.kind == Kind::kInputGradients;
     placement.tasks_.push_back({action, static_cast<int>(stage - local.begin())});
   }
+  placement.options_.reduce = stages.front().reduce_every_microbatch
+                                  ? fsdp::Reduce::kEveryMicrobatch
+                                  : fsdp::Reduce::kOnRequest;
+  placement.joins_idle_rounds_ = std::ranges::all_of(stages, &StageSpec::joins_idle_rounds);
   placement.ChooseResidency();
   placement.outputs_.reserve(stages.size() - 1);
   for (const StageSpec& stage : stages.first(stages.size() - 1)) {

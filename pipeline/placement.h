@@ -9,6 +9,7 @@
 #include "absl/types/span.h"
 #include "comm/types.h"
 #include "fsdp/options.h"
+#include "fsdp/plan.h"
 #include "pipeline/schedule.h"
 #include "pipeline/stage.h"
 
@@ -37,10 +38,14 @@ class Placement {
   const Shape& shape() const { return shape_; }
   absl::Span<const LocalStage> stages() const { return stages_; }
 
-  // For `fsdp::PlanShards`. These are the given options, but that the schedule decides when to
-  // gather and reduce. `Runner` adds `shared_units` to them.
+  // For the shard manager. These are the given options, but that the schedule and the stages decide
+  // when to gather and reduce. `Runner` adds `shared_units` to them.
   absl::Span<const fsdp::UnitSpec> units() const { return units_; }
   const fsdp::Options& options() const { return options_; }
+
+  // `fsdp::PlanShards` for those, with as many gathers and reductions as the schedule causes. It
+  // counts one backward pass in each microbatch for each time that a stage lists a unit.
+  absl::StatusOr<fsdp::Plan> PlanShards(const fsdp::PlanShape& shape) const;
 
   // The memory for what passes between stages, and how much a step sends if every tensor has its
   // `max_count`.
@@ -58,6 +63,7 @@ class Placement {
     int local_stage = 0;
     int slot = 0;
     int input = kNone, output = kNone, output_gradient = kNone, input_gradient = kNone;
+    bool for_backward = false;  // Of an UNSHARD, which then gathers the last unit first.
   };
 
   // Room for one microbatch's outputs of a stage, or for their gradients.
@@ -70,6 +76,11 @@ class Placement {
 
   absl::Status CollectUnits(absl::Span<const StageSpec> stages, int rank);
   void ChooseResidency();
+  // The most untied units that are gathered at once.
+  int64_t PeakUnits(absl::Span<const Task> tasks) const;
+  std::vector<Task> ReshardedBetweenActions() const;
+  // By unit, in one step.
+  std::vector<int64_t> CountGathers() const;
   void AssignBuffers(int first_trained);
   int64_t BytesOf(const BufferSpec& buffer, int64_t alignment) const;
 
@@ -79,6 +90,8 @@ class Placement {
   // Each unit that is on several ranks, in one order for all, and its id if this is one of them.
   std::vector<std::optional<fsdp::UnitId>> shared_;
   fsdp::Options options_;
+  bool passes_gather_ = false;  // In place of UNSHARD and RESHARD actions.
+  bool joins_idle_rounds_ = false;
   std::vector<Task> tasks_;
   std::vector<std::vector<TensorSpec>> outputs_;  // Of every stage but the last.
   std::vector<BufferSpec> buffers_;

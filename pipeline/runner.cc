@@ -36,6 +36,8 @@ std::vector<comm::Fact> FactsOf(const Schedule& schedule, absl::Span<const Stage
     for (const fsdp::UnitSpec& unit : stages[i].units) {
       absl::StrAppend(&text, " ", unit.name, unit.needs_backward() ? "" : " (no backward)");
     }
+    absl::StrAppend(&text, stages[i].reduce_every_microbatch ? ", reducing every microbatch" : "",
+                    stages[i].joins_idle_rounds ? ", joining idle rounds" : "");
     facts.push_back({absl::StrCat("stage ", i), std::move(text)});
   }
   return facts;
@@ -158,8 +160,9 @@ absl::Status Runner::Claim(int index, Stream& stream) {
 
 // A tied unit may serve another stage later, so it stays, and is reduced, until the step's end.
 absl::Status Runner::ForUnits(const Task& task, fsdp::Step& step) {
-  const std::vector<fsdp::UnitId>& units = placement_.stages()[task.local_stage].units;
+  std::vector<fsdp::UnitId> units = placement_.stages()[task.local_stage].units;
   if (task.action.kind == Kind::kUnshard) {
+    if (task.for_backward) std::ranges::reverse(units);
     for (const fsdp::UnitId unit : units) ABSL_RETURN_IF_ERROR(shards_->Unshard(unit));
     return absl::OkStatus();
   }
@@ -177,10 +180,16 @@ absl::Status Runner::Execute(const Task& task, fsdp::Step& step, Stream& stream,
   if (kind == Kind::kUnshard || kind == Kind::kReshard || kind == Kind::kReduceGradients) {
     return ForUnits(task, step);
   }
-  if (round >= std::ssize(step.local_microbatches())) return absl::OkStatus();
-  Work work = {.microbatch = step.microbatch(round), .round = round, .slot = task.slot};
-  const auto views_of = [&](int index) { return ViewsOf(index, counts, work.round); };
+  Work work = {.microbatch = step.microbatch(round),
+               .round = round,
+               .slot = task.slot,
+               .idle = round >= std::ssize(step.local_microbatches())};
+  if (work.idle && !reduces_in_passes()) return absl::OkStatus();
+  const auto views_of = [&](int index) {
+    return work.idle ? std::vector<View>() : ViewsOf(index, counts, work.round);
+  };
   const auto transfer = [&](int index, Direction direction, int other_stage) {
+    if (work.idle) return absl::OkStatus();  // So are all other ranks of this pipeline.
     return Transfer(index, views_of(index), direction, other_stage, work.microbatch.value(),
                     stream);
   };
@@ -230,6 +239,14 @@ absl::Status Runner::RunTasks(fsdp::Step& step, Stream& stream, absl::Span<Stage
     return absl::InvalidArgumentError(
         absl::StrCat("the schedule has ", placement_.shape().microbatches,
                      " microbatches, but the step has ", step.rounds(), " for each pipeline"));
+  }
+  if (step.has_idle_round() && reduces_in_passes() && !placement_.joins_idle_rounds_) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "pipeline ", mesh_.data_rank(),
+        " has no microbatch in the step's last round, and under `reduce_every_microbatch` its "
+        "stages must still join the reductions; begin the step with ",
+        step.rounds() * mesh_.data_size(),
+        " global_microbatches, or obey `Work::idle` and set `joins_idle_rounds` in all stages"));
   }
   absl::Status status;
   for (auto task = placement_.tasks_.begin(); status.ok() && task != placement_.tasks_.end();

@@ -41,8 +41,8 @@ class Runner {
   fsdp::ShardManager& shards() const { return *shards_; }
 
   // Runs all microbatches of a step, which is then ready for `Finish`. The step has a round for
-  // each of the schedule's microbatches; ranks with no microbatch in the last one skip it. `stages`
-  // has one for each of the placement's. An error aborts the communicators.
+  // each of the schedule's microbatches; ranks with no microbatch in the last one skip it, or see
+  // `Work::idle`. `stages` has one for each of the placement's. An error aborts the communicators.
   absl::Status Run(fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages);
 
   // The same with tensors whose sizes vary, of which only the elements in use travel. `count` says
@@ -77,6 +77,10 @@ class Runner {
   };
 
   Runner(const comm::Mesh& mesh, Placement placement);
+
+  bool reduces_in_passes() const {
+    return placement_.options().reduce == fsdp::Reduce::kEveryMicrobatch;
+  }
 
   absl::Status Allocate();
   absl::Status RunTasks(fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages,

@@ -33,6 +33,16 @@ struct StageSpec {
   int64_t output_count = 0;
   // For several tensors, in place of the two fields above, which are short for a list of one.
   std::vector<TensorSpec> outputs = {};
+  // Reduces a unit's gradients whenever a backward pass closes, and not once per step, so that no
+  // rank holds a stage's whole gradient. All stages must agree on this.
+  //
+  // The weights are then also resharded between actions where that saves memory, unless none of
+  // the rank's units has `reshard_after_forward`. Where a rank has one stage and never splits its
+  // backward, passes gather its units as they do without a pipeline, within `fsdp::Options`' pool.
+  bool reduce_every_microbatch = false;
+  // Whether its `Stage` obeys `Work::idle`. If not, `reduce_every_microbatch` needs steps whose
+  // microbatches divide evenly among the pipelines.
+  bool joins_idle_rounds = false;
 };
 
 // One stage's turn with one microbatch. The views are ready on the stream. One that does not apply,
@@ -54,14 +64,20 @@ struct Work {
   std::vector<View> outputs = {};
   std::vector<View> output_gradients = {};
   std::vector<View> input_gradients = {};
+  // Only under `StageSpec::reduce_every_microbatch`: this rank has no microbatch in the round, but
+  // others that hold the stage do. Open, resume and close the same passes as they do, and compute
+  // and report nothing. There are no views.
+  bool idle = false;
 };
 
 // `Runner::Run` calls it on the rank's own thread, one call at a time.
 //
 // Its calls open and close passes on the stage's units, which are gathered. Those passes issue no
-// collective, so their order is the stage's own affair. A call must not wait for another stage,
-// which may run only after it returns, nor use `Mesh::pipeline`, which carries the runner's
-// transfers.
+// collective, so their order is the stage's own affair. Under `StageSpec::reduce_every_microbatch`
+// they do, so all ranks that hold the stage must open and close the same ones in the same order.
+//
+// A call must not wait for another stage, which may run only after it returns, nor use
+// `Mesh::pipeline`, which carries the runner's transfers.
 class Stage {
  public:
   virtual ~Stage() = default;

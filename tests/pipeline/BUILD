@@ -11,6 +11,14 @@ shard8_library(
     deps = ["//pipeline:schedule"],
 )
 
+shard8_library(
+    name = "failure_of",
+    testonly = True,
+    hdrs = ["failure_of.h"],
+    kind = "tests",
+    deps = ["//third_party:absl"],
+)
+
 filegroup(
     name = "deferred_receives",
     srcs = ["deferred_receives.csv"],
@@ -49,6 +57,7 @@ suites(
         ),
     ],
     deps = [
+        ":failure_of",
         ":random_schedule",
         "//pipeline",
         "//pipeline:schedule",

@@ -17,6 +17,7 @@
 #include "catch2/generators/catch_generators_range.hpp"
 #include "pipeline/csv.h"
 #include "pipeline/generators.h"
+#include "tests/pipeline/failure_of.h"
 #include "tests/pipeline/random_schedule.h"
 #include "tests/support/bench.h"
 
@@ -54,6 +55,11 @@ Chain MakeChain(int stages, bool tied = false, int frozen = 0) {
     for (int i = 0; i <= stage % 2; ++i) add(stage, absl::StrCat("w", stage, i), stage >= frozen);
   }
   if (tied) add(stages - 1, "tied", true);
+  return chain;
+}
+
+Chain ReducingEveryMicrobatch(Chain chain) {
+  for (StageSpec& stage : chain) stage.reduce_every_microbatch = stage.joins_idle_rounds = true;
   return chain;
 }
 
@@ -115,6 +121,10 @@ class ChainStage final : public pipeline::Stage {
   void Multiply(const std::function<fsdp::Pass(fsdp::UnitId)>& open, Stream& stream,
                 const Work& work) {
     const std::vector<View>& rows = slots_.at(work.slot).rows;
+    if (work.idle) {
+      for (const fsdp::UnitId unit : units_) Must(open(unit).Close());
+      return;
+    }
     Must(stream.Copy(work.input.empty() ? inputs_[work.microbatch.value()] : work.input, rows[0]));
     for (size_t i = 0; i < units_.size(); ++i) {
       const fsdp::Pass pass = open(units_[i]);
@@ -143,6 +153,7 @@ class ChainStage final : public pipeline::Stage {
     for (int i = std::ssize(units_) - 1; i >= 0; --i) {
       fsdp::Pass& pass = paused.emplace_back(
           Must(step.Backward(units_[i], work.microbatch, stream, {.paused = true})));
+      if (work.idle) continue;
       Must(stream.Matmul(
           {.a = Row(gradients[i + 1]), .b = Square(pass.param(0)).T(), .out = gradients[i]}));
       Must(pass.InputGradReady(0));
@@ -155,6 +166,7 @@ class ChainStage final : public pipeline::Stage {
     for (size_t i = 0; i < units_.size(); ++i, paused.pop_back()) {
       fsdp::Pass& pass = paused.back();
       Must(pass.Resume());
+      if (work.idle) continue;  // Dropping the pass closes it.
       Must(stream.Matmul(
           {.a = Row(rows[i]).T(), .b = Row(gradients[i + 1]), .out = pass.grad(0).view}));
       Must(pass.GradReady(0));
@@ -185,7 +197,9 @@ struct Job {
       : rank(rank),
         microbatches(microbatches),
         groups(Must(comm::MeshGroups::Split(rank.ranks(), {replicas, std::ssize(schedule.ranks)}))),
-        runner(Must(pipeline::Runner::Create(groups.mesh(), schedule, chain))) {
+        // A `ChainStage` pauses up to two untied passes at once, even in a whole backward.
+        runner(
+            Must(pipeline::Runner::Create(groups.mesh(), schedule, chain, {.max_held_units = 1}))) {
     for (const pipeline::LocalStage& local : runner->placement().stages()) {
       pointers.push_back(
           stages.emplace_back(std::make_unique<ChainStage>(rank, local, microbatches)).get());
@@ -210,6 +224,26 @@ struct Job {
     }
   }
 
+  // After one step.
+  void ExpectPlannedTraffic() const {
+    const comm::Mesh& mesh = groups.mesh();
+    const int shards = mesh.shard->size();
+    const fsdp::Plan plan = Must(runner->placement().PlanShards(
+        {shards, mesh.data_size() / shards, microbatches, mesh.pipeline->size()}));
+    int64_t gathered = 0, reduced = 0;
+    for (const comm::Operation& operation : rank.ranks().RecentOperations()) {
+      const int64_t bytes = operation.count * SizeOf(DType::kF32) * (shards - 1);
+      if (operation.name == "all-gather") gathered += bytes;
+      if (operation.name.starts_with("reduce-scatter")) reduced += bytes / shards;
+    }
+    Expect(gathered == plan.gather_bytes);
+    Expect(reduced == plan.reduce_bytes);
+  }
+
+  int64_t BytesFor(Purpose purpose) const {
+    return rank.device().memory_stats().bytes_by_purpose[static_cast<int>(purpose)];
+  }
+
   Rank& rank;
   int microbatches;
   comm::MeshGroups groups;
@@ -220,7 +254,8 @@ struct Job {
 
 TEST_CASE("Random schedules on random meshes give the serial gradients, norm and output") {
   const int seed = GENERATE(range(0, Trials(40)));
-  CAPTURE(seed);
+  const bool every_microbatch = GENERATE(false, true);
+  CAPTURE(seed, every_microbatch);
   std::mt19937 random(seed);
   const auto below = [&](int count) { return static_cast<int>(random() % count); };
   const int ranks = 1 + below(4);
@@ -230,12 +265,14 @@ TEST_CASE("Random schedules on random meshes give the serial gradients, norm and
   const int rounds = 1 + below(4);
   const int microbatches = rounds * width - below(width);
   const bool tied = below(2) == 0;
-  const Chain chain = MakeChain(stages, tied, tied ? 0 : below(stages));
+  Chain chain = MakeChain(stages, tied, tied ? 0 : below(stages));
+  if (every_microbatch) chain = ReducingEveryMicrobatch(chain);
   const Schedule schedule = RandomSchedule(random, ranks, stages, rounds);
   const Serial serial = RunSerially(chain, microbatches);
   OnRanks(ranks * width, [&](Rank& rank) {
     const Job job(rank, schedule, chain, microbatches, replicas);
     job.ExpectStepLike(serial);
+    job.ExpectPlannedTraffic();
     const auto open = [&](fsdp::UnitId unit) {
       return Must(job.runner->shards().Evaluate(unit, rank.stream()));
     };
@@ -276,15 +313,44 @@ TEST_CASE("A schedule that reshards between its stages needs room for one of the
     OnRanks(1, [&](Rank& rank) {
       const Job job(rank, Must(pipeline::ParseCsv(csv)), chain, 1);
       job.ExpectStepLike(RunSerially(chain, 1));
-      bytes = rank.device()
-                  .memory_stats()
-                  .bytes_by_purpose[static_cast<int>(Purpose::kGatheredWeights)];
+      bytes = job.BytesFor(Purpose::kGatheredWeights);
     });
     return bytes;
   };
   CHECK(pool_of("0F0,1F0,2F0,2B0,1B0,0B0") ==
         2 * pool_of("0F0,0RESHARD,1UNSHARD,1F0,1RESHARD,2UNSHARD,2F0,2B0,2RESHARD,"
                     "1UNSHARD,1B0,1RESHARD,0UNSHARD,0B0"));
+}
+
+TEST_CASE("Reducing every microbatch holds two gradients, and one stage's weights at a time") {
+  const bool reshards = GENERATE(true, false);
+  Chain chain = ReducingEveryMicrobatch(MakeChain(4));
+  for (StageSpec& stage : chain) {
+    for (fsdp::UnitSpec& unit : stage.units) unit.reshard_after_forward = reshards;
+  }
+  const Schedule schedule = Must(pipeline::Generate("interleaved", 2, 4));
+  OnRanks(4, [&](Rank& rank) {
+    const Job job(rank, schedule, chain, 7);
+    job.ExpectStepLike(RunSerially(chain, 7));
+    job.ExpectPlannedTraffic();
+    const int64_t unit = RoundUp(kWidth * kWidth * SizeOf(DType::kF32), 2 * kAlignment);
+    const int64_t stage = std::ssize(job.runner->placement().stages().front().units);
+    Expect(job.BytesFor(Purpose::kFullGradients) == 2 * unit);
+    Expect(job.BytesFor(Purpose::kGatheredWeights) == (reshards ? 1 : 2) * stage * unit);
+    Expect(job.groups.mesh().shard->traffic().reduce_scatters == 4 * (2 * stage));
+  });
+}
+
+TEST_CASE("Stages that cannot join an idle round refuse an uneven step before they run") {
+  Chain chain = ReducingEveryMicrobatch(MakeChain(2));
+  chain[1].joins_idle_rounds = false;
+  const Schedule schedule = Must(pipeline::Generate("1f1b", 2, 2));
+  OnRanks(4,
+          [&](Rank& rank) { Job(rank, schedule, chain, 4).ExpectStepLike(RunSerially(chain, 4)); });
+  OnRanks(4, [&](Rank& rank) {
+    ExpectError(FailureOf([&] { return Job(rank, schedule, chain, 3).Step().status(); }),
+                {"pipeline 1 has no microbatch", "with 4 global_microbatches"});
+  });
 }
 
 TEST_CASE("A file whose receives come too late for unbuffered sends runs") {
@@ -316,6 +382,11 @@ TEST_CASE("A damaged schedule, or one that does not fit, is refused on every ran
     ExpectError(
         create(rank.index() == 0 ? valid : Must(pipeline::Generate("gpipe", 2, 3)), MakeChain(2)),
         {"ranks disagree on action 2 of pipeline rank 0"});
+    Chain mixed = MakeChain(2);
+    mixed[1].reduce_every_microbatch = true;
+    ExpectError(create(valid, mixed), {"stages 0 and 1 differ in `reduce_every_microbatch`"});
+    ExpectError(create(valid, rank.index() == 0 ? MakeChain(2) : ReducingEveryMicrobatch(mixed)),
+                {"ranks disagree on stage 0", "reducing every microbatch"});
     Chain untied = MakeChain(2, /*tied=*/true);
     untied[1].units.back().tied = false;
     ExpectError(create(valid, untied), {"unit \"tied\" again"});
@@ -350,17 +421,12 @@ TEST_CASE("An error in one stage ends the step on all ranks") {
   const Chain chain = MakeChain(3);
   OnRanks(3, [&](Rank& rank) {
     Failing failing;
-    // A slow rank may hear of the failure while it is still setting up.
     const auto run = [&] {
-      try {
-        Job job(rank, Must(pipeline::Generate("zero_bubble", 3, 4)), chain, 4);
-        if (rank.index() == 1) job.pointers = {&failing};
-        return job.Step().status();
-      } catch (const std::runtime_error& error) {
-        return absl::AbortedError(error.what());
-      }
+      Job job(rank, Must(pipeline::Generate("zero_bubble", 3, 4)), chain, 4);
+      if (rank.index() == 1) job.pointers = {&failing};
+      return job.Step().status();
     };
-    ExpectError(run(), {"out of ideas"});
+    ExpectError(FailureOf(run), {"out of ideas"});
   });
 }
 

@@ -6,7 +6,6 @@
 #include <cstdint>
 #include <memory>
 #include <random>
-#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
@@ -17,6 +16,7 @@
 #include "catch2/generators/catch_generators_range.hpp"
 #include "pipeline/generators.h"
 #include "pipeline/runner.h"
+#include "tests/pipeline/failure_of.h"
 #include "tests/pipeline/random_schedule.h"
 #include "tests/support/back_end.h"
 #include "tests/support/bench.h"
@@ -189,15 +189,6 @@ struct TableJob {
   std::vector<std::unique_ptr<TableStage>> stages;
   std::vector<pipeline::Stage*> pointers;
 };
-
-// A slow rank may hear of a failure while it is still setting up.
-absl::Status FailureOf(absl::FunctionRef<absl::Status()> body) {
-  try {
-    return body();
-  } catch (const std::runtime_error& error) {
-    return absl::AbortedError(error.what());
-  }
-}
 
 TEST_CASE("Tensors of several types and varying sizes give the serial gradients and output") {
   const int seed = GENERATE(range(0, Trials(20)));

@@ -85,6 +85,36 @@ TEST_CASE("Every generator trains to the unpipelined loss and norm") {
   }
 }
 
+// One of the two pipelines has no microbatch in the last round.
+TEST_CASE(
+    "Every generator trains to the unpipelined loss and norm when it reduces every microbatch") {
+  const TempFolder folder;
+  train::Options options = Plain(folder, /*tied=*/GENERATE(false, true));
+  options.reduce = "every_microbatch";
+  options.precision = GENERATE("fp32", "fp8");
+  options.steps = InFull() ? 3 : 2;
+  const std::vector<json> plain = Run(options).Lines();
+  for (const std::string_view name : pipeline::kScheduleNames) {
+    CAPTURE(name, options.precision);
+    const std::vector<json> piped = Run(Piped(options, name, 2, 2)).Lines();
+    if (options.precision == "fp8") {
+      ExpectFp8Like(piped, plain);
+    } else {
+      ExpectSameCurve(piped, plain, 1e-5, 1e-5);
+    }
+  }
+}
+
+TEST_CASE("A V with replicas and a tied table reduces every microbatch while a pipeline idles") {
+  const TempFolder folder;
+  train::Options options = Plain(folder, /*tied=*/true);
+  options.reduce = "every_microbatch";
+  options.global_batch = InFull() ? 7 : 3;
+  train::Options piped = Piped(options, folder.Write("vee.csv", kVee), 2, InFull() ? 4 : 2);
+  piped.replicas = 2;
+  ExpectSameCurve(Run(piped).Lines(), Run(options).Lines(), 1e-5, 1e-5);
+}
+
 TEST_CASE("FP8 under 1F1B and zero-bubble records the amaxes of all stages") {
   const TempFolder folder;
   train::Options options = Plain(folder);
@@ -128,17 +158,19 @@ TEST_CASE("Freezing, recomputing, replicas, validation and odd placements keep t
   options.steps = InFull() ? 3 : 2;
   options.global_batch = 3;
   options.val_data = options.data;
+  options.reduce = GENERATE("once_per_step", "every_microbatch");
   const Run plain(options);
   std::vector<train::Options> variants = {Piped(options, folder.Write("vee.csv", kVee), 2, 2),
                                           Piped(options, "zero_bubble", 1),
                                           Piped(options, "zero_bubble", 7),
                                           Piped(options, "interleaved", 3),
                                           Piped(options, "zero_bubble", 2, 4),
-                                          Piped(options, "zero_bubble", 3)};
+                                          Piped(options, "zero_bubble", 3),
+                                          Piped(options, "1f1b", 2, 2)};
   variants[4].replicas = 2;
   variants[5].recompute = true;
   for (const train::Options& variant : variants) {
-    CAPTURE(options.freeze, variant.schedule, variant.ranks);
+    CAPTURE(options.freeze, *options.reduce, variant.schedule, variant.ranks);
     const Run piped(variant);
     ExpectSameCurve(piped.Lines(), plain.Lines(), 1e-5, 1e-5);
     ExpectClose({piped.Lines().back()["val_loss"]}, {plain.Lines().back()["val_loss"]}, 1e-5);
@@ -187,9 +219,6 @@ TEST_CASE("A pipeline that cannot run is refused, with the flag to change", "[cp
   options.ranks = 2;
   options.reproducible = true;
   ExpectError(Run(options).status(), {"--reproducible", "pipeline"});
-  options.reproducible = false;
-  options.reduce = "every_microbatch";
-  ExpectError(Run(options).status(), {"--reduce=every_microbatch", "pipeline"});
 }
 
 TEST_CASE("Each stage of a pipeline names its own tensors whose scales do not suit them") {

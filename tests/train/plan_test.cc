@@ -15,6 +15,10 @@
 namespace shard8::testing {
 namespace {
 
+constexpr std::string_view kLlama70b = R"({"vocab_size": 128256, "hidden_size": 8192,
+    "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64,
+    "num_key_value_heads": 8})";
+
 int64_t BytesSent(const comm::Mesh& mesh) {
   int64_t bytes = 0;
   for (const comm::Communicator* group : mesh.groups()) bytes += group->traffic().bytes_sent;
@@ -179,6 +183,75 @@ TEST_CASE("The plan of a pipeline equals the peak of its largest rank") {
   });
 }
 
+TEST_CASE("A pipeline that reduces every microbatch allocates and sends what its plan says") {
+  const TempFolder folder;
+  const std::string vee = folder.Write("vee.csv",
+                                       "0F0,0F1,3F0,3I0,3F1,3B1,3W0,0B0,0I1,0W1\n"
+                                       "1F0,2F0,1F1,2F1,2I0,1I0,2B1,1B1,2W0,1W0\n");
+  const int variant = GENERATE(range(0, 6));
+  CAPTURE(variant);
+  train::Options options = Fp8Options("even", folder, nlohmann::json::object());
+  nlohmann::json config = nlohmann::json::parse(ReadFile(options.model + "/config.json"));
+  config["num_hidden_layers"] = 6;
+  config["tie_word_embeddings"] = variant % 2 == 0;
+  options.model = folder.Write("config.json", config.dump());
+  options.schedule =
+      std::vector<std::string>{"1f1b", "gpipe", "interleaved", "zero_bubble", vee, "1f1b"}[variant];
+  options.freeze = variant == 1 ? R"(embed|layers\.0)" : "";
+  options.recompute = variant == 0;
+  options.reshard_after_forward = variant != 5;
+  options.reduce = "every_microbatch";
+  options.ranks = 4;
+  options.pipeline_ranks = 2;
+  options.seq_len = 8;
+  options.microbatch_size = 1;
+  options.global_batch = 4;
+  const train::RunPlan plan = Must(train::PlanRun(options, back_end::IsMpi()));
+  const train::Job job = Must(train::Job::Load(options));
+  OnRanks(options.ranks, [&](Rank& rank) {
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    Must(trainer->Step(0));
+    int64_t gathered = 0, reduced = 0, sent = 0;
+    for (const comm::Operation& operation : rank.ranks().RecentOperations()) {
+      const int64_t bytes = operation.count * SizeOf(operation.dtype.value_or(DType::kU8));
+      if (operation.name == "all-gather") gathered += bytes;
+      if (operation.name.starts_with("reduce-scatter")) reduced += bytes / 2;
+      if (operation.name.starts_with("send")) sent += bytes;
+    }
+    const int64_t own = Exercise(job, *trainer, rank, folder).peak_bytes;
+    const View peak = rank.PutRaw<int64_t>({own}, DType::kU64);
+    Must(rank.Complete(rank.ranks().AllReduceInPlace(rank.stream(), peak, comm::ReduceOp::kMax)));
+    ExpectBytes(plan.memory_bytes(), rank.GetRaw<int64_t>(peak)[0]);
+    if (own != plan.memory_bytes()) return;  // The plan is that of the largest rank.
+    ExpectBytes(plan.rank.gather_bytes, gathered);
+    ExpectBytes(plan.rank.reduce_bytes, reduced);
+    ExpectBytes(plan.stage_bytes, sent);
+  });
+}
+
+TEST_CASE(
+    "Llama 3 70B on 8 x 8 GPUs needs at most 64 GiB if the pipeline reduces every microbatch") {
+  const TempFolder folder;
+  train::Options options;
+  options.model = folder.Write("config.json", kLlama70b);
+  options.device = "cuda";
+  options.ranks = 64;
+  options.pipeline_ranks = 8;
+  options.seq_len = 8192;
+  options.microbatch_size = 1;
+  options.global_batch = 128;
+  options.recompute = true;
+  const train::RunPlan by_default = Must(train::PlanRun(options));
+  options.reduce = "once_per_step";
+  CHECK(train::AsJson(Must(train::PlanRun(options))) == train::AsJson(by_default));
+  options.reduce = "every_microbatch";
+  const train::RunPlan plan = Must(train::PlanRun(options));
+  CHECK(by_default.memory_bytes() > int64_t{80} << 30);
+  CHECK(plan.memory_bytes() <= int64_t{64} << 30);
+  constexpr auto kGathered = static_cast<int>(Purpose::kGatheredWeights);
+  CHECK(plan.rank.memory_bytes[kGathered] < by_default.rank.memory_bytes[kGathered] / 3);
+}
+
 TEST_CASE("A job is refused with its plan's figures just when it would not fit") {
   train::Options options = FixtureOptions("even");
   options.ranks = 1;
@@ -194,11 +267,9 @@ TEST_CASE("A job is refused with its plan's figures just when it would not fit")
     Expect(train::CheckMemory(saving, peak).ok() == (options.device != "cpu"));
   });
 
-  // Llama 3 70B, whose master weights take four bytes each.
+  // Master weights take four bytes each.
   options.ranks = 2;
-  options.model = folder.Write("config.json", R"({"vocab_size": 128256, "hidden_size": 8192,
-      "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64,
-      "num_key_value_heads": 8})");
+  options.model = folder.Write("config.json", kLlama70b);
   ExpectError(train::CheckMemory(Must(train::Job::Load(options)), int64_t{80} << 30),
               {"70553706496 parameters", "has 80.00 GiB", "master weights         131.42 GiB",
                "--device_memory="});

@@ -136,6 +136,19 @@ class Replay(Runs):
         self.train("--precision=bf16", "--config=a", "--out=b")
         self.assertIsNone(self.record("b")["fp8"])
 
+    def test_a_pipeline_reduces_as_often_as_the_recorded_one(self):
+        def reductions(*flags):
+            self.train(*flags, "--trace", "--out=traced")
+            return (self.folder / "traced/trace.json").read_text().count('"reduce layers.0"')
+
+        piped = [*QUICK, "--global_batch=4", "--steps=1", "--ranks=4", "--pipeline_ranks=2"]
+        self.train(*piped, "--out=a")
+        self.train(*piped, "--reduce=every_microbatch", "--out=b")
+        self.assertEqual(self.record("a")["options"]["reduce"], "")  # As in every older record.
+        once = reductions("--config=a")
+        self.assertGreater(once, 0)
+        self.assertEqual(reductions("--config=b"), 2 * once)
+
     def test_a_run_with_cudnn_replays_on_a_cpu(self):
         self.train(*QUICK, "--steps=1", "--out=a")
         record = self.record("a")

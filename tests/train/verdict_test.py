@@ -76,9 +76,12 @@ class Verdicts(unittest.TestCase):
         # Nor do more threads as ranks.
         self.assertNotIn("--ranks", str(plan["alternatives"]))
 
-    def test_it_leaves_a_pipeline_that_is_too_large_and_warns_of_idle_ranks(self):
+    def test_it_shrinks_or_leaves_a_pipeline_that_is_too_large_and_warns_of_idle_ranks(self):
         piped = self.plan("--ranks=8", "--pipeline_ranks=2", "--device_memory=16GiB")
-        self.assertIn("--pipeline_ranks=1", piped["alternatives"][0]["flags"])
+        keeping, leaving = (alternative["flags"] for alternative in piped["alternatives"][:2])
+        self.assertIn("--reduce=every_microbatch", keeping)
+        self.assertNotIn("--pipeline_ranks=1", keeping)
+        self.assertIn("--pipeline_ranks=1", leaving)
         more = self.plan("--recompute", "--device_memory=80GiB")["alternatives"][-1]
         self.assertIn("1 of the 2 ranks will idle", more["note"])
 

@@ -80,6 +80,9 @@ absl::StatusOr<models::LlamaPipeline> LoadPipeline(const Options& options, const
   ABSL_ASSIGN_OR_RETURN(auto stages,
                         models::LlamaStages(model.config, model.units, model.options,
                                             static_cast<int>(shape.rank_of_stage.size())));
+  for (pipeline::StageSpec& stage : stages) {
+    stage.reduce_every_microbatch = options.reduce == "every_microbatch";
+  }
   return models::LlamaPipeline{std::move(schedule), std::move(stages)};
 }
 

@@ -87,7 +87,8 @@ SHARD8_FLAG(int, replicas, 1, Range(1, options.ranks), kPlanned,
 SHARD8_FLAG(int, pipeline_ranks, 1, Range(1, options.ranks), kPlanned,
             "Ranks along the pipeline; --ranks is the total")
 SHARD8_FLAG(std::string, schedule, "", Any(), kPlanned | kPath,
-            "gpipe, 1f1b (the default of a pipeline), interleaved, zero_bubble, or a CSV file")
+            "gpipe, 1f1b (the default of a pipeline), interleaved, zero_bubble, zero_bubble_v, "
+            "dualpipe_v, or a CSV file")
 SHARD8_FLAG(bool, reshard_after_forward, true, Any(), kPlanned,
             "When false, all weights stay gathered from the forward to the backward pass")
 SHARD8_FLAG(bool, recompute, false, Any(), kPlanned,
@@ -96,8 +97,8 @@ SHARD8_FLAG(std::string, reduce_dtype, "fp32", OneOf({"fp32", "bf16"}), kPlanned
             "What gradients travel as within a shard group: fp32, or bf16 for half the bytes")
 SHARD8_FLAG(std::optional<std::string>, reduce, std::nullopt,
             OneOf({"every_microbatch", "once_per_step"}), kPlanned,
-            "every_microbatch (the default without a pipeline), or once_per_step, for which each rank "
-            "keeps a whole gradient")
+            "every_microbatch (the default without a pipeline), or once_per_step (the default of a "
+            "pipeline), for which each rank keeps a whole gradient")
 SHARD8_FLAG(bool, reproducible, false, Any(), kPlanned, "The same bits at any rank count")
 SHARD8_END_GROUP
 

@@ -93,10 +93,6 @@ absl::Status CheckOptions(const Options& options) {
     return absl::InvalidArgumentError(
         "--reproducible refuses a pipeline, which regroups the sum of the gradients");
   }
-  if (options.reduce == "every_microbatch" && IsPipelined(options)) {
-    return absl::InvalidArgumentError(
-        "a pipeline reduces once per step, so it refuses --reduce=every_microbatch");
-  }
   if (options.attention == "cudnn" && (options.device != "cuda" || options.precision == "fp32")) {
     return absl::InvalidArgumentError(
         "--attention=cudnn needs --device=cuda, and --precision=bf16 or fp8");

@@ -76,9 +76,9 @@ absl::StatusOr<RunPlan> PlanRank(const Options& options, const models::LlamaSpec
   RunPlan plan = {.parameters = model.config.parameter_count(),
                   .stage_bytes = placement ? placement->sent_bytes() : 0,
                   .note = DescribeIdleRanks(options)};
-  ABSL_ASSIGN_OR_RETURN(
-      plan.rank, placement ? fsdp::PlanShards(placement->units(), shape, placement->options())
-                           : fsdp::PlanShards(model.units, shape, ShardOptionsOf(options)));
+  ABSL_ASSIGN_OR_RETURN(plan.rank,
+                        placement ? placement->PlanShards(shape)
+                                  : fsdp::PlanShards(model.units, shape, ShardOptionsOf(options)));
   BufferArena arena =
       models::Llama::Plan(model, placement, on_cpu ? DeviceKind::kCpu : DeviceKind::kCuda);
   const RankTrainer::Buffers buffers(options, DataRanksOf(options), arena);
