@@ -45,6 +45,7 @@ __global__ void SquaredRelu(const __grid_constant__ ReluArguments args) {
 
 absl::Status SquaredReluToFp8(shard8::Stream& stream, fp8::Scaler& scaler, fp8::Slot slot,
                               shard8::View x, shard8::View spare, const fp8::Tensor& y) {
+  if (y.rows == 0) return absl::OkStatus();  // CUDA refuses an empty grid.
   ReluArguments args = {x.as<__nv_bfloat16>(), nullptr, y.rows, y.cols, {}};
   // The first step, and recipes other than delayed scaling, take the scale from the values.
   const bool fused = scaler.KnowsScale(slot);

@@ -223,6 +223,7 @@ absl::Status ShardStore::Refresh(Stream& stream) {
 
 absl::Status ShardStore::CastAhead(Stream& stream, int param, int64_t first, View masters) {
   const ParamPlace place = layout_.PlaceOf(param);
+  if (!layout_.units[place.unit].held) return absl::OkStatus();
   FlatShard& shard = flats_[place.unit][place.param.flat];
   if (const int layer = place.param.fp8_layer; layer >= 0) {
     if (!fp8_weights()->CastsInPieces(layer)) return absl::OkStatus();

@@ -60,7 +60,10 @@ absl::Status CheckSameSchedule(const comm::Mesh& mesh, const Schedule& schedule,
 }  // namespace
 
 Runner::Runner(const comm::Mesh& mesh, Placement placement)
-    : mesh_(mesh), placement_(std::move(placement)) {}
+    : mesh_(mesh),
+      placement_(std::move(placement)),
+      needs_idle_stages_(placement_.options().reduce == fsdp::Reduce::kEveryMicrobatch ||
+                         mesh.expert_size() > 1) {}
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Create(const comm::Mesh& mesh,
                                                        const Schedule& schedule,
@@ -184,7 +187,7 @@ absl::Status Runner::Execute(const Task& task, fsdp::Step& step, Stream& stream,
                .round = round,
                .slot = task.slot,
                .idle = round >= std::ssize(step.local_microbatches())};
-  if (work.idle && !reduces_in_passes()) return absl::OkStatus();
+  if (work.idle && !needs_idle_stages_) return absl::OkStatus();
   const auto views_of = [&](int index) {
     return work.idle ? std::vector<View>() : ViewsOf(index, counts, work.round);
   };
@@ -240,11 +243,12 @@ absl::Status Runner::RunTasks(fsdp::Step& step, Stream& stream, absl::Span<Stage
         absl::StrCat("the schedule has ", placement_.shape().microbatches,
                      " microbatches, but the step has ", step.rounds(), " for each pipeline"));
   }
-  if (step.has_idle_round() && reduces_in_passes() && !placement_.joins_idle_rounds_) {
+  if (step.has_idle_round() && needs_idle_stages_ && !placement_.joins_idle_rounds_) {
     return absl::InvalidArgumentError(absl::StrCat(
         "pipeline ", mesh_.data_rank(),
-        " has no microbatch in the step's last round, and under `reduce_every_microbatch` its "
-        "stages must still join the reductions; begin the step with ",
+        " has no microbatch in the step's last round, and with experts or "
+        "`reduce_every_microbatch` its stages must still join the collectives; begin the step "
+        "with ",
         step.rounds() * mesh_.data_size(),
         " global_microbatches, or obey `Work::idle` and set `joins_idle_rounds` in all stages"));
   }

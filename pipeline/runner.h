@@ -78,10 +78,6 @@ class Runner {
 
   Runner(const comm::Mesh& mesh, Placement placement);
 
-  bool reduces_in_passes() const {
-    return placement_.options().reduce == fsdp::Reduce::kEveryMicrobatch;
-  }
-
   absl::Status Allocate();
   absl::Status RunTasks(fsdp::Step& step, Stream& stream, absl::Span<Stage* const> stages,
                         const TensorCounts& counts);
@@ -100,6 +96,7 @@ class Runner {
 
   const comm::Mesh mesh_;
   const Placement placement_;
+  const bool needs_idle_stages_;  // Whether stages issue collectives with those of other pipelines.
   std::vector<std::unique_ptr<comm::Communicator>> holders_;
   std::unique_ptr<fsdp::ShardManager> shards_;
   std::unique_ptr<Stream> transfers_;

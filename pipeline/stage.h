@@ -40,8 +40,8 @@ struct StageSpec {
   // the rank's units has `reshard_after_forward`. Where a rank has one stage and never splits its
   // backward, passes gather its units as they do without a pipeline, within `fsdp::Options`' pool.
   bool reduce_every_microbatch = false;
-  // Whether its `Stage` obeys `Work::idle`. If not, `reduce_every_microbatch` needs steps whose
-  // microbatches divide evenly among the pipelines.
+  // Whether its `Stage` obeys `Work::idle`. If not, `reduce_every_microbatch` and an expert group
+  // need steps whose microbatches divide evenly among the pipelines.
   bool joins_idle_rounds = false;
 };
 
@@ -64,9 +64,10 @@ struct Work {
   std::vector<View> outputs = {};
   std::vector<View> output_gradients = {};
   std::vector<View> input_gradients = {};
-  // Only under `StageSpec::reduce_every_microbatch`: this rank has no microbatch in the round, but
-  // others that hold the stage do. Open, resume and close the same passes as they do, and compute
-  // and report nothing. There are no views.
+  // Only under `StageSpec::reduce_every_microbatch`, or with an expert group of several ranks: this
+  // rank has no microbatch in the round, but others that hold the stage do. Open, resume and close
+  // the same passes as they do. Compute and report nothing, except that experts still serve the
+  // tokens of other ranks. There are no views.
   bool idle = false;
 };
 

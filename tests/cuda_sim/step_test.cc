@@ -7,6 +7,7 @@
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
 #include "device/cuda/cuda_device.h"
+#include "fsdp/adamw.h"
 #include "tests/cuda_sim/sim.h"
 #include "tests/fsdp/toy.h"
 #include "tests/train/run.h"
@@ -61,6 +62,42 @@ TEST_CASE("Reproducible mode takes cuDNN's backward without atomic sums") {
   CHECK(CountStep(options, 1, 1).atomic_sums == 1);
   options.reproducible = true;
   CHECK(CountStep(options, 1, 1).atomic_sums == 0);
+}
+
+TEST_CASE("A step with tensor and expert groups waits once, and allocates nothing") {
+  fsdp::ParamSpec weight = RandomMatrix("weight", 32, 32, /*tensor_dim=*/1);
+  weight.dtype = DType::kE4M3;
+  weight.recipe.scaling = fp8::Scaling::kCurrent;
+  std::vector<fsdp::UnitSpec> units = Stack(3, 200);
+  units[0].params[0].partial_gradient = true;
+  units[0].params.push_back(weight);
+  units[1].expert_rank = 0;
+  units[2].expert_rank = 1;
+  OnRanks(4, [&](Rank& rank) {
+    const Toy toy(rank, units, {}, comm::MeshShape{.tensor_ranks = 2, .expert_ranks = 2});
+    const auto optimizer = Must(fsdp::AdamW::Create(toy.shards()));
+    const View ones = rank.Put(Floats(512, 1)), norms = rank.New(DType::kF32, 4);
+    sim::Counts before;
+    for (int index = 0; index < 2; ++index) {
+      before = sim::ThreadCounts();
+      fsdp::Step step = toy.Begin();
+      for (const int unit : {1 + toy.mesh().expert_rank(), 0}) {
+        fsdp::Pass pass = toy.Backward(step, unit, 0, {.inputs = 0});
+        for (int i = 0; i < std::ssize(units[unit].params); ++i) {
+          Must(rank.stream().Copy(ones.First(pass.grad(i).view.count), pass.grad(i).view));
+          Must(pass.GradReady(i));
+        }
+      }
+      Must(step.AddToDivisor(rank.stream(), ones.First(1)));
+      Must(step.AddToDivisor(2));
+      Expect(toy.Finish(step).divisor == 6);
+      Must(Must(toy.shards().Read(rank.stream())).GradientNorms(norms));
+      Must(optimizer->Step(rank.stream(), 0.1));
+    }
+    Expect(sim::ThreadCounts().host_waits == before.host_waits + 1);
+    Expect(sim::ThreadCounts().allocations == before.allocations);
+    Must(rank.ranks().Await(rank.stream()));
+  });
 }
 
 TEST_CASE("A rank that is alone in its shard group launches nothing for a microbatch") {

@@ -62,6 +62,7 @@ shard8_binary(
         "//tests/fp8:vendor_suites",
         "//tests/fsdp:fsdp_suites",
         "//tests/fsdp/checkpoint:checkpoint_suites",
+        "//tests/fsdp/mesh:mesh_suites",
         "//tests/models:kernels_suites",
         "//tests/models:models_suites",
         "//tests/pipeline:pipeline_suites",

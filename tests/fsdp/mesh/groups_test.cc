@@ -7,6 +7,8 @@
 #include "catch2/generators/catch_generators.hpp"
 #include "fsdp/muon.h"
 #include "fsdp/plan.h"
+#include "pipeline/generators.h"
+#include "pipeline/runner.h"
 #include "tests/fsdp/toy.h"
 #include "tests/support/reference.h"
 
@@ -166,6 +168,23 @@ TEST_CASE("An expert of other ranks takes no memory and no pass, and Idle is ref
     // The limit on open passes applies to dense units and to experts apart.
     const fsdp::Pass dense = toy.Forward(step, 0), expert = toy.Forward(step, own.value());
     toy.Finish(step);
+  });
+}
+
+TEST_CASE("A pipeline with experts refuses an idle round unless its stages join it", "[cpu]") {
+  OnRanks(2, [](Rank& rank) {
+    const auto groups =
+        Must(comm::MeshGroups::Split(rank.ranks(), {.pipeline_ranks = 1, .expert_ranks = 2}));
+    const auto runner = Must(pipeline::Runner::Create(
+        groups.mesh(), Must(pipeline::Generate("1f1b", 1, 1)), {{DenseAndExperts()}}));
+    class Unused : public pipeline::Stage {
+      absl::Status Forward(fsdp::Step&, Stream&, const pipeline::Work&) override { return {}; }
+      absl::Status Backward(fsdp::Step&, Stream&, const pipeline::Work&) override { return {}; }
+    } stage;
+    fsdp::Step step = Must(runner->shards().BeginStep({1}));
+    absl::Status status = runner->Run(step, rank.stream(), {&stage});
+    status.Update(step.Finish(rank.stream()).status());
+    ExpectError(status, {"with experts", "2 global_microbatches", "joins_idle_rounds"});
   });
 }
 

@@ -124,12 +124,15 @@ TEST_CASE("Ranges of a cut parameter and of an expert's are gathered and scatter
       ExpectEqual(rank.Get(pass.param(param % 3)), PartOf(spec, expected, toy.mesh()));
     }
   });
-  OnRanks(2, [](Rank& rank) {
-    const comm::MeshShape cut = {.tensor_ranks = 2};
-    const Toy toy(rank, CutMatrices(2, 2, cut), {}, cut);
+}
+
+TEST_CASE("An expert's parameter takes no root") {
+  OnRanks(1, [](Rank& rank) {
+    const comm::MeshShape shape = {.expert_ranks = 1};
+    const Toy toy(rank, CutMatrices(2, 2, shape), {}, shape);
     ExpectError(
-        Must(toy.shards().Read(rank.stream())).Gather({.param = 1, .root = comm::Rank(0)}, {}),
-        {"dense.by_rows", "no root"});
+        Must(toy.shards().Read(rank.stream())).Gather({.param = 3, .root = comm::Rank(0)}, {}),
+        {"expert.whole", "no root"});
   });
 }
 

@@ -2,10 +2,14 @@
 // groups, against the serial model.
 
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <random>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_format.h"
@@ -45,8 +49,7 @@ struct RandomMesh {
     shape = {factor_of(data), model.units[0].tied ? stages : sometimes_set(stages),
              sometimes_set(tensor), sometimes_set(factor_of(data))};
     const int rounds = 1 + below(3);
-    const bool must_be_even = shape.pipeline_ranks.has_value() && shape.expert_ranks.has_value();
-    microbatches = rounds * data - (must_be_even ? 0 : below(data));
+    microbatches = rounds * data - below(data);
     schedule_name =
         stages > 4 ? "1f1b" : pipeline::kScheduleNames[below(pipeline::kScheduleNames.size())];
     schedule = Must(pipeline::Generate(schedule_name, stages, rounds));
@@ -149,7 +152,9 @@ class ParallelJob {
   void BuildPipeline(const std::vector<fsdp::UnitSpec>& units, const RandomMesh& mesh) {
     std::vector<pipeline::StageSpec> specs(
         Must(pipeline::Validate(mesh.schedule)).rank_of_stage.size(),
-        {.output_count = RandomModel::kCount});
+        {.output_count = RandomModel::kCount,
+         .reduce_every_microbatch = mesh.options.reduce == fsdp::Reduce::kEveryMicrobatch,
+         .joins_idle_rounds = true});
     std::vector<std::vector<int>> layers(specs.size());
     for (size_t i = 0; i < model_.layers.size(); ++i) {
       const size_t stage = i * specs.size() / model_.layers.size();
