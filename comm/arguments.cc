@@ -1,5 +1,6 @@
 #include "comm/arguments.h"
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -36,7 +37,7 @@ std::string_view BrokenRule(const Collective& call, Rank rank, int size) {
       }
       return Overlap(call.send, call.receive) ? "the two views overlap" : "";
     case Kind::kAllToAllV:
-      if (call.send_pieces[rank.value()].count != call.receive_pieces[rank.value()].count) {
+      if (call.pieces->send[rank.value()].count != call.pieces->receive[rank.value()].count) {
         return "this rank's send count and receive count for itself differ";
       }
       if (call.send.empty() || call.receive.empty()) break;
@@ -121,8 +122,8 @@ absl::StatusOr<Collective> CutIntoPieces(const Transport& transport, View send,
   // An empty view may be `View{}`, whose type means nothing.
   if (send.empty()) call.send.dtype = receive.dtype;
   if (receive.empty()) call.receive.dtype = call.send.dtype;
-  call.send_pieces = CutFront(call.send, send_counts);
-  call.receive_pieces = CutFront(call.receive, receive_counts);
+  call.pieces = std::make_shared<const Pieces>(CutFront(call.send, send_counts),
+                                               CutFront(call.receive, receive_counts));
   return call;
 }
 

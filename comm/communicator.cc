@@ -33,7 +33,7 @@ void Count(const Collective& call, Rank rank, int size, Traffic& traffic) {
     traffic.bytes_sent += others / size;
   } else if (call.kind == Kind::kAllToAllV) {
     ++traffic.all_to_alls;
-    traffic.bytes_sent += call.send.bytes() - call.send_pieces[rank.value()].bytes();
+    traffic.bytes_sent += call.send.bytes() - call.pieces->send[rank.value()].bytes();
   }
 }
 
@@ -111,7 +111,7 @@ absl::StatusOr<Future> Communicator::AllGather(Stream& stream, View send, View r
 
 absl::StatusOr<Future> Communicator::ReduceScatter(Stream& stream, View send, View receive,
                                                    ReduceOp op, Label label) {
-  return Start(stream, {.kind = Kind::kReduceScatter, .send = send, .receive = receive, .op = op},
+  return Start(stream, {.kind = Kind::kReduceScatter, .op = op, .send = send, .receive = receive},
                label);
 }
 
@@ -124,7 +124,7 @@ absl::StatusOr<Future> Communicator::DivideAndReduceScatter(Stream& stream, View
 
 absl::StatusOr<Future> Communicator::AllReduceInPlace(Stream& stream, View data, ReduceOp op,
                                                       Label label) {
-  return Start(stream, {.kind = Kind::kAllReduce, .send = data, .receive = data, .op = op}, label);
+  return Start(stream, {.kind = Kind::kAllReduce, .op = op, .send = data, .receive = data}, label);
 }
 
 absl::StatusOr<std::shared_ptr<Communicator::Result>> Communicator::TakeResult(Stream& stream,
@@ -147,7 +147,7 @@ absl::StatusOr<Future> Communicator::AllReduce(Stream& stream, View input, Reduc
   const View output = {result->buffer.view().data, input.dtype, input.count};
   ABSL_ASSIGN_OR_RETURN(
       Future future,
-      Start(stream, {.kind = Kind::kAllReduce, .send = input, .receive = output, .op = op}, label));
+      Start(stream, {.kind = Kind::kAllReduce, .op = op, .send = input, .receive = output}, label));
   future.result_owner_ = std::move(result);
   return future;
 }

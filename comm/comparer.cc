@@ -163,7 +163,7 @@ absl::Status Comparer::ComparePieces(const Collective& call, const Operation& op
   std::vector<PeerSizes> own(size);
   uint64_t balance = 0;
   for (int peer = 0; peer < size; ++peer) {
-    own[peer] = {PieceSize(call.send_pieces[peer]), PieceSize(call.receive_pieces[peer])};
+    own[peer] = {PieceSize(call.pieces->send[peer]), PieceSize(call.pieces->receive[peer])};
     balance += HashPiece(rank, peer, own[peer].sent) - HashPiece(peer, rank, own[peer].expected);
   }
   ABSL_ASSIGN_OR_RETURN(const auto digests, GatherDigests(balance, kLabel));

@@ -20,6 +20,13 @@ namespace shard8::comm {
 
 inline constexpr int kMaxColor = 1 << 30;
 
+// Of an all-to-all-v, by peer. They make up all of its `send` and `receive`.
+struct Pieces {
+  std::vector<View> send;
+  std::vector<View> receive;
+};
+
+// Threads pass every call between their cores. At this size, a `Seat` uses two cache lines for one.
 struct Collective {
   enum class Kind : uint8_t {
     kAllGather,
@@ -31,14 +38,12 @@ struct Collective {
   };
 
   Kind kind = Kind::kAllGather;
+  ReduceOp op = ReduceOp::kSum;
   View send;
   View receive;
-  ReduceOp op = ReduceOp::kSum;
   Rank root;
   float divisor = 1;  // Of each term of an FP32 reduce-scatter.
-  // Of an all-to-all-v, by peer. They make up all of `send` and `receive`.
-  std::vector<View> send_pieces;
-  std::vector<View> receive_pieces;
+  std::shared_ptr<const Pieces> pieces;
 };
 
 // Without their group and sequence number.

@@ -56,9 +56,9 @@ void AddFacts(const UnitSpec& unit, int index, std::vector<comm::Fact>& facts) {
     const ParamSpec& param = unit.params[i];
     facts.push_back(
         {absl::StrCat("parameter ", i, " of unit ", index),
-         absl::StrFormat(
-             "\"%s\" [%s] %s in group %d%s%s%s%s", param.name, absl::StrJoin(param.shape, ", "),
-             Name(param.dtype), param.group, param.trainable ? "" : ", frozen",
+         absl::StrCat(
+             "\"", param.name, "\" [", absl::StrJoin(param.shape, ", "), "] ", Name(param.dtype),
+             " in group ", param.group, param.trainable ? "" : ", frozen",
              param.freezable ? ", freezable" : "",
              param.tensor_dim ? absl::StrCat(", cut along dimension ", *param.tensor_dim) : "",
              param.partial_gradient ? ", with a partial gradient" : "")});

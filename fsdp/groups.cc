@@ -35,6 +35,7 @@ Groups Groups::Of(comm::Mesh mesh, const Options& options) {
 
 MeshPlace Groups::Place() const {
   return {.data_ranks = mesh.data_size(),
+          .data_rank = mesh.data_rank(),
           .shards = {mesh.shard->size(), mesh.expert == nullptr ? 0 : mesh.expert_shard->size()},
           .tensor_ranks = mesh.tensor_size(),
           .tensor_rank = mesh.tensor_rank(),

@@ -26,6 +26,7 @@ inline constexpr std::array kShardings = {kDense, kExperts};
 // What a rank's layout takes from the mesh.
 struct MeshPlace {
   int data_ranks = 1;
+  int data_rank = 0;
   std::array<int, kShardings.size()> shards = {1, 0};  // The second is 0 without an expert group.
   int tensor_ranks = 1;
   int tensor_rank = 0;

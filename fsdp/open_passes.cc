@@ -88,7 +88,7 @@ absl::Status OpenPasses::CheckLimit(int unit) const {
 }
 
 OpenPasses::Opened OpenPasses::Open(UnitId unit, std::optional<MicrobatchId> microbatch,
-                                    Stream& stream, std::optional<ReshardTrigger> trigger,
+                                    Stream& stream, std::optional<ReshardTrigger>&& trigger,
                                     bool paused) {
   if (const UnitLayout& layout = layout_.units[unit.value()]; !layout.held) {
     return absl::InvalidArgumentError(absl::StrCat(

@@ -73,7 +73,7 @@ class OpenPasses {
 
  private:
   Opened Open(UnitId unit, std::optional<MicrobatchId> microbatch, Stream& stream,
-              std::optional<ReshardTrigger> trigger, bool paused = false);
+              std::optional<ReshardTrigger>&& trigger, bool paused = false);
   absl::Status CheckLimit(int unit) const;
   absl::Status TakeGradients(PassState& pass);
   absl::Status Release(PassState& pass);

@@ -203,14 +203,11 @@ absl::StatusOr<comm::Future> Reducer::Issue(int unit, const FlatLayout& flat, co
   // microbatches.
   if (options_.reproducible) return ranks.AllToAll(reduce_stream(), gradients, wire, label);
 
-  const View own_piece = gradients.Slice(shard.count * ranks.rank().value(), shard.count);
-  const Reduction reduction = {reduce_stream(),
-                               ranks,
-                               gradients,
-                               wire,
-                               lane.in_flight.add ? own_piece : shard,
-                               lane.divides_late ? 1 : divisor_,
-                               label};
+  // What is to be added to the shard lands in this rank's own piece first.
+  const View target =
+      lane.in_flight.add ? gradients.Slice(shard.count * ranks.rank().value(), shard.count) : shard;
+  const Reduction reduction = {
+      reduce_stream(), ranks, gradients, wire, target, lane.divides_late ? 1 : divisor_, label};
   ABSL_ASSIGN_OR_RETURN(comm::Future future, options_.reduce_hook ? options_.reduce_hook(reduction)
                                                                   : DivideAndSum(reduction));
   const View result = future.result();

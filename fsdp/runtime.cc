@@ -65,7 +65,7 @@ absl::Status Runtime::CastIfSpread() {
 }
 
 absl::Status Runtime::CheckAccess(const Stream& stream) const {
-  if (&stream.device() != &groups_.device()) {
+  if (&stream.device() != &options_.gather_stream->device()) {
     return absl::InvalidArgumentError("the stream belongs to another device");
   }
   if (!accessing_) return absl::OkStatus();

@@ -136,14 +136,20 @@ std::vector<fp8::WeightSlice> ShardStore::PlaceParams() {
 std::vector<GradientRun> ShardStore::GradientRuns() const {
   using enum GradientRun::Kind;
   std::vector<GradientRun> runs;
-  for (int param = 0; param < layout_.param_count; ++param) {
-    if (params_[param].gradients.empty()) continue;
-    const ParamPlace place = layout_.PlaceOf(param);
-    GradientRun::Kind kind = place.spec.partial_gradient ? kPartial : kSame;
-    if (place.param.parts == layout_.mesh.tensor_ranks) kind = kOwn;
-    runs.push_back({place.unit, place.param.flat, kind, params_[param].gradients});
+  runs.reserve(params_.size());
+  for (int index = 0; index < std::ssize(layout_.units); ++index) {
+    const UnitLayout& unit = layout_.units[index];
+    for (int flat = 0; flat < std::ssize(unit.flats); ++flat) {
+      for (int i = 0; i < std::ssize(unit.params); ++i) {
+        const ParamShard& shard = params_[unit.first_param + i];
+        if (unit.params[i].flat != flat || shard.gradients.empty()) continue;
+        const auto kind = unit.params[i].parts == layout_.mesh.tensor_ranks ? kOwn
+                          : shard.spec->partial_gradient                    ? kPartial
+                                                                            : kSame;
+        runs.push_back({index, flat, kind, shard.gradients});
+      }
+    }
   }
-  std::ranges::sort(runs, {}, [](const GradientRun& run) { return run.gradients.data; });
   return Joined(runs,
                 [](const GradientRun& run) { return std::tuple(run.unit, run.flat, run.kind); });
 }

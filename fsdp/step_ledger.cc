@@ -26,8 +26,7 @@ void StepLedger::Begin(const StepOptions& options) {
   step_ = options;
   if (groups_.staged) step_.divisor = divisor();
   const std::vector<bool> no_unit(layout_.units.size());
-  rounds_.assign(CeilDiv(options.global_microbatches, groups_.mesh.data_size()),
-                 {no_unit, no_unit});
+  rounds_.assign(CeilDiv(options.global_microbatches, layout_.mesh.data_ranks), {no_unit, no_unit});
   last_reduced_.assign(layout_.units.size(), MicrobatchId());
   findings_ = {.used = std::vector<bool>(layout_.param_count)};
   // Another stage may use a shared unit without this one's knowing.
@@ -40,14 +39,14 @@ void StepLedger::Begin(const StepOptions& options) {
 }
 
 absl::Status StepLedger::CheckIsLocal(MicrobatchId microbatch) const {
-  const comm::Mesh& mesh = groups_.mesh;
+  const MeshPlace& mesh = layout_.mesh;
   const int index = microbatch.value();
-  if (index >= 0 && index / mesh.data_size() < rounds() &&
-      index % mesh.data_size() == mesh.data_rank()) {
+  if (index >= 0 && index / mesh.data_ranks < rounds() &&
+      index % mesh.data_ranks == mesh.data_rank) {
     return absl::OkStatus();
   }
   return absl::InvalidArgumentError(absl::StrCat("microbatch ", index, " is not one of rank ",
-                                                 mesh.data_rank(),
+                                                 mesh.data_rank,
                                                  "'s; use Step::local_microbatches"));
 }
 
@@ -69,7 +68,7 @@ absl::Status StepLedger::CheckBackwardsComplete() const {
     }
     if (missing.empty()) continue;
     return absl::FailedPreconditionError(
-        absl::StrCat("microbatch ", index * groups_.mesh.data_size() + groups_.mesh.data_rank(),
+        absl::StrCat("microbatch ", index * layout_.mesh.data_ranks + layout_.mesh.data_rank,
                      " has gradients, but no backward pass for units that it ran forward (",
                      absl::StrJoin(missing, ", "), "); set allow_unused if that is intended"));
   }
@@ -101,7 +100,7 @@ void StepLedger::NoteError(const absl::Status& status) {
 
 // The result has lost the tag, so no error is explained twice.
 absl::Status StepLedger::Explain(const absl::Status& status) const {
-  if (!running_ || step_.global_microbatches % groups_.mesh.data_size() == 0 ||
+  if (status.ok() || !running_ || step_.global_microbatches % layout_.mesh.data_ranks == 0 ||
       TagOf(status) != comm::kMismatchTag) {
     return status;
   }

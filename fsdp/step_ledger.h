@@ -72,7 +72,7 @@ class StepLedger {
     return !layout_.units[unit].spec.expert_rank.has_value() || !has_dense_backward_;
   }
   Round& RoundOf(MicrobatchId microbatch) {
-    return rounds_[microbatch.value() / groups_.mesh.data_size()];
+    return rounds_[microbatch.value() / layout_.mesh.data_ranks];
   }
 
   const Layout& layout_;

@@ -1,5 +1,7 @@
 #include "fsdp/trigger.h"
 
+#include <vector>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 

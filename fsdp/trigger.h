@@ -3,8 +3,8 @@
 
 #include <cstdint>
 #include <string>
-#include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "fsdp/layout.h"
@@ -39,7 +39,7 @@ class ReshardTrigger {
   absl::Status Arrive(int index);
 
   const UnitLayout* unit_;
-  std::vector<Count> counts_;  // Parameters, then inputs.
+  absl::InlinedVector<Count, 12> counts_;  // Parameters, then inputs.
   int64_t remaining_ = 0;
 };
 

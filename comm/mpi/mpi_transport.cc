@@ -22,13 +22,13 @@ constexpr uint64_t kTags = 32768;  // Every MPI has this many.
 int PostPieces(const Collective& call, int rank, MPI_Comm comm, int max_count, Flight& flight) {
   const auto tag = static_cast<int>(flight.record->operation.sequence % kTags);
   int result = MPI_SUCCESS;
-  for (int peer = 0; peer < std::ssize(call.send_pieces); ++peer) {
+  for (int peer = 0; peer < std::ssize(call.pieces->send); ++peer) {
     if (peer == rank) continue;
-    if (const View in = call.receive_pieces[peer]; !in.empty() && result == MPI_SUCCESS) {
+    if (const View in = call.pieces->receive[peer]; !in.empty() && result == MPI_SUCCESS) {
       const Block block(in.bytes(), max_count);
       result = MPI_Irecv(in.data, 1, block.type(), peer, tag, comm, flight.NewRequest());
     }
-    if (const View out = call.send_pieces[peer]; !out.empty() && result == MPI_SUCCESS) {
+    if (const View out = call.pieces->send[peer]; !out.empty() && result == MPI_SUCCESS) {
       const Block block(out.bytes(), max_count);
       result = MPI_Isend(out.data, 1, block.type(), peer, tag, comm, flight.NewRequest());
     }
@@ -98,7 +98,7 @@ class MpiTransport final : public Transport {
     Flight& flight = work->AddFlight(record);
     absl::StatusOr<int> result = MPI_SUCCESS;
     if (call.kind == Kind::kAllToAllV) {
-      ABSL_RETURN_IF_ERROR(stream.Copy(call.send_pieces[rank_], call.receive_pieces[rank_]));
+      ABSL_RETURN_IF_ERROR(stream.Copy(call.pieces->send[rank_], call.pieces->receive[rank_]));
       result = AllToAllV(call, flight);
     } else if ((size_ == 1 && call.divisor == 1) || call.send.empty()) {
       work->Then([call](Stream& stream) { return stream.Copy(call.send, call.receive); });
@@ -224,7 +224,7 @@ class MpiTransport final : public Transport {
     // This rank's for each peer, and then each peer's for this rank.
     const auto sizes = std::make_shared<std::vector<PeerSizes>>(2 * size_);
     for (int peer = 0; peer < size_; ++peer) {
-      (*sizes)[peer] = {PieceSize(call.send_pieces[peer]), PieceSize(call.receive_pieces[peer])};
+      (*sizes)[peer] = {PieceSize(call.pieces->send[peer]), PieceSize(call.pieces->receive[peer])};
     }
     flight.posted_all = false;
     // The flight may outlive this transport.

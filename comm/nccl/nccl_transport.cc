@@ -174,10 +174,10 @@ absl::StatusOr<std::unique_ptr<Work>> NcclTransport::AllToAllV(Stream& stream,
   messages.reserve(2 * static_cast<size_t>(size_));
   for (int peer = 0; peer < size_; ++peer) {
     if (peer == rank_) continue;
-    messages.push_back({Message::Direction::kSend, call.send_pieces[peer], Rank(peer)});
-    messages.push_back({Message::Direction::kReceive, call.receive_pieces[peer], Rank(peer)});
+    messages.push_back({Message::Direction::kSend, call.pieces->send[peer], Rank(peer)});
+    messages.push_back({Message::Direction::kReceive, call.pieces->receive[peer], Rank(peer)});
   }
-  ABSL_RETURN_IF_ERROR(stream.Copy(call.send_pieces[rank_], call.receive_pieces[rank_]));
+  ABSL_RETURN_IF_ERROR(stream.Copy(call.pieces->send[rank_], call.pieces->receive[rank_]));
   Handle& handle = size_ > 1 ? *for_pieces_ : handle_;
   ABSL_ASSIGN_OR_RETURN(
       auto done,

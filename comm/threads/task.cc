@@ -40,13 +40,13 @@ absl::Status AllReduce(absl::Span<const Seat> seats, int task) {
 // before it queues a copy.
 absl::Status AllToAllV(absl::Span<const Seat> seats, int task) {
   const Seat& own = seats[task];
-  const auto sent_by = [&](int peer) { return seats[peer].call.send_pieces[task]; };
+  const auto sent_by = [&](int peer) { return seats[peer].call.pieces->send[task]; };
   for (int peer = 0; peer < std::ssize(seats); ++peer) {
     ABSL_RETURN_IF_ERROR(CheckPiece(own.record->operation, peer, PieceSize(sent_by(peer)), task,
-                                    PieceSize(own.call.receive_pieces[peer])));
+                                    PieceSize(own.call.pieces->receive[peer])));
   }
   for (int peer = 0; peer < std::ssize(seats); ++peer) {
-    ABSL_RETURN_IF_ERROR(own.lane->stream->Copy(sent_by(peer), own.call.receive_pieces[peer]));
+    ABSL_RETURN_IF_ERROR(own.lane->stream->Copy(sent_by(peer), own.call.pieces->receive[peer]));
   }
   return absl::OkStatus();
 }

@@ -26,11 +26,12 @@ struct Stored {
     SHARD8_HOST_DEVICE int64_t Distance(int64_t index) const {
       if (gap == 0) return index;
       return index +
-             int64_t{gap} * (static_cast<uint32_t>((first + index) / kRunMultiple) / multiples);
+             int64_t{gap} * ((first + static_cast<uint32_t>(index / kRunMultiple)) / length);
     }
 
-    int64_t first = 0;       // The first value's index in its run.
-    uint32_t multiples = 1;  // Of `kRunMultiple` in a run.
+    // These two count in `kRunMultiple` elements.
+    uint32_t first = 0;  // Where in its run the first value is.
+    uint32_t length = 1;
     uint32_t gap = 0;
   };
 
@@ -38,7 +39,7 @@ struct Stored {
   Stored Slice(int64_t first, int64_t count) const {
     Stored part = {values.Slice(first, count), {}, dither, runs};
     part.dither.offset += static_cast<uint32_t>(runs.Distance(first));
-    part.runs.first = (runs.first + first) % (runs.multiples * kRunMultiple);
+    if (runs.gap != 0) part.runs.first = (runs.first + first / kRunMultiple) % runs.length;
     if (!bases.empty()) part.bases = bases.Slice(BaseBytes(first), BaseBytes(count));
     return part;
   }

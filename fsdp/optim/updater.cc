@@ -1,11 +1,11 @@
 #include "fsdp/optim/updater.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <string>
 #include <utility>
 
-#include "absl/container/inlined_vector.h"
 #include "absl/status/status_macros.h"
 #include "device/split_mix.h"
 
@@ -99,9 +99,9 @@ absl::Status Updater::Start(BufferArena arena) {
 Stored Updater::TensorOf(int param, Tensor tensor) const {
   const ParamState& state = states_[param];
   const ParamShard& shard = runtime_.store().params()[param];
-  Stored stored = {shard.weights};
-  if (tensor == kMeans) stored = means_.Slice(state.first_mean, shard.weights.count);
-  if (tensor == kSquares) stored = squares_.Slice(state.first_square, shard.weights.count);
+  Stored stored = tensor == kWeights ? Stored{shard.weights}
+                  : tensor == kMeans ? means_.Slice(state.first_mean, shard.weights.count)
+                                     : squares_.Slice(state.first_square, shard.weights.count);
   if (stored.values.dtype == DType::kF32) return stored;
   // The complement keeps these numbers apart from those of the initial weights.
   const uint64_t seed = SeedOfName(~runtime_.options().rounding_seed, shard.spec->name);
@@ -109,20 +109,20 @@ Stored Updater::TensorOf(int param, Tensor tensor) const {
   const Cut cut = runtime_.layout().PlaceOf(param).cut();
   stored.dither.offset += static_cast<uint32_t>(cut.ToRowMajor(shard.offset));
   if (cut.run >= Stored::kRunMultiple) {
-    stored.runs = {shard.offset % cut.run, static_cast<uint32_t>(cut.run / Stored::kRunMultiple),
+    stored.runs = {static_cast<uint32_t>(shard.offset % cut.run / Stored::kRunMultiple),
+                   static_cast<uint32_t>(cut.run / Stored::kRunMultiple),
                    static_cast<uint32_t>((cut.parts - 1) * cut.run)};
   }
   return stored;
 }
 
-absl::Status Updater::Visit(Stream& stream, int param, std::initializer_list<Tensor> tensors,
-                            Streamer::Update update) {
-  absl::InlinedVector<Stored, 3> slices;
-  for (const Tensor tensor : tensors) slices.push_back(TensorOf(param, tensor));
+template <Updater::Tensor kFirst, Updater::Tensor... kOthers, typename Update>
+absl::Status Updater::Visit(Stream& stream, int param, const Update& update) {
+  const std::array slices = {TensorOf(param, kFirst), TensorOf(param, kOthers)...};
   if (!streamer_) return slices.front().values.empty() ? absl::OkStatus() : update(0, slices);
   return streamer_->Pass(stream, slices, [&](int64_t first, absl::Span<const Stored> pieces) {
     absl::Status status = update(first, pieces);
-    if (!status.ok() || *tensors.begin() != kWeights) return status;
+    if (!status.ok() || kFirst != kWeights) return status;
     return runtime_.store().CastAhead(stream, param, first, pieces.front().values);
   });
 }
@@ -137,27 +137,26 @@ absl::Status Updater::StepAdamW(Stream& stream, int param, double lr, float clip
   const ParamShard& shard = runtime_.store().params()[param];
   const AdamWOptions::Group& group = adamw.groups[shard.spec->group];
   const double rate = lr * group.lr_factor;
-  return Visit(stream, param, {kWeights, kMeans, kSquares},
-               [&](int64_t first, absl::Span<const Stored> pieces) {
-                 return kernels_->AdamW(stream,
-                                        {.weights = pieces[0],
-                                         .means = pieces[1],
-                                         .squares = pieces[2],
-                                         .gradients = shard.gradients.as<float>() + first,
-                                         .gradient_scale = clip,
-                                         .one_minus_beta1 = AsFloat(1 - adamw.beta1),
-                                         .beta2 = AsFloat(adamw.beta2),
-                                         .one_minus_beta2 = AsFloat(1 - adamw.beta2),
-                                         .decay = AsFloat(1 - rate * group.weight_decay),
-                                         .step_size = AsFloat(rate / corrections_.mean),
-                                         .square_correction = AsFloat(1 / corrections_.root_square),
-                                         .epsilon = AsFloat(adamw.epsilon)});
-               });
+  return Visit<kWeights, kMeans, kSquares>(
+      stream, param, [&](int64_t first, absl::Span<const Stored> pieces) {
+        return kernels_->AdamW(stream, {.weights = pieces[0],
+                                        .means = pieces[1],
+                                        .squares = pieces[2],
+                                        .gradients = shard.gradients.as<float>() + first,
+                                        .gradient_scale = clip,
+                                        .one_minus_beta1 = AsFloat(1 - adamw.beta1),
+                                        .beta2 = AsFloat(adamw.beta2),
+                                        .one_minus_beta2 = AsFloat(1 - adamw.beta2),
+                                        .decay = AsFloat(1 - rate * group.weight_decay),
+                                        .step_size = AsFloat(rate / corrections_.mean),
+                                        .square_correction = AsFloat(1 / corrections_.root_square),
+                                        .epsilon = AsFloat(adamw.epsilon)});
+      });
 }
 
 absl::Status Updater::StepMomentum(Stream& stream, int param, float clip, View update) {
   const ParamShard& shard = runtime_.store().params()[param];
-  return Visit(stream, param, {kMeans}, [&](int64_t first, absl::Span<const Stored> pieces) {
+  return Visit<kMeans>(stream, param, [&](int64_t first, absl::Span<const Stored> pieces) {
     return kernels_->Momentum(stream, {.means = pieces[0],
                                        .gradients = shard.gradients.as<float>() + first,
                                        .update = update.Slice(first, pieces[0].values.count),
@@ -173,7 +172,7 @@ absl::Status Updater::Descend(Stream& stream, int param, double lr, View update)
   const double rate = lr * group.lr_factor;
   const double factor =
       kAdamWMagnitude * std::sqrt(static_cast<double>(std::ranges::max(spec.shape)));
-  return Visit(stream, param, {kWeights}, [&](int64_t first, absl::Span<const Stored> pieces) {
+  return Visit<kWeights>(stream, param, [&](int64_t first, absl::Span<const Stored> pieces) {
     return kernels_->Descend(stream, {.weights = pieces[0],
                                       .update = update.Slice(first, pieces[0].values.count),
                                       .decay = AsFloat(1 - rate * group.weight_decay),

@@ -2,7 +2,6 @@
 #define SHARD8_FSDP_OPTIM_UPDATER_H_
 
 #include <cstdint>
-#include <initializer_list>
 #include <optional>
 #include <vector>
 
@@ -53,8 +52,8 @@ class Updater {
   Stored TensorOf(int param, Tensor tensor) const;
   // Calls `update` with those slices in device memory: once, or if they are offloaded, for each
   // piece. Weights, if they are among the tensors, come first.
-  absl::Status Visit(Stream& stream, int param, std::initializer_list<Tensor> tensors,
-                     Streamer::Update update);
+  template <Tensor kFirst, Tensor... kOthers, typename Update>
+  absl::Status Visit(Stream& stream, int param, const Update& update);
 
   absl::Status StepAdamW(Stream& stream, int param, double lr, float clip);
   absl::Status StepMomentum(Stream& stream, int param, float clip, View update);
