@@ -18,7 +18,6 @@ namespace shard8 {
 namespace {
 
 constexpr int kExperts = 4, kTokens = 16, kWidth = 8, kCount = kTokens * kWidth;
-constexpr fsdp::UnitId kRouter(0);
 
 // A CPU device computes in host memory, at once. A GPU needs `Device::Allocate` and kernels.
 using Batch = std::valarray<float>;
@@ -26,6 +25,7 @@ using Counts = std::array<int64_t, kExperts>;
 Matrix Rows(Batch& batch, int cols = kWidth) {
   return {{std::begin(batch), DType::kF32, std::ssize(batch)}, std::ssize(batch) / cols, cols};
 }
+View ViewOf(Counts& counts) { return {counts.data(), DType::kU64, kExperts}; }
 std::slice Row(size_t index) { return {index * kWidth, kWidth, 1}; }
 
 struct Route {
@@ -46,37 +46,36 @@ std::vector<Route> TopTwo(const Batch& logits) {
   return routes;
 }
 
-absl::StatusOr<float> RunMicrobatch(fsdp::Step& step, Stream& stream, comm::Communicator& peers,
-                                    Batch& x) {
-  const fsdp::MicrobatchId mb = step.microbatch(0);
-  const fsdp::UnitId own_expert(1 + peers.rank().value());
-  const auto wait = [&](auto future) {
-    return future.ok() ? future->Wait(stream) : future.status();
-  };
+// In both, the pass closes when it goes out of scope, and `Finish` reports any error of that.
+absl::Status Forward(fsdp::Step& step, Stream& stream, fsdp::UnitId unit, Batch& x, Matrix y) {
+  ABSL_ASSIGN_OR_RETURN(auto pass, step.Forward(unit, step.microbatch(0), stream));
+  return stream.Matmul({Rows(x), {pass.param(0), kWidth, y.cols}, y.view});
+}
+
+absl::Status Backward(fsdp::Step& step, Stream& stream, fsdp::UnitId unit, Batch& x, Matrix dy) {
+  ABSL_ASSIGN_OR_RETURN(auto pass, step.Backward(unit, step.microbatch(0), stream));
+  ABSL_RETURN_IF_ERROR(stream.Matmul({Rows(x).T(), dy, pass.grad(0).view}));
+  return pass.GradReady(0);
+}
+
+absl::StatusOr<float> Run(fsdp::Step& step, Stream& stream, comm::Communicator& peers, Batch& x) {
+  const fsdp::UnitId router(0), expert(1 + peers.rank().value());
+  const auto wait = [&](auto call) { return call.ok() ? call->Wait(stream) : call.status(); };
   const auto exchange = [&](Batch& from, const Counts& sent, Batch& to, const Counts& received) {
     return wait(peers.AllToAllV(stream, Rows(from).view, sent, Rows(to).view, received));
   };
   Batch logits(kTokens * kExperts), y(kCount), routed(2 * kCount), results(2 * kCount);
-  ABSL_ASSIGN_OR_RETURN(auto pass, step.Forward(kRouter, mb, stream));
-  ABSL_RETURN_IF_ERROR(
-      stream.Matmul({Rows(x), {pass.param(0), kWidth, kExperts}, Rows(logits).view}));
-  ABSL_RETURN_IF_ERROR(pass.Close());
+  ABSL_RETURN_IF_ERROR(Forward(step, stream, router, x, Rows(logits, kExperts)));
   const std::vector<Route> routes = TopTwo(logits);
   Counts out = {}, in = {};
   for (size_t i = 0; i < routes.size(); ++i) {
     routed[Row(i)] = Batch(x[Row(routes[i].token)]);
     out[routes[i].expert] += kWidth;
   }
-  ABSL_RETURN_IF_ERROR(wait(peers.AllToAll(stream, {out.data(), DType::kU64, kExperts},
-                                           {in.data(), DType::kU64, kExperts})));
-
-  // The expert runs even if it gets no token.
-  Batch inputs(in[0] + in[1] + in[2] + in[3]), outputs(inputs.size());
+  ABSL_RETURN_IF_ERROR(wait(peers.AllToAll(stream, ViewOf(out), ViewOf(in))));
+  Batch inputs(in[0] + in[1] + in[2] + in[3]), outputs(inputs.size());  // They may be empty.
   ABSL_RETURN_IF_ERROR(exchange(routed, out, inputs, in));
-  ABSL_ASSIGN_OR_RETURN(pass, step.Forward(own_expert, mb, stream));
-  ABSL_RETURN_IF_ERROR(
-      stream.Matmul({Rows(inputs), {pass.param(0), kWidth, kWidth}, Rows(outputs).view}));
-  ABSL_RETURN_IF_ERROR(pass.Close());
+  ABSL_RETURN_IF_ERROR(Forward(step, stream, expert, inputs, Rows(outputs)));
   ABSL_RETURN_IF_ERROR(exchange(outputs, in, results, out));
   for (size_t i = 0; i < routes.size(); ++i) {
     y[Row(routes[i].token)] += routes[i].gate * Batch(results[Row(i)]);
@@ -86,22 +85,15 @@ absl::StatusOr<float> RunMicrobatch(fsdp::Step& step, Stream& stream, comm::Comm
   const Batch dy = y - std::sin(x) / 2.0F;
   logits = 0;
   for (size_t i = 0; i < routes.size(); ++i) {
-    const auto [expert, token, gate] = routes[i];
+    const auto [chosen, token, gate] = routes[i];
     const Batch gated = gate * dy[Row(token)];
+    const Batch gain = Batch(results[Row(i)]) - Batch(y[Row(token)]);
     routed[Row(i)] = gated;
-    logits[token * kExperts + expert] =
-        (gated * (Batch(results[Row(i)]) - Batch(y[Row(token)]))).sum();
+    logits[token * kExperts + chosen] = (gated * gain).sum();
   }
   ABSL_RETURN_IF_ERROR(exchange(routed, out, outputs, in));
-  const auto backward = [&](fsdp::UnitId unit, const Matrix& input,
-                            const Matrix& gradient) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(pass, step.Backward(unit, mb, stream));
-    ABSL_RETURN_IF_ERROR(stream.Matmul({input.T(), gradient, pass.grad(0).view}));
-    ABSL_RETURN_IF_ERROR(pass.GradReady(0));
-    return pass.Close();
-  };
-  ABSL_RETURN_IF_ERROR(backward(own_expert, Rows(inputs), Rows(outputs)));
-  ABSL_RETURN_IF_ERROR(backward(kRouter, Rows(x), Rows(logits, kExperts)));
+  ABSL_RETURN_IF_ERROR(Backward(step, stream, expert, inputs, Rows(outputs)));
+  ABSL_RETURN_IF_ERROR(Backward(step, stream, router, x, Rows(logits, kExperts)));
   return (dy * dy).sum() / 2;
 }
 
@@ -126,7 +118,7 @@ absl::Status Train(comm::Communicator& world) {
     const fsdp::Initializer read_data = fsdp::Normal(/*seed=*/n, "data", /*stddev=*/0.5F);
     ABSL_RETURN_IF_ERROR(read_data(int64_t{kCount} * world.rank().value(), {&x[0], kCount}));
     ABSL_ASSIGN_OR_RETURN(auto step, shards->BeginStep({.global_microbatches = world.size()}));
-    ABSL_ASSIGN_OR_RETURN(float loss, RunMicrobatch(step, *stream, *groups.mesh().expert, x));
+    ABSL_ASSIGN_OR_RETURN(float loss, Run(step, *stream, *groups.mesh().expert, x));
     ABSL_RETURN_IF_ERROR(step.AddToDivisor(kTokens));  // For a mean over all ranks' tokens.
     ABSL_ASSIGN_OR_RETURN(auto result, step.Finish(*stream, {&loss, DType::kF32, 1}));
     ABSL_RETURN_IF_ERROR(optimizer->Step(*stream, /*lr=*/0.02));
