@@ -65,8 +65,9 @@ struct MeshShape {
   std::optional<int> expert_ranks = {};
 };
 
-// Over how many ranks `MeshGroups` shards each expert, if it shards the dense units over `shards`.
-// An expert group takes its ranks from a replica's shards as far as it can, and then from replicas.
+// Not public. Over how many ranks `MeshGroups` shards each expert, if it shards the dense units
+// over `shards`. An expert group takes its ranks from a replica's shards as far as it can, and then
+// from replicas.
 int ExpertShards(int shards, int expert_ranks);
 
 // Not thread-safe.

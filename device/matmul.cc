@@ -72,8 +72,9 @@ std::string_view BrokenRule(const MatmulArgs& args) {
     return "the addend must have the output's type and size";
   }
   // The operands may then be `View{}`, whose type means nothing.
-  if (args.k() == 0)
+  if (args.k() == 0) {
     return IsWideFloat(args.out.dtype) ? "" : "the output must be fp32, bf16 or fp16";
+  }
   const DType dtype = args.a.view.dtype;
   if (IsFp8(dtype) || IsFp4(dtype)) return BrokenFp8Rule(args);
   if (!IsWideFloat(dtype) || args.b.view.dtype != dtype) return "a and b need one float type";

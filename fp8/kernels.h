@@ -115,8 +115,9 @@ absl::Status CheckDestination(const Tensor& to);
 absl::Status CheckSource(View source, const Tensor& to);
 absl::Status ClearState(Stream& stream, const Tensor& to);
 
-// After those three, casts a whole tensor of any mode but `kTensor`.
-absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args);
+// After those three, casts a whole tensor of any mode but `kTensor`. Unless `whole_amax` is empty,
+// NVFP4 takes it for the amax of the source.
+absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args, View whole_amax);
 
 }  // namespace shard8::fp8
 

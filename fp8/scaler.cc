@@ -204,15 +204,24 @@ absl::StatusOr<CastTarget> Scaler::CheckedTarget(Slot slot, const Tensor& to,
 
 absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& to,
                           std::optional<int> microbatch) {
+  return CastPart(stream, slot, source, to, microbatch, /*whole_amax=*/{});
+}
+
+absl::Status Scaler::CastPart(Stream& stream, Slot slot, View source, const Tensor& to,
+                              std::optional<int> microbatch, View whole_amax) {
   ABSL_ASSIGN_OR_RETURN(const CastTarget target, CheckedTarget(slot, to, microbatch));
   ABSL_RETURN_IF_ERROR(CheckSource(source, to));
   ABSL_RETURN_IF_ERROR(ClearState(stream, to));
   if (to.scale_mode != ScaleMode::kTensor) {
     const Recipe& recipe = products_[slot.product.value()].recipe;
-    return CastByBlocks(*kernels_, stream, {target, source, Fp4OptionsOf(recipe, slot.role)});
+    return CastByBlocks(*kernels_, stream, {target, source, Fp4OptionsOf(recipe, slot.role)},
+                        whole_amax);
   }
-  ABSL_RETURN_IF_ERROR(KnowsScale(slot) ? absl::OkStatus()
-                                        : kernels_->Amax(stream, source, &to.state->amax));
+  if (!KnowsScale(slot)) {
+    ABSL_RETURN_IF_ERROR(whole_amax.empty()
+                             ? kernels_->Amax(stream, source, &to.state->amax)
+                             : stream.Copy(whole_amax, {&to.state->amax, DType::kU32, 1}));
+  }
   return kernels_->Cast(stream, {target, source});
 }
 

@@ -1,5 +1,7 @@
 #include "fp8/sharded_weights.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -17,9 +19,16 @@ int64_t BlockScaleCount(const WeightSlice& slice, const Tensor& whole) {
   return whole.layout().count() + whole.transposed_layout().count();
 }
 
+// Whether the parts of a weight share a scale that no rank's shard is cast with.
+bool CastsPartsAlike(const WeightSlice& slice, const Recipe& recipe) {
+  const ScaleMode mode = recipe.scale_mode(Role::kWeight);
+  return slice.parts > 1 && !recipe.gathers_fp8() && recipe.casts(Role::kWeight) &&
+         (mode == ScaleMode::kTensor || mode == ScaleMode::kVector16);
+}
+
 // Where the amaxes of a part start among those of its weight, and how many the weight has.
 std::pair<int64_t, int64_t> AmaxRange(const WeightSlice& slice, const Tensor& whole) {
-  if (whole.scale_mode == ScaleMode::kTensor) return {0, 1};
+  if (whole.scale_mode != ScaleMode::kBlock128) return {0, 1};
   return {slice.part * whole.layout().count(), slice.parts * whole.layout().count()};
 }
 
@@ -43,6 +52,7 @@ ShardedWeights::ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> sli
                                BufferArena& arena)
     : scaler_(scaler) {
   int64_t amax_count = 0;
+  int64_t whole_count = 0;
   int64_t scale_count = 0;
   for (size_t i = 0; i < slices.size(); ++i) {
     const Recipe& recipe = scaler.products()[i].recipe;
@@ -51,10 +61,12 @@ ShardedWeights::ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> sli
                           .scale_mode = recipe.scale_mode(Role::kWeight)};
     weights_.push_back({slices[i], whole});
     if (recipe.gathers_fp8()) amax_count += AmaxRange(slices[i], whole).second;
+    if (CastsPartsAlike(slices[i], recipe)) ++whole_count;
     scale_count += BlockScaleCount(slices[i], whole);
   }
   states_ = arena.New(DType::kU8, std::ssize(slices) * kStateBytes, Purpose::kCastShards);
-  amaxes_ = arena.New(DType::kU32, amax_count, Purpose::kCastShards);
+  amaxes_ = arena.New(DType::kU32, amax_count + whole_count, Purpose::kCastShards);
+  whole_amaxes_ = arena.New(DType::kU32, whole_count, Purpose::kCastShards);
   scales_ = arena.New(DType::kF32, scale_count, Purpose::kCastShards);
 }
 
@@ -96,13 +108,17 @@ absl::StatusOr<std::unique_ptr<ShardedWeights>> ShardedWeights::Create(
 void ShardedWeights::PlaceScales() {
   auto* amaxes = amaxes_.as<uint32_t>();
   auto* scales = scales_.as<float>();
+  int64_t wholes = 0;
   const auto take_scales = [&](const ScaleLayout& layout) {
     return View{std::exchange(scales, scales + layout.count()), DType::kF32, layout.count()};
   };
   for (size_t i = 0; i < weights_.size(); ++i) {
     Tensor& whole = weights_[i].whole;
     whole.state = states_.as<TensorState>() + i;
-    if (scaler_.products()[i].recipe.gathers_fp8()) {
+    const Recipe& recipe = scaler_.products()[i].recipe;
+    const bool alike = CastsPartsAlike(weights_[i].slice, recipe);
+    if (alike) weights_[i].whole_amax = whole_amaxes_.Slice(wholes++, 1);
+    if (alike || recipe.gathers_fp8()) {
       const auto [first, count] = AmaxRange(weights_[i].slice, whole);
       weights_[i].amaxes = std::exchange(amaxes, amaxes + count) + first;
     }
@@ -115,25 +131,29 @@ void ShardedWeights::PlaceScales() {
 absl::Status ShardedWeights::SettleAmaxes(Stream& stream, comm::Communicator& ranks,
                                           absl::Span<const int> stale) {
   const Kernels& kernels = *scaler_.kernels_;
-  const int products = scaler_.product_count();
-  bool measured = false;
-  for (const int i : stale) {
-    const auto& [slice, whole, amaxes] = weights_[i];
-    if (amaxes == nullptr || !scaler_.NeedsAmax(products + i)) continue;
-    if (!std::exchange(measured, true)) {
-      ABSL_RETURN_IF_ERROR(stream.Zero(amaxes_));
-    }
+  std::vector<int> unsettled;
+  std::ranges::copy_if(stale, std::back_inserter(unsettled),
+                       [&](int i) { return !CastsInPieces(i); });
+  if (unsettled.empty()) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(stream.Zero(amaxes_));
+  for (const int i : unsettled) {
+    const auto& [slice, whole, amaxes, whole_amax] = weights_[i];
     if (!slice.held) continue;
     ABSL_RETURN_IF_ERROR(
-        whole.scale_mode == ScaleMode::kTensor
-            ? kernels.Amax(stream, slice.master, amaxes)
-            : kernels.SquareAmaxes(stream, slice.master, slice.offset, whole.layout(), amaxes));
+        whole.scale_mode == ScaleMode::kBlock128
+            ? kernels.SquareAmaxes(stream, slice.master, slice.offset, whole.layout(), amaxes)
+            : kernels.Amax(stream, whole_amax.empty() ? slice.master : slice.wide, amaxes));
   }
-  if (!measured) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(
       comm::Future settled,
       ranks.AllReduceInPlace(stream, amaxes_, comm::ReduceOp::kMax, "weight amaxes"));
-  return settled.Wait(stream);
+  ABSL_RETURN_IF_ERROR(settled.Wait(stream));
+  // The next call clears `amaxes_`, even if this weight has not changed by then.
+  for (const int i : unsettled) {
+    const View kept = weights_[i].whole_amax;
+    ABSL_RETURN_IF_ERROR(stream.Copy({weights_[i].amaxes, kept.dtype, kept.count}, kept));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status ShardedWeights::ClearStates(Stream& stream, int first, int count) const {
@@ -142,8 +162,8 @@ absl::Status ShardedWeights::ClearStates(Stream& stream, int first, int count) c
 
 absl::Status ShardedWeights::CastRun(Stream& stream, int weight, int64_t first,
                                      View masters) const {
-  const auto& [slice, whole, amaxes] = weights_[weight];
-  if (amaxes == nullptr || !slice.held) return absl::OkStatus();
+  const auto& [slice, whole, amaxes, whole_amax] = weights_[weight];
+  if (amaxes == nullptr || !whole_amax.empty() || !slice.held) return absl::OkStatus();
   CastArgs args = {scaler_.TargetOf(scaler_.product_count() + weight, whole, amaxes), masters};
   args.to.bytes = slice.bytes.Slice(first, masters.count);
   return whole.scale_mode == ScaleMode::kTensor
@@ -171,6 +191,12 @@ bool ShardedWeights::CastsInPieces(int weight) const {
 absl::Status ShardedWeights::CastPiece(Stream& stream, int weight, int64_t first, View masters) {
   ABSL_RETURN_IF_ERROR(first == 0 ? ClearStates(stream, weight, 1) : absl::OkStatus());
   return CastRun(stream, weight, first, masters);
+}
+
+absl::Status ShardedWeights::CastGathered(Stream& stream, ProductId product, View gathered,
+                                          const Tensor& to) {
+  return scaler_.CastPart(stream, {product, Role::kWeight}, gathered, to, /*microbatch=*/{},
+                          weights_[product.value()].whole_amax);
 }
 
 absl::Status ShardedWeights::Record(Stream& stream) {

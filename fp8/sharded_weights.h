@@ -26,6 +26,7 @@ struct WeightSlice {
   int part = 0;
   int parts = 1;
   bool held = true;  // If not, only other ranks cast and use it.
+  View wide = {};    // The masters as they travel, if that is in BF16.
 };
 
 // Not thread-safe. The scaler and the slices' memory must outlive it.
@@ -55,6 +56,9 @@ class ShardedWeights {
   // an empty slice has one.
   absl::Status CastPiece(Stream& stream, int weight, int64_t first, View masters);
 
+  // For a recipe that does not gather FP8: casts the gathered weight, which is this rank's part.
+  absl::Status CastGathered(Stream& stream, ProductId product, View gathered, const Tensor& to);
+
   // `Scaler::Record` for the latest cast of every weight.
   absl::Status Record(Stream& stream);
 
@@ -66,7 +70,9 @@ class ShardedWeights {
   struct Weight {
     WeightSlice slice;
     Tensor whole;
-    uint32_t* amaxes = nullptr;  // One for each place of its scales. Null unless it gathers FP8.
+    uint32_t* amaxes =
+        nullptr;      // One for each place of its scales. Null if no other rank's are needed.
+    View whole_amax;  // Of a weight in parts that are cast after each gather: the latest of those.
   };
 
   ShardedWeights(Scaler& scaler, absl::Span<const WeightSlice> slices, BufferArena& arena);
@@ -79,7 +85,7 @@ class ShardedWeights {
   Scaler& scaler_;
   std::vector<Weight> weights_;
   std::vector<Buffer> buffers_;
-  View states_, amaxes_, scales_;
+  View states_, amaxes_, whole_amaxes_, scales_;
 };
 
 }  // namespace shard8::fp8

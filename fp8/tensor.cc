@@ -76,13 +76,15 @@ absl::Status ClearPadding(Stream& stream, View scales, const ScaleLayout& layout
 }
 
 // Finds the amax that each orientation of an NVFP4 tensor keeps after its scales, which are zero.
-absl::Status FindNvfp4Amaxes(const Kernels& kernels, Stream& stream, const CastArgs& args) {
+absl::Status FindNvfp4Amaxes(const Kernels& kernels, Stream& stream, const CastArgs& args,
+                             View whole_amax) {
   const auto place = [](View scales, const ScaleLayout& layout) {
     return scales.Slice(layout.amax_offset(), sizeof(float));
   };
   const Tensor& to = args.to;
   const View amax = place(to.block_scales, to.layout());
-  ABSL_RETURN_IF_ERROR(kernels.Amax(stream, args.source, amax.as<uint32_t>()));
+  ABSL_RETURN_IF_ERROR(whole_amax.empty() ? kernels.Amax(stream, args.source, amax.as<uint32_t>())
+                                          : stream.Copy(whole_amax, amax));
   if (to.transposed.empty()) return absl::OkStatus();
   const View transposed = place(to.transposed_block_scales, to.transposed_layout());
   return args.fp4.hadamard ? kernels.HadamardAmax(stream, args, transposed.as<uint32_t>())
@@ -155,7 +157,7 @@ absl::Status ClearState(Stream& stream, const Tensor& to) {
   return stream.Zero({to.state, DType::kU8, sizeof(TensorState)});
 }
 
-absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args) {
+absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args, View whole_amax) {
   Tensor& to = args.to;
   if (args.source.empty()) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(ClearPadding(stream, to.block_scales, to.layout()));
@@ -165,7 +167,7 @@ absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args)
     ABSL_RETURN_IF_ERROR(ClearPadding(stream, to.transposed_block_scales, to.transposed_layout()));
   }
   if (to.scale_mode == ScaleMode::kVector16) {
-    ABSL_RETURN_IF_ERROR(FindNvfp4Amaxes(kernels, stream, args));
+    ABSL_RETURN_IF_ERROR(FindNvfp4Amaxes(kernels, stream, args, whole_amax));
   }
   if (IsFp4(to.bytes.dtype)) return kernels.CastFp4(stream, args);
   if (to.scale_mode != ScaleMode::kBlock128) return kernels.CastVectors(stream, args);

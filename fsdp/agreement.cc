@@ -1,10 +1,8 @@
 #include "fsdp/agreement.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <string>
-#include <tuple>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -43,25 +41,40 @@ std::string Describe(const fp8::Recipe& recipe) {
                       recipe.emulate ? "; emulated" : "", recipe.keep_bf16 ? "; kept in bf16" : "");
 }
 
+std::string DescribePlace(const UnitSpec& unit) {
+  return unit.expert_rank ? absl::StrCat(", on expert rank ", *unit.expert_rank) : "";
+}
+
+std::string DescribePlace(const ParamSpec& param) {
+  return absl::StrCat(
+      param.freezable ? ", freezable" : "",
+      param.tensor_dim ? absl::StrCat(", cut along dimension ", *param.tensor_dim) : "",
+      param.partial_gradient ? ", with a partial gradient" : "");
+}
+
+// Pipeline ranks add a shared unit's shards element by element, so those must be the same elements.
+comm::Fact FactOfShared(const Groups& groups, const UnitLayout& unit) {
+  std::string text = absl::StrCat("shard ", groups.ShardsOf(unit).rank(), DescribePlace(unit.spec));
+  for (int i = 0; i < std::ssize(unit.params); ++i) {
+    const std::string place = DescribePlace(unit.spec.params[i]);
+    if (!place.empty()) absl::StrAppend(&text, "; parameter ", i, place);
+  }
+  return {"the place of a shared unit", text};
+}
+
 void AddFacts(const UnitSpec& unit, int index, std::vector<comm::Fact>& facts) {
-  facts.push_back(
-      {absl::StrCat("unit ", index),
-       absl::StrFormat(
-           "\"%s\" with %d parameters and %d inputs%s%s%s%s", unit.name, unit.params.size(),
-           unit.inputs, unit.tied ? ", tied" : "",
-           unit.reshard_after_forward ? "" : ", kept after forward",
-           unit.reshard_after_backward ? "" : ", kept after backward",
-           unit.expert_rank ? absl::StrCat(", on expert rank ", *unit.expert_rank) : "")});
+  facts.push_back({absl::StrCat("unit ", index),
+                   absl::StrFormat("\"%s\" with %d parameters and %d inputs%s%s%s%s", unit.name,
+                                   unit.params.size(), unit.inputs, unit.tied ? ", tied" : "",
+                                   unit.reshard_after_forward ? "" : ", kept after forward",
+                                   unit.reshard_after_backward ? "" : ", kept after backward",
+                                   DescribePlace(unit))});
   for (int i = 0; i < std::ssize(unit.params); ++i) {
     const ParamSpec& param = unit.params[i];
-    facts.push_back(
-        {absl::StrCat("parameter ", i, " of unit ", index),
-         absl::StrCat(
-             "\"", param.name, "\" [", absl::StrJoin(param.shape, ", "), "] ", Name(param.dtype),
-             " in group ", param.group, param.trainable ? "" : ", frozen",
-             param.freezable ? ", freezable" : "",
-             param.tensor_dim ? absl::StrCat(", cut along dimension ", *param.tensor_dim) : "",
-             param.partial_gradient ? ", with a partial gradient" : "")});
+    facts.push_back({absl::StrCat("parameter ", i, " of unit ", index),
+                     absl::StrCat("\"", param.name, "\" [", absl::StrJoin(param.shape, ", "), "] ",
+                                  Name(param.dtype), " in group ", param.group,
+                                  param.trainable ? "" : ", frozen", DescribePlace(param))});
     if (param.quantized()) {
       const auto describe = [](std::string* out, const auto& recipe) { *out += Describe(recipe); };
       facts.push_back({absl::StrCat("the recipe of ", param.name),
@@ -74,17 +87,19 @@ void AddFacts(const UnitSpec& unit, int index, std::vector<comm::Fact>& facts) {
 // of different parts or experts.
 absl::Status CheckGroupsFit(const comm::Mesh& mesh) {
   if (mesh.tensor == nullptr && mesh.expert == nullptr) return absl::OkStatus();
-  const std::array<std::tuple<std::string_view, comm::Communicator*, std::vector<std::string_view>>,
-                   7>
-      axes = {{{"shard", mesh.shard, {"tensor"}},
-               {"replicate", mesh.replicate, {"tensor", "shard"}},
-               {"pipeline", mesh.pipeline, {"tensor", "expert"}},
-               {"tensor",
-                mesh.tensor,
-                {"shard", "replicate", "expert", "expert_shard", "expert_replicate"}},
-               {"expert", mesh.expert, {"tensor"}},
-               {"expert_shard", mesh.expert_shard, {"tensor", "expert"}},
-               {"expert_replicate", mesh.expert_replicate, {"tensor", "expert", "expert_shard"}}}};
+  struct Axis {
+    std::string_view name;
+    comm::Communicator* group;
+    std::vector<std::string_view> fixed;  // The axes on which all of the group have one place.
+  };
+  const std::vector<Axis> axes = {
+      {"shard", mesh.shard, {"tensor"}},
+      {"replicate", mesh.replicate, {"tensor", "shard"}},
+      {"pipeline", mesh.pipeline, {"tensor", "expert"}},
+      {"tensor", mesh.tensor, {"shard", "replicate", "expert", "expert_shard", "expert_replicate"}},
+      {"expert", mesh.expert, {"tensor"}},
+      {"expert_shard", mesh.expert_shard, {"tensor", "expert"}},
+      {"expert_replicate", mesh.expert_replicate, {"tensor", "expert", "expert_shard"}}};
   for (const auto& [name, group, fixed] : axes) {
     if (group == nullptr) continue;
     std::vector<comm::Fact> facts;
@@ -140,7 +155,11 @@ absl::Status CheckSameModel(const Groups& groups, const Layout& layout, const Op
   add("fp8.statistics", options.fp8.statistics);
   add("fp8.seed", options.fp8.seed);
   ABSL_RETURN_IF_ERROR(groups.mesh.stage->CheckAgreement(facts));
-  return CheckGroupsFit(groups.mesh);
+  ABSL_RETURN_IF_ERROR(CheckGroupsFit(groups.mesh));
+  for (const auto& [id, holders] : options.shared_units) {
+    ABSL_RETURN_IF_ERROR(holders->CheckAgreement({FactOfShared(groups, layout.units[id.value()])}));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status CheckSameFrozen(const Groups& groups, const Layout& layout, const Options& options,
@@ -163,12 +182,17 @@ absl::Status CheckSameFrozen(const Groups& groups, const Layout& layout, const O
 
 // A group's rank 0 subtracts what each other rank adds. With four bits of a hash in a term, FP32
 // sums are exact for 100,000 ranks.
-void WriteHashTerms(const Groups& groups, float divisor, absl::Span<float> terms) {
+void WriteHashTerms(const Groups& groups, const Divisors& divisors, absl::Span<float> terms) {
+  const auto bits = [](float value) { return std::bit_cast<uint32_t>(value); };
   std::ranges::fill(terms, 0);
   for (const comm::Communicator* group : groups.all) {
     const int weight = group->rank() == comm::Rank(0) ? 1 - group->size() : 1;
-    const uint64_t hash =
-        SplitMix(group->hash(), group == groups.mesh.shard ? std::bit_cast<uint32_t>(divisor) : 0);
+    uint64_t hash = group->hash();
+    if (group == groups.mesh.shard) hash = SplitMix(hash, bits(divisors.late));
+    if (group == groups.mesh.expert || group == groups.mesh.tensor) {
+      hash = SplitMix(hash, bits(divisors.given));
+    }
+    if (group == groups.mesh.tensor) hash = SplitMix(hash, bits(divisors.terms));
     for (int i = 0; i < kHashTerms; ++i) {
       terms[i] += static_cast<float>(weight * static_cast<int>((hash >> (4 * i)) & 15));
     }
@@ -179,7 +203,8 @@ absl::Status ExplainMismatch(const Groups& groups) {
   absl::Status status;
   for (comm::Communicator* group : groups.all) status.Update(group->FindMismatch());
   status.Update(absl::FailedPreconditionError(
-      "some ranks gave this step different divisors, or issued different collectives in it; set "
+      "some ranks gave this step different divisors, or a tensor group different terms of it, or "
+      "they issued different collectives in it; set "
       "check_collectives to find which"));
   return status;
 }

@@ -26,10 +26,16 @@ absl::Status CheckSameFrozen(const Groups& groups, const Layout& layout, const O
 
 inline constexpr int kHashTerms = 16;
 
+struct Divisors {
+  float late = 1;   // Of dense units. It is 1 where the reductions divide, and so compare it.
+  float given = 1;  // For the step.
+  float terms = 0;  // The sum of those that the host added.
+};
+
 // Writes this rank's terms of sums over the mesh, which are all zero if the ranks of each group
-// have issued the same collectives, and those of a shard group have one `divisor`. So the
+// have issued the same collectives, and agree on the divisors that they share. So the
 // comparison needs no collective of its own.
-void WriteHashTerms(const Groups& groups, float divisor, absl::Span<float> terms);
+void WriteHashTerms(const Groups& groups, const Divisors& divisors, absl::Span<float> terms);
 
 // Collective. The error for sums that are not zero.
 absl::Status ExplainMismatch(const Groups& groups);

@@ -161,9 +161,8 @@ absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream
       transposes.push_back(Fp8Param(unit, param));
     } else if (!gathers_fp8 && cast) {
       ABSL_RETURN_IF_ERROR(std::exchange(cast_any, true) ? absl::OkStatus() : casts_.Guard(stream));
-      ABSL_RETURN_IF_ERROR(store_.scaler()->Cast(stream,
-                                                 {fp8::ProductId(layer), fp8::Role::kWeight},
-                                                 Gathered(unit, param), Fp8Param(unit, param)));
+      ABSL_RETURN_IF_ERROR(store_.fp8_weights()->CastGathered(
+          stream, fp8::ProductId(layer), Gathered(unit, param), Fp8Param(unit, param)));
     }
   }
   ABSL_RETURN_IF_ERROR(cast_any ? casts_.Mark(stream) : absl::OkStatus());

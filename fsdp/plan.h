@@ -22,7 +22,8 @@ struct PlanShape {
   bool mpi = false;  // Whether the ranks are CPUs that communicate through MPI.
   std::vector<int> muon_groups =
       {};  // For `Muon`, its `matrix_groups`. Without any, AdamW is planned.
-  // As in `comm::MeshShape`.
+  // The mesh has this many ranks for each shard of each replica, which expert groups then regroup
+  // as in `comm::MeshShape`.
   int tensor_ranks = 1;
   std::optional<int> expert_ranks = {};
   int expert_rank = 0;  // Of the rank to plan for.

@@ -95,7 +95,8 @@ absl::Status Runtime::EndAccess(Stream& stream, std::optional<Written> written) 
   if (written.has_value()) store_.MarkWritten(*written);
   ABSL_RETURN_IF_ERROR(store_.MarkUse(stream));
   if (!written.has_value()) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(AbortIfError(CastIfSpread()));
+  // After a reader, only weights whose scales are known can be stale, and those take no collective.
+  ABSL_RETURN_IF_ERROR(written == Written::kNone ? absl::OkStatus() : AbortIfError(CastIfSpread()));
   return AbortIfError(pool_.RenewHeldUnits());
 }
 
@@ -141,7 +142,7 @@ absl::Status Runtime::BeginStep(const StepOptions& options) {
   // The step's weight amaxes come from this cast, even on a rank that opens no pass.
   ABSL_RETURN_IF_ERROR(AbortIfError(store_.Refresh(*options_.gather_stream)));
   ledger_.Begin(options);
-  summary_.Begin();
+  summary_.Begin(ledger_.divisor());
   reducer_.Begin(ledger_.rounds(), ledger_.divisor());
   return absl::OkStatus();
 }

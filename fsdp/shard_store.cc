@@ -1,6 +1,7 @@
 #include "fsdp/shard_store.h"
 
 #include <algorithm>
+#include <iterator>
 #include <tuple>
 #include <utility>
 
@@ -36,7 +37,8 @@ ShardStore::ShardStore(const Layout& layout, const Options& options, const Group
       gradients_(arena.New(DType::kF32, layout.gradient_count, Purpose::kGradientShards)),
       casts_(arena.New(DType::kU8, layout.cast_bytes, Purpose::kCastShards)),
       phases_(layout.recipe_phases),
-      rescaled_(layout.fp8_layers) {
+      rescaled_(layout.fp8_layers),
+      uncast_(layout.fp8_layers, true) {
   if (!offloaded_ && options.master_dtype == DType::kF32) return;
   staging_ = arena.New(DType::kF32, std::min(kChunk, layout.largest_param), Purpose::kWorkspace);
 }
@@ -128,6 +130,7 @@ std::vector<fp8::WeightSlice> ShardStore::PlaceParams() {
       weight.offset = slice.param_offset;
       weight.master = of(shard.master);
       weight.bytes = of(shard.wire.Reinterpret(DType::kE4M3));
+      if (shard.wire.dtype == DType::kBF16) weight.wide = of(shard.wire);
     }
   }
   return fp8_slices;
@@ -198,9 +201,13 @@ void ShardStore::MarkWritten(Written written) {
   ++version_;
   for (std::vector<FlatShard>& unit : flats_) {
     for (FlatShard& shard : unit) {
-      if (written == Written::kAll || (written == Written::kTrainable && shard.trainable) ||
-          std::ranges::any_of(shard.fp8_layers, [&](int layer) { return rescaled_[layer]; })) {
+      const bool changed =
+          written == Written::kAll || (written == Written::kTrainable && shard.trainable);
+      if (changed) shard.version = version_;
+      for (const int layer : shard.fp8_layers) {
+        if (!changed && !rescaled_[layer]) continue;
         shard.version = version_;
+        uncast_[layer] = true;
       }
       if (std::exchange(shard.params_cast_ahead, 0) == shard.params) shard.cast_ahead_of = version_;
     }
@@ -215,7 +222,8 @@ absl::Status ShardStore::Refresh(Stream& stream) {
   for (const std::vector<FlatShard>& unit : flats_) {
     for (const FlatShard& shard : unit) {
       if (shard.version <= std::max(cast_version_, shard.cast_ahead_of)) continue;
-      stale_layers.insert(stale_layers.end(), shard.fp8_layers.begin(), shard.fp8_layers.end());
+      std::ranges::copy_if(shard.fp8_layers, std::back_inserter(stale_layers),
+                           [&](int layer) { return uncast_[layer]; });
       if (shard.wire.data == shard.master.data || IsFp8(shard.wire.dtype)) continue;
       ABSL_RETURN_IF_ERROR(kernels_->Convert(stream, shard.master, shard.wire));
     }
@@ -223,6 +231,7 @@ absl::Status ShardStore::Refresh(Stream& stream) {
   if (!stale_layers.empty()) {
     ABSL_RETURN_IF_ERROR(fp8_weights()->Cast(stream, *groups_.weights, stale_layers));
   }
+  uncast_.assign(uncast_.size(), false);
   cast_version_ = version_;
   return MarkUse(stream);
 }

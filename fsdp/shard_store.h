@@ -131,7 +131,8 @@ class ShardStore {
   std::vector<ParamShard> params_;
   std::vector<RecipePhase> phases_;
   int phase_ = 0;
-  std::vector<bool> rescaled_;  // By FP8 layer.
+  // By FP8 layer: whether its scale has moved, and whether `Refresh` must cast it.
+  std::vector<bool> rescaled_, uncast_;
   int64_t version_ = 1;
   int64_t cast_version_ = 0;
   Fence uses_;

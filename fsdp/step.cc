@@ -61,8 +61,7 @@ absl::Status Step::ReduceGradients(UnitId unit) {
 
 absl::Status Step::AddToDivisor(float term) {
   ABSL_RETURN_IF_ERROR(CheckRunning());
-  runtime_->summary().AddToDivisor(term);
-  return absl::OkStatus();
+  return runtime_->summary().AddToDivisor(term);
 }
 
 absl::Status Step::AddToDivisor(Stream& stream, View term) {

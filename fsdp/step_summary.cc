@@ -78,9 +78,19 @@ absl::Status StepSummary::Start() {
   return absl::OkStatus();
 }
 
-void StepSummary::Begin() {
+void StepSummary::Begin(float divisor) {
+  divisor_ = divisor;
   host_terms_.reset();
   has_device_terms_ = false;
+}
+
+absl::Status StepSummary::AddToDivisor(float term) {
+  if (options_.reproducible && term != std::trunc(term)) {
+    return absl::InvalidArgumentError(
+        "reproducible mode needs whole numbers as terms of the divisor, whose sum is exact");
+  }
+  host_terms_ = host_terms_.value_or(0) + term;
+  return absl::OkStatus();
 }
 
 absl::Status StepSummary::AddToDivisor(Stream& stream, View term) {
@@ -163,7 +173,8 @@ absl::StatusOr<GlobalFindings> StepSummary::Share(Stream& stream, const LocalFin
   }
   // Only now do the hashes cover all the step's collectives.
   const absl::Span<float> hashes(host + kHashes, kHashTerms);
-  WriteHashTerms(groups_, divisors[kDense], hashes);
+  WriteHashTerms(groups_, {divisors[kDense], divisor_, static_cast<float>(host_terms_.value_or(0))},
+                 hashes);
   ABSL_RETURN_IF_ERROR(Upload(stream, kHashes, kSums));
   ABSL_RETURN_IF_ERROR(Sum(stream, *mesh.world,
                            groups_.staged ? fields_.First(kContributions) : fields_,

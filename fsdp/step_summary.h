@@ -34,8 +34,8 @@ class StepSummary {
               BufferArena& arena);
   absl::Status Start();
 
-  void Begin();
-  void AddToDivisor(float term) { host_terms_ = host_terms_.value_or(0) + term; }
+  void Begin(float divisor);
+  absl::Status AddToDivisor(float term);
   absl::Status AddToDivisor(Stream& stream, View term);
 
   // The pass that takes the norm first divides the gradients by their late divisor.
@@ -59,6 +59,7 @@ class StepSummary {
   ShardStore& store_;
   const View fields_;
   const View bins_;          // For an exact norm.
+  float divisor_ = 1;        // Until any terms replace it.
   const View device_terms_;  // Their sum.
   bool has_device_terms_ = false;
   Fence terms_;

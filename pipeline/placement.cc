@@ -17,7 +17,7 @@ namespace {
 using Kind = Action::Kind;
 
 bool CanBeOne(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
-  return a.tied && b.tied &&
+  return a.tied && b.tied && a.expert_rank == b.expert_rank &&
          std::ranges::equal(a.params, b.params, [](const auto& p, const auto& q) {
            // One scaler keeps a weight's FP8 state, and the other holders read it as BF16.
            const fsdp::ParamSpec& in_fp8 = p.quantized() ? p : q;
@@ -27,8 +27,9 @@ bool CanBeOne(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
              return false;
            }
            return p.gathered_dtype() == q.gathered_dtype() &&
-                  std::tie(p.name, p.shape, p.trainable, p.group) ==
-                      std::tie(q.name, q.shape, q.trainable, q.group);
+                  std::tie(p.name, p.shape, p.trainable, p.group, p.tensor_dim, p.partial_gradient,
+                           p.freezable) == std::tie(q.name, q.shape, q.trainable, q.group,
+                                                    q.tensor_dim, q.partial_gradient, q.freezable);
          });
 }
 
@@ -119,10 +120,10 @@ absl::Status Placement::CollectUnits(absl::Span<const StageSpec> stages, int ran
       const auto [entry, is_new] = by_name.try_emplace(unit.name, &unit);
       Known& known = entry->second;
       if (!is_new && !CanBeOne(*known.spec, unit)) {
-        return absl::InvalidArgumentError(
-            absl::StrCat("stage ", stage, " has unit \"", unit.name,
-                         "\" again, so both need `tied` and the same parameters, none of them in "
-                         "FP8 unless one stage has it so with keep_bf16"));
+        return absl::InvalidArgumentError(absl::StrCat(
+            "stage ", stage, " has unit \"", unit.name,
+            "\" again, so both need `tied` and the same parameters, placed alike, none of them in "
+            "FP8 unless one stage has it so with keep_bf16"));
       }
       const bool in_fp8 = std::ranges::any_of(unit.params, &fsdp::ParamSpec::quantized);
       if (in_fp8) known.spec = &unit;

@@ -76,7 +76,7 @@ class Placement {
 
   absl::Status CollectUnits(absl::Span<const StageSpec> stages, int rank);
   void ChooseResidency();
-  // The most untied units that are gathered at once.
+  // The most untied units that are gathered at once in any one pool.
   int64_t PeakUnits(absl::Span<const Task> tasks) const;
   std::vector<Task> ReshardedBetweenActions() const;
   // By unit, in one step.

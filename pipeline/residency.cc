@@ -26,34 +26,56 @@ bool WantsResharding(const fsdp::UnitSpec& unit) {
   return unit.reshard_after_forward && !unit.tied;
 }
 
-// Every buffer of a pool has the size of the largest unit, which may be a huge embedding.
-bool IsPoolSmaller(int64_t buffers, absl::Span<const fsdp::UnitSpec> units) {
-  double largest = 0, total = 0;
-  for (const fsdp::UnitSpec& unit : units) {
-    if (unit.tied) continue;
-    double elements = 0;
-    for (const fsdp::ParamSpec& param : unit.params) {
+// By unit: -1 if it shares the pool of dense units, or else the expert rank in whose pool it is.
+// Experts that are all on rank 0 count as dense, as they are on a mesh without an expert group.
+std::vector<int> PoolsOf(absl::Span<const fsdp::UnitSpec> units) {
+  std::vector<int> pools(units.size());
+  std::ranges::transform(units, pools.begin(),
+                         [](const fsdp::UnitSpec& unit) { return unit.expert_rank.value_or(-1); });
+  if (std::ranges::max(pools) < 1) std::ranges::fill(pools, -1);
+  return pools;
+}
+
+// Every buffer of a pool has the size of its largest unit, which may be a huge embedding. All ranks
+// of a stage must choose alike, so this is for the mean over the expert ranks.
+bool IsPoolSmaller(int64_t buffers, absl::Span<const fsdp::UnitSpec> units,
+                   bool (*shares)(const fsdp::UnitSpec&)) {
+  const std::vector<int> pools = PoolsOf(units);
+  std::map<int, std::vector<double>> sizes;
+  for (size_t i = 0; i < units.size(); ++i) {
+    if (!shares(units[i])) continue;
+    double& elements = sizes[pools[i]].emplace_back();
+    for (const fsdp::ParamSpec& param : units[i].params) {
       elements += std::accumulate(param.shape.begin(), param.shape.end(), 1.0, std::multiplies());
     }
-    largest = std::max(largest, elements);
-    total += elements;
   }
-  return static_cast<double>(buffers) * largest < total;
+  double saved = 0;
+  for (const auto& [pool, own] : sizes) {
+    const double pooled =
+        static_cast<double>(std::min(buffers, std::ssize(own))) * std::ranges::max(own);
+    saved +=
+        (std::reduce(own.begin(), own.end()) - pooled) / (pool < 0 ? 1 : sizes.rbegin()->first + 1);
+  }
+  return saved > 0;
 }
+
+bool IsUntied(const fsdp::UnitSpec& unit) { return !unit.tied; }
 
 }  // namespace
 
 int64_t Placement::PeakUnits(absl::Span<const Task> tasks) const {
-  const auto untied = [&](fsdp::UnitId unit) { return !units_[unit.value()].tied; };
+  const std::vector<int> pools = PoolsOf(units_);
   std::vector<bool> gathered(stages_.size());
-  int64_t held = 0;
+  std::map<int, int64_t> held;  // By pool.
   int64_t peak = 0;
   for (const Task& task : tasks) {
     const bool gathers = task.action.kind == Kind::kUnshard;
     if (!MovesWeights(task.action.kind) || gathered[task.local_stage] == gathers) continue;
     gathered[task.local_stage] = gathers;
-    held += (gathers ? 1 : -1) * std::ranges::count_if(stages_[task.local_stage].units, untied);
-    peak = std::max(peak, held);
+    for (const fsdp::UnitId unit : stages_[task.local_stage].units) {
+      if (units_[unit.value()].tied) continue;
+      peak = std::max(peak, held[pools[unit.value()]] += gathers ? 1 : -1);
+    }
   }
   return peak;
 }
@@ -94,7 +116,10 @@ void Placement::ChooseResidency() {
                         std::ranges::any_of(units_, WantsResharding);
   // With several stages, passes would prefetch units of a stage that is not the next to run. With
   // a split backward, paused passes hold the whole stage anyway.
-  passes_gather_ = reshards && stages_.size() == 1 && !stages_.front().splits_backward;
+  const int64_t buffers =
+      int64_t{options_.max_open_passes} + options_.prefetch_depth + options_.max_held_units;
+  passes_gather_ = reshards && stages_.size() == 1 && !stages_.front().splits_backward &&
+                   IsPoolSmaller(buffers, units_, WantsResharding);
   if (passes_gather_) {
     std::erase_if(tasks_, [](const Task& task) { return MovesWeights(task.action.kind); });
     for (fsdp::UnitSpec& unit : units_) {
@@ -104,12 +129,14 @@ void Placement::ChooseResidency() {
   }
   if (reshards) {
     std::vector<Task> tasks = ReshardedBetweenActions();
-    if (IsPoolSmaller(PeakUnits(tasks), units_)) tasks_ = std::move(tasks);
+    if (IsPoolSmaller(PeakUnits(tasks), units_, IsUntied)) tasks_ = std::move(tasks);
   }
   // Units that are all gathered at once get buffers of their own sizes. Otherwise they share a
   // pool.
   const int64_t peak = PeakUnits(tasks_);
-  const bool pooled = peak < std::ranges::count(units_, false, &fsdp::UnitSpec::tied);
+  std::vector<Task> all(stages_.size(), {.action = {Kind::kUnshard}});
+  for (int stage = 0; stage < std::ssize(all); ++stage) all[stage].local_stage = stage;
+  const bool pooled = peak < PeakUnits(all);
   for (fsdp::UnitSpec& unit : units_) {
     unit.reshard_after_forward = unit.reshard_after_backward = pooled;
   }

@@ -90,8 +90,9 @@ std::optional<Cut> ToCut(absl::Span<const int64_t> shape, absl::Span<const int64
   if (numbers.empty()) return Cut();
   if (numbers.size() != 2 || !io::BytesOf("U8", shape).has_value()) return std::nullopt;
   const int64_t dim = numbers[0], parts = numbers[1];
-  if (dim < 0 || dim >= std::ssize(shape) || parts < 1 || shape[dim] % parts != 0)
+  if (dim < 0 || dim >= std::ssize(shape) || parts < 1 || shape[dim] % parts != 0) {
     return std::nullopt;
+  }
   return Cut::Of(shape, static_cast<int>(dim), parts);
 }
 

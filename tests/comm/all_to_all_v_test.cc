@@ -28,8 +28,9 @@ Floats PieceInRound(int round, int from, int to) {
   const uint64_t random = SplitMix(SplitMix(round, from), to);
   const uint64_t most = random % 3 == 1 ? 9 : kMostInPiece;
   Floats piece(round == 0 || random % 3 == 0 ? 0 : 1 + (random >> 8) % most);
-  for (size_t i = 0; i < piece.size(); ++i)
+  for (size_t i = 0; i < piece.size(); ++i) {
     piece[i] = static_cast<float>(SplitMix(random, i) % 128);
+  }
   return piece;
 }
 

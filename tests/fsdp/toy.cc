@@ -48,8 +48,9 @@ Floats PartOf(const fsdp::ParamSpec& param, const Floats& whole, const comm::Mes
                                          param.shape.end(), 1, std::multiplies());
   Floats part;
   for (int64_t i = 0; i < std::ssize(whole); ++i) {
-    if (i / stride % size * mesh.tensor_size() / size == mesh.tensor_rank())
+    if (i / stride % size * mesh.tensor_size() / size == mesh.tensor_rank()) {
       part.push_back(whole[i]);
+    }
   }
   return part;
 }

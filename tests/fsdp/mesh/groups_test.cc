@@ -1,8 +1,12 @@
 // Meshes with tensor and expert groups: how they are built, checked and planned.
 
 #include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "catch2/catch_test_macros.hpp"
 #include "catch2/generators/catch_generators.hpp"
 #include "fsdp/muon.h"
@@ -186,6 +190,64 @@ TEST_CASE("A pipeline with experts refuses an idle round unless its stages join 
     status.Update(step.Finish(rank.stream()).status());
     ExpectError(status, {"with experts", "2 global_microbatches", "joins_idle_rounds"});
   });
+}
+
+TEST_CASE("Stages must place a tied unit alike") {
+  const auto tied = [](int dim, int expert_rank) {
+    return fsdp::UnitSpec{.name = "tied",
+                          .params = {RandomMatrix("w", 4, 4, dim)},
+                          .tied = true,
+                          .expert_rank = expert_rank};
+  };
+  const auto place = [&](const fsdp::UnitSpec& last) {
+    const std::vector<pipeline::StageSpec> stages = {{.units = {tied(0, 0)}, .output_count = 1},
+                                                     {.units = {last}}};
+    return pipeline::Placement::Create(Must(pipeline::Generate("1f1b", 2, 2)), stages,
+                                       comm::Rank(0))
+        .status();
+  };
+  Must(place(tied(0, 0)));
+  ExpectError(place(tied(1, 0)), {"\"tied\"", "placed alike"});
+  ExpectError(place(tied(0, 1)), {"placed alike"});
+  OnRanks(2, [&](Rank& rank) {
+    const auto groups = Must(comm::MeshGroups::Split(rank.ranks(), {.pipeline_ranks = 2}));
+    const fsdp::Options options = {.shared_units = {{UnitId(0), groups.mesh().pipeline}}};
+    ExpectError(
+        fsdp::ShardManager::Create(groups.mesh(), {tied(rank.index(), 0)}, options).status(),
+        {"shared unit", "dimension 0", "dimension 1"});
+  });
+}
+
+TEST_CASE("A pipeline with experts reshards between actions only where that saves memory") {
+  const auto plan = [](std::string_view name, int64_t embedding_rows, bool every_microbatch) {
+    const pipeline::Schedule schedule = Must(pipeline::Generate(name, 2, 4));
+    std::vector<pipeline::StageSpec> stages(
+        Must(pipeline::Validate(schedule)).rank_of_stage.size(),
+        {.output_count = 1, .reduce_every_microbatch = every_microbatch});
+    int units = 0;
+    const auto add = [&](pipeline::StageSpec& stage, int64_t rows, std::optional<int> expert_rank) {
+      const std::string own = absl::StrCat("u", units++);
+      stage.units.push_back(
+          {.name = own, .params = {Vector(own, rows * 256)}, .expert_rank = expert_rank});
+    };
+    add(stages[0], embedding_rows, std::nullopt);
+    for (pipeline::StageSpec& stage : stages) {
+      for (int i = 0; i < 4 * 5; ++i) {
+        add(stage, 4, i % 5 == 0 ? std::nullopt : std::optional(i % 5 - 1));
+      }
+    }
+    const auto placement = Must(pipeline::Placement::Create(schedule, stages, comm::Rank(0)));
+    return Must(placement.PlanShards({.shards = 8, .global_microbatches = 32, .expert_ranks = 4}));
+  };
+  constexpr auto kGathered = static_cast<int>(Purpose::kGatheredWeights);
+  for (const std::string_view name : {"1f1b", "interleaved"}) {
+    CAPTURE(name);
+    CHECK(plan(name, 4, true).memory_bytes[kGathered] <
+          plan(name, 4, false).memory_bytes[kGathered] * 2 / 3);
+    CHECK(plan(name, 64, true).memory_bytes[kGathered] ==
+          plan(name, 64, false).memory_bytes[kGathered]);
+    CHECK(plan(name, 64, true).gather_bytes == plan(name, 64, false).gather_bytes);
+  }
 }
 
 TEST_CASE("A dense pass prefetches the next expert") {

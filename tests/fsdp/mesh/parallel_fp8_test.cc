@@ -69,8 +69,10 @@ fsdp::StepResult RunFp8Step(Rank& rank, const Toy& toy, float dense_input) {
 }
 
 TEST_CASE("The parts of a weight are cast as the whole is") {
-  const fp8::Scaling scaling = GENERATE(fp8::Scaling::kDelayed, fp8::Scaling::kCurrent,
-                                        fp8::Scaling::kBlockwise, fp8::Scaling::kMxfp8);
+  const fp8::Scaling scaling =
+      GENERATE(fp8::Scaling::kDelayed, fp8::Scaling::kCurrent, fp8::Scaling::kBlockwise,
+               fp8::Scaling::kMxfp8, fp8::Scaling::kNvfp4);
+  const bool keep_bf16 = GENERATE(false, true);
   const int dim = GENERATE(0, 1);
   OnRanks(4, [&](Rank& rank) {
     Floats values = Uneven(256, 256, 1);
@@ -78,15 +80,25 @@ TEST_CASE("The parts of a weight are cast as the whole is") {
     fsdp::ParamSpec cut =
         InFp8(RandomMatrix("cut", 256, 256, dim), RecipeOn(rank.device(), scaling));
     cut.init = From(values);
+    cut.recipe.keep_bf16 = keep_bf16;
+    cut.trainable = false;
     fsdp::ParamSpec whole = cut;
     whole.name = "whole";
     whole.tensor_dim.reset();
-    const Toy toy(rank, {{"unit", {cut, whole}}}, {}, comm::MeshShape{.tensor_ranks = 2});
+    const fsdp::ParamSpec other =
+        InFp8(RandomMatrix("other", 16, 16), {.scaling = fp8::Scaling::kCurrent});
+    const Toy toy(rank, {{"unit", {cut, whole, other}}}, {}, comm::MeshShape{.tensor_ranks = 2});
+    Must(toy.shards().WriteTrainable(rank.stream()).status());  // Only `other` is cast again.
     const fsdp::Pass pass = Must(toy.shards().Evaluate(UnitId(0), rank.stream()));
     const fp8::Tensor part = pass.fp8_weight(0).tensor;
     Expect(part.rows == (dim == 0 ? 128 : 256) && part.cols == (dim == 0 ? 256 : 128));
-    ExpectEqual(rank.Get(part.bytes),
-                PartOf(cut, rank.Get(pass.fp8_weight(1).tensor.bytes), toy.mesh()));
+    const auto bytes = [&](View view) {
+      const std::vector<uint8_t> raw = rank.GetRaw<uint8_t>(view);
+      return Floats(raw.begin(), raw.end());
+    };
+    const Floats all = bytes(pass.fp8_weight(1).tensor.bytes);
+    cut.shape[1] = std::ssize(all) / 256;  // FP4 has two elements in a byte.
+    ExpectEqual(bytes(part.bytes), PartOf(cut, all, toy.mesh()));
   });
 }
 
@@ -95,7 +107,10 @@ TEST_CASE("All ranks share the amaxes through two collectives, and an expert may
       GENERATE(fp8::Scaling::kDelayed, fp8::Scaling::kCurrent, fp8::Scaling::kRowwise,
                fp8::Scaling::kMxfp8, fp8::Scaling::kNvfp4);
   OnRanks(4, [&](Rank& rank) {
-    const Toy toy(rank, Fp8Units(RecipeOn(rank.device(), scaling)), {}, kTwoByTwo);
+    std::vector<fsdp::UnitSpec> units = Fp8Units(RecipeOn(rank.device(), scaling));
+    units[0].params.push_back(
+        InFp8(RandomMatrix("beside", 16, 16), {.scaling = fp8::Scaling::kCurrent}));
+    const Toy toy(rank, units, {.allow_unused = true}, kTwoByTwo);
     const auto optimizer = Must(fsdp::AdamW::Create(toy.shards()));
     const auto amax_collectives = [&] {
       return std::ranges::count_if(rank.ranks().RecentOperations(),
@@ -106,13 +121,14 @@ TEST_CASE("All ranks share the amaxes through two collectives, and an expert may
     for (int step = 0; step < 2; ++step) {
       const int64_t before = amax_collectives();
       const fsdp::StepResult result = RunFp8Step(rank, toy, static_cast<float>(1 + rank.index()));
-      Expect(result.finite && result.used == std::vector{true, true, true});
-      // The reports begin with the three inputs.
-      ExpectEqual({result.fp8[0].amax, result.fp8[1].amax, result.fp8[2].amax}, {4, 3, 0});
+      Expect(result.finite && result.used == std::vector{true, false, true, true});
+      // The reports begin with the inputs.
+      ExpectEqual({result.fp8[0].amax, result.fp8[2].amax, result.fp8[3].amax}, {4, 3, 0});
+      Must(toy.shards().Read(rank.stream()).status());
       Must(optimizer->Step(rank.stream(), 0.01));
       Expect(amax_collectives() - before <= 2);
-      ExpectEqual(GatherWhole(rank, toy.shards(), 2, /*gradient=*/true), Floats(1024));
-      Expect(GatherWhole(rank, toy.shards(), 1, /*gradient=*/true)[0] != 0);
+      ExpectEqual(GatherWhole(rank, toy.shards(), 3, /*gradient=*/true), Floats(1024));
+      Expect(GatherWhole(rank, toy.shards(), 2, /*gradient=*/true)[0] != 0);
     }
   });
 }

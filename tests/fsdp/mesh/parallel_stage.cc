@@ -17,7 +17,9 @@ void ParallelStage::Prepare(const fsdp::Step& step) {
     const int microbatch = step.microbatch(i).value();
     rounds_[i].x = rank_.Put(model_.Input(script_.step, microbatch));
     rounds_[i].tokens = rank_.Put({model_.Tokens(microbatch)});
-    while (rounds_[i].layers.size() < layers_.size()) rounds_[i].layers.push_back(NewValues());
+    while (rounds_[i].layers.size() < layers_.size()) {
+      rounds_[i].layers.push_back({NewValues(), NewValues()});
+    }
   }
 }
 
@@ -72,15 +74,17 @@ void ParallelStage::SumOverTensorGroup(View values) const {
            .Wait(rank_.stream()));
 }
 
+int64_t ParallelStage::WidthOf(int index) const {
+  return index == RandomModel::kDown ? model_.hidden / mesh_.tensor_size() : RandomModel::kWidth;
+}
+
 Matrix ParallelStage::RowsOf(const Values& values, int index, int64_t rows) const {
-  const int64_t cols =
-      index == RandomModel::kDown ? model_.hidden / mesh_.tensor_size() : RandomModel::kWidth;
-  return {values[index].First(rows * cols), rows, cols};
+  return {values[index].First(rows * WidthOf(index)), rows, WidthOf(index)};
 }
 
 // As the right operand of the forward product.
 Matrix ParallelStage::WeightOf(const fsdp::Pass& pass, int param) const {
-  const int64_t in = RowsOf(gradients_, param, 0).cols, out = RowsOf(gradients_, param + 1, 0).cols;
+  const int64_t in = WidthOf(param), out = WidthOf(param + 1);
   return param < RandomModel::kUp ? Matrix{pass.param(param), in, out}
                                   : Matrix{pass.param(param), out, in}.T();
 }
@@ -89,7 +93,7 @@ absl::Status ParallelStage::Forward(fsdp::Step& step, Stream& stream, const pipe
   const Round& round = rounds_[work.round];
   if (!work.input.empty()) Must(stream.Copy(work.input, round.x));
   for (size_t i = 0; i < layers_.size(); ++i) {
-    const Values& values = round.layers[i];
+    const Values& values = round.layers[i].values;
     const Routing routing = Route(layers_[i], work.microbatch.value(), round.x);
     Dispatch(layers_[i], routing, values.front());
     if (shards_.Holds(layers_[i].id)) {
@@ -109,15 +113,15 @@ absl::Status ParallelStage::Forward(fsdp::Step& step, Stream& stream, const pipe
                              : step.AddToDivisor(stream, round.tokens);
 }
 
-void ParallelStage::BackwardLayer(fsdp::Pass& pass, const Values& inputs, int64_t rows) {
+// Computes the weight gradients, and closes the pass.
+void ParallelStage::FinishTurn(Turn& turn) {
   Stream& stream = rank_.stream();
-  for (int param = RandomModel::kParams - 1; param >= 0; --param) {
-    const Matrix x = RowsOf(inputs, param, rows), dy = RowsOf(gradients_, param + 1, rows);
-    const View dx = RowsOf(gradients_, param, rows).view;
-    Must(stream.Matmul({dy, WeightOf(pass, param).T(), dx}));
-    if (param == RandomModel::kPre) SumOverTensorGroup(dx);
+  fsdp::Pass pass = std::exchange(turn.backward, std::nullopt).value();
+  for (int param = 0; turn.rows.has_value() && param < RandomModel::kParams; ++param) {
     const fsdp::Gradient dw = pass.grad(param);
     if (dw.view.empty()) continue;
+    const Matrix x = RowsOf(turn.values, param, *turn.rows),
+                 dy = RowsOf(turn.gradients, param + 1, *turn.rows);
     const bool transposed = param >= RandomModel::kUp;
     Must(stream.Matmul({transposed ? dy.T() : x.T(), transposed ? x : dy, dw.view, dw.addend()}));
     if (script_.poison-- == 0) {
@@ -126,29 +130,58 @@ void ParallelStage::BackwardLayer(fsdp::Pass& pass, const Values& inputs, int64_
     }
     Must(pass.GradReady(param));
   }
-  Must(pass.InputGradReady(0));
+  Must(pass.Close());
 }
 
-absl::Status ParallelStage::Backward(fsdp::Step& step, Stream& stream, const pipeline::Work& work) {
-  const Round& round = rounds_[work.round];
+absl::Status ParallelStage::Propagate(fsdp::Step& step, Stream& stream, const pipeline::Work& work,
+                                      bool paused) {
+  Round& round = rounds_[work.round];
   if (!work.output_gradient.empty()) Must(stream.Copy(work.output_gradient, round.x));
   for (int i = static_cast<int>(layers_.size()) - 1; i >= 0; --i) {
     const Layer& layer = layers_[i];
+    Turn& turn = round.layers[i];
     const Routing routing = Route(layer, work.microbatch.value(), round.x);
-    Dispatch(layer, routing, gradients_.back());
+    Dispatch(layer, routing, turn.gradients.back());
     if (shards_.Holds(layer.id)) {
-      const bool computes =
+      const bool reports =
           routing.rows > 0 || (layer.expert_rank.has_value() && model_.reports_empty);
       constexpr std::array<int, RandomModel::kParams> kNoUses = {};
-      const fsdp::BackwardOptions nothing = {.inputs = 0, .uses = kNoUses};
-      fsdp::Pass pass = Must(step.Backward(layer.id, work.microbatch, stream,
-                                           computes ? fsdp::BackwardOptions() : nothing));
-      if (computes) BackwardLayer(pass, round.layers[i], routing.rows);
-      Must(pass.Close());
+      fsdp::BackwardOptions options = {.paused = paused};
+      if (!reports) options = {0, kNoUses, paused};
+      turn.rows = reports ? std::optional(routing.rows) : std::nullopt;
+      fsdp::Pass& pass =
+          turn.backward.emplace(Must(step.Backward(layer.id, work.microbatch, stream, options)));
+      for (int param = RandomModel::kParams - 1; reports && param >= 0; --param) {
+        const View dx = RowsOf(turn.gradients, param, routing.rows).view;
+        Must(stream.Matmul(
+            {RowsOf(turn.gradients, param + 1, routing.rows), WeightOf(pass, param).T(), dx}));
+        if (param == RandomModel::kPre) SumOverTensorGroup(dx);
+      }
+      if (reports) Must(pass.InputGradReady(0));
+      if (!paused) FinishTurn(turn);
     }
-    Combine(layer, routing, gradients_.front());
+    Combine(layer, routing, turn.gradients.front());
   }
   return work.input_gradient.empty() ? absl::OkStatus() : stream.Copy(round.x, work.input_gradient);
+}
+
+absl::Status ParallelStage::Backward(fsdp::Step& step, Stream& stream, const pipeline::Work& work) {
+  return Propagate(step, stream, work, /*paused=*/false);
+}
+
+absl::Status ParallelStage::InputGradients(fsdp::Step& step, Stream& stream,
+                                           const pipeline::Work& work) {
+  return Propagate(step, stream, work, /*paused=*/true);
+}
+
+absl::Status ParallelStage::WeightGradients(fsdp::Step& /*step*/, Stream& /*stream*/,
+                                            const pipeline::Work& work) {
+  for (Turn& turn : rounds_[work.round].layers) {
+    if (!turn.backward.has_value()) continue;
+    Must(turn.backward->Resume());
+    FinishTurn(turn);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace shard8::testing

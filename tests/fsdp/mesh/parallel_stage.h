@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cmath>
+#include <deque>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -41,15 +42,26 @@ class ParallelStage : public pipeline::Stage {
 
   absl::Status Forward(fsdp::Step& step, Stream& stream, const pipeline::Work& work) override;
   absl::Status Backward(fsdp::Step& step, Stream& stream, const pipeline::Work& work) override;
+  absl::Status InputGradients(fsdp::Step& step, Stream& stream,
+                              const pipeline::Work& work) override;
+  absl::Status WeightGradients(fsdp::Step& step, Stream& stream,
+                               const pipeline::Work& work) override;
 
  private:
   // The input of each of a layer's products, and the last one's output.
   using Values = std::array<View, RandomModel::kParams + 1>;
 
+  // A layer's turn with a microbatch.
+  struct Turn {
+    Values values, gradients;
+    std::optional<int64_t> rows;  // Unless its backward pass reports nothing.
+    std::optional<fsdp::Pass> backward;
+  };
+
   struct Round {
     View x;  // The input, then the output, and then their gradients.
     View tokens;
-    std::vector<Values> layers;
+    std::vector<Turn> layers;
   };
 
   struct Routing {
@@ -64,9 +76,11 @@ class ParallelStage : public pipeline::Stage {
   // Adds the results to the rows that they came from.
   void Combine(const Layer& layer, const Routing& routing, View from) const;
   void SumOverTensorGroup(View values) const;
+  int64_t WidthOf(int index) const;
   Matrix RowsOf(const Values& values, int index, int64_t rows) const;
   Matrix WeightOf(const fsdp::Pass& pass, int param) const;
-  void BackwardLayer(fsdp::Pass& pass, const Values& inputs, int64_t rows);
+  absl::Status Propagate(fsdp::Step& step, Stream& stream, const pipeline::Work& work, bool paused);
+  void FinishTurn(Turn& turn);
 
   Rank& rank_;
   const RandomModel& model_;
@@ -76,8 +90,7 @@ class ParallelStage : public pipeline::Stage {
   StepScript& script_;
   const View one_ = rank_.Put({1}), infinity_ = rank_.Put({INFINITY});
   const View returned_ = rank_.New(DType::kF32, RandomModel::kCount);
-  const Values gradients_ = NewValues();
-  std::vector<Round> rounds_;
+  std::deque<Round> rounds_;
 };
 
 }  // namespace shard8::testing

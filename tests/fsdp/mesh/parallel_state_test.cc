@@ -30,8 +30,9 @@ std::vector<fsdp::UnitSpec> CutMatrices(int64_t rows, int64_t cols, const comm::
 
 std::vector<Floats> AllWeights(Rank& rank, const Toy& toy) {
   std::vector<Floats> weights(toy.shards().params().size());
-  for (int param = 0; param < std::ssize(weights); ++param)
+  for (int param = 0; param < std::ssize(weights); ++param) {
     weights[param] = GatherWhole(rank, toy.shards(), param);
+  }
   return weights;
 }
 

@@ -56,6 +56,8 @@ struct RandomMesh {
     options = {.prefetch_depth = below(3),
                .reduce = static_cast<fsdp::Reduce>(below(3)),
                .accumulate_in_place = below(3) == 0};
+    if (below(4) == 0) options.offload = fsdp::Offload::kOptimizer;
+    if (below(4) == 0) options.reduce_hook = fsdp::DivideAndSum;
   }
 
   std::string Describe() const {
@@ -144,8 +146,9 @@ class ParallelJob {
   void AddStage(const std::vector<fsdp::UnitSpec>& units, const std::vector<int>& layers,
                 const std::vector<UnitId>& ids) {
     std::vector<ParallelStage::Layer> own(layers.size());
-    for (size_t i = 0; i < own.size(); ++i)
+    for (size_t i = 0; i < own.size(); ++i) {
       own[i] = {layers[i], ids[i], units[layers[i]].expert_rank};
+    }
     pointers_.push_back(&stages_.emplace_back(rank_, model_, shards(), own, script_));
   }
 
@@ -171,8 +174,9 @@ class ParallelJob {
     script_.step = index;
     std::vector<int> frozen;
     for (int param = 0; param < std::ssize(shards().params()); ++param) {
-      if (std::ranges::count(model_.FrozenIn(index), IndexInModel(param)) > 0)
+      if (std::ranges::count(model_.FrozenIn(index), IndexInModel(param)) > 0) {
         frozen.push_back(param);
+      }
     }
     Must(shards().SetFrozen(frozen));
     fsdp::Step step = Must(shards().BeginStep({script_.microbatches}));

@@ -54,6 +54,28 @@ TEST_CASE("A late divisor that is not a positive number skips the step") {
   });
 }
 
+TEST_CASE("The ranks of a tensor group must agree on the divisor and on its terms") {
+  const bool in_terms = GENERATE(false, true);
+  OnRanks(2, [&](Rank& rank) {
+    const Toy toy(rank, Stack(1), {}, comm::MeshShape{.tensor_ranks = 2});
+    const auto own = static_cast<float>(1 + rank.index());
+    fsdp::Step step = toy.Begin(1, in_terms ? 1 : own);
+    toy.RunRound(step, 0, 1);
+    if (in_terms) Must(step.AddToDivisor(own));
+    ExpectError(step.Finish(rank.stream()).status(), {"different divisors"});
+  });
+}
+
+TEST_CASE("Reproducible mode refuses a term whose sum would depend on the ranks") {
+  OnRanks(1, [](Rank& rank) {
+    const Toy toy(rank, Stack(1), {.reproducible = true});
+    fsdp::Step step = toy.Begin();
+    ExpectError(step.AddToDivisor(0.1F), {"whole numbers"});
+    Must(step.AddToDivisor(3));
+    Expect(toy.Finish(step).divisor == 3);
+  });
+}
+
 TEST_CASE("A microbatch that only ran experts for other ranks does not count in the divisor") {
   std::vector<fsdp::UnitSpec> units = Stack(3);
   units[1].expert_rank = 0;
@@ -93,8 +115,9 @@ TEST_CASE("A frozen parameter is neither reduced nor updated, and then trains on
       int64_t count = 0;
       for (const comm::Operation& operation : rank.ranks().RecentOperations()) {
         if (absl::StrContains(operation.name, "reduce") &&
-            std::set<std::string>{"mixed", "b", "plain"}.contains(operation.label))
+            std::set<std::string>{"mixed", "b", "plain"}.contains(operation.label)) {
           count += operation.count;
+        }
       }
       return count;
     };

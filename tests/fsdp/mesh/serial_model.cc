@@ -46,8 +46,9 @@ RandomModel::RandomModel(uint32_t seed) : seed(seed) {
 std::vector<fsdp::UnitSpec> RandomModel::UnitsFor(int expert_ranks) const {
   std::vector<fsdp::UnitSpec> dealt = units;
   for (size_t unit = 0; unit < dealt.size(); ++unit) {
-    if (dealt[unit].expert_rank.has_value())
+    if (dealt[unit].expert_rank.has_value()) {
       dealt[unit].expert_rank = SplitMix(seed, unit) % expert_ranks;
+    }
   }
   return dealt;
 }
