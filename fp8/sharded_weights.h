@@ -70,8 +70,8 @@ class ShardedWeights {
   struct Weight {
     WeightSlice slice;
     Tensor whole;
-    uint32_t* amaxes =
-        nullptr;      // One for each place of its scales. Null if no other rank's are needed.
+    // One for each place of its scales. Null if no other rank's are needed.
+    uint32_t* amaxes = nullptr;
     View whole_amax;  // Of a weight in parts that are cast after each gather: the latest of those.
   };
 
