@@ -71,9 +71,11 @@ void OnBorrowedRanks(int count, const std::function<void(Rank&)>& body) {
 
 void OnOwnCommunicators(int count, const std::function<void(Device&, ncclComm_t, int)>& body) {
   const ncclUniqueId id = Must(comm::nccl::CreateId());
+  // They outlive all ranks, since an abort drops any send that a peer has yet to receive.
+  std::vector<OwnCommunicator> comms(count);
   OnGpus(count, [&](int gpu) {
-    const OwnCommunicator comm(ConnectOwn(id, gpu, count));
-    body(*Must(cuda::CreateDevice({.ordinal = gpu})), comm.get(), gpu);
+    comms[gpu].reset(ConnectOwn(id, gpu, count));
+    body(*Must(cuda::CreateDevice({.ordinal = gpu})), comms[gpu].get(), gpu);
   });
 }
 
