@@ -104,11 +104,13 @@ absl::Status Runner::Allocate() {
   ABSL_ASSIGN_OR_RETURN(ready_, device.CreateEvent());
   for (const Placement::BufferSpec& spec : placement_.buffers_) {
     TransferBuffer& buffer = buffers_.emplace_back();
-    for (const TensorSpec& tensor : placement_.outputs_[spec.stage]) {
-      Buffer& memory = buffer.tensors.emplace_back();
-      if (!spec.Holds(tensor)) continue;
-      ABSL_ASSIGN_OR_RETURN(memory,
-                            device.Allocate(tensor.dtype, tensor.max_count, Purpose::kActivations));
+    const std::vector<TensorSpec>& tensors = placement_.outputs_[spec.stage];
+    for (int i = 0; i < std::ssize(tensors); ++i) {
+      auto& [memory, label] = buffer.tensors.emplace_back();
+      if (!spec.Holds(tensors[i])) continue;
+      label = (spec.gradients ? "the gradient of " : "") + NameOfOutput(spec.stage, tensors, i);
+      ABSL_ASSIGN_OR_RETURN(
+          memory, device.Allocate(tensors[i].dtype, tensors[i].max_count, Purpose::kActivations));
       ABSL_RETURN_IF_ERROR(transfers_->Zero(memory.view()));  // A stage need not write all of it.
     }
   }
@@ -118,10 +120,10 @@ absl::Status Runner::Allocate() {
 std::vector<View> Runner::ViewsOf(int index, const TensorCounts& counts, int round) const {
   std::vector<View> views;
   if (index == Placement::kNone) return views;
-  const std::vector<Buffer>& tensors = buffers_[index].tensors;
+  const std::vector<TransferTensor>& tensors = buffers_[index].tensors;
   views.reserve(tensors.size());
   for (int i = 0; i < std::ssize(tensors); ++i) {
-    const View whole = tensors[i].view();
+    const View whole = tensors[i].memory.view();
     const int64_t count = counts.Of(placement_.buffers_[index].stage, i, round);
     views.push_back(whole.First(whole.empty() ? 0 : count));
   }
@@ -132,16 +134,13 @@ std::vector<View> Runner::ViewsOf(int index, const TensorCounts& counts, int rou
 // their counts differ.
 absl::Status Runner::Transfer(int index, absl::Span<const View> views, Direction direction,
                               int other_stage, std::optional<int> microbatch, Stream& stream) {
-  const Placement::BufferSpec& spec = placement_.buffers_[index];
-  const std::vector<TensorSpec>& tensors = placement_.outputs_[spec.stage];
+  const std::vector<TransferTensor>& tensors = buffers_[index].tensors;
   const comm::Rank peer(placement_.shape().rank_of_stage[other_stage]);
-  std::vector<std::string> labels(tensors.size());
   std::vector<comm::Message> messages;
   messages.reserve(tensors.size());
   for (int i = 0; i < std::ssize(tensors); ++i) {
-    if (!spec.Holds(tensors[i])) continue;
-    labels[i] = (spec.gradients ? "the gradient of " : "") + NameOfOutput(spec.stage, tensors, i);
-    messages.push_back({direction, views[i], peer, {labels[i], microbatch}});
+    if (tensors[i].memory.view().empty()) continue;
+    messages.push_back({direction, views[i], peer, {tensors[i].label, microbatch}});
   }
   if (messages.empty()) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(stream.Record(*ready_));
@@ -163,10 +162,11 @@ absl::Status Runner::Claim(int index, Stream& stream) {
 
 // A tied unit may serve another stage later, so it stays, and is reduced, until the step's end.
 absl::Status Runner::ForUnits(const Task& task, fsdp::Step& step) {
-  std::vector<fsdp::UnitId> units = placement_.stages()[task.local_stage].units;
+  const std::vector<fsdp::UnitId>& units = placement_.stages()[task.local_stage].units;
   if (task.action.kind == Kind::kUnshard) {
-    if (task.for_backward) std::ranges::reverse(units);
-    for (const fsdp::UnitId unit : units) ABSL_RETURN_IF_ERROR(shards_->Unshard(unit));
+    for (size_t i = 0; i < units.size(); ++i) {
+      ABSL_RETURN_IF_ERROR(shards_->Unshard(units[task.for_backward ? units.size() - 1 - i : i]));
+    }
     return absl::OkStatus();
   }
   for (const fsdp::UnitId unit : units | std::views::reverse) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -71,8 +72,13 @@ class Runner {
  private:
   using Task = Placement::Task;
 
+  struct TransferTensor {
+    Buffer memory;  // Empty for a gradient that does not exist.
+    std::string label;
+  };
+
   struct TransferBuffer {
-    std::vector<Buffer> tensors;  // Empty ones for the gradients that do not exist.
+    std::vector<TransferTensor> tensors;
     comm::Future transfer;
   };
 
