@@ -83,8 +83,8 @@ class Reducer {
   };
 
   struct Lane {
-    bool in_shards =
-        false;              // Passes add to the gradient shards themselves, and nothing is reduced.
+    // Passes add to the gradient shards themselves, and nothing is reduced.
+    bool in_shards = false;
     bool in_place = false;  // Passes add to the accumulators, which may be those shards.
     bool divides_late = false;
     std::vector<GradientBuffer> buffers;

@@ -18,7 +18,7 @@ absl::StatusOr<std::unique_ptr<ShardManager>> ShardManager::Create(const comm::M
   return std::unique_ptr<ShardManager>(new ShardManager(std::move(runtime)));
 }
 
-Device& ShardManager::device() const { return runtime_->mesh().shard->device(); }
+Device& ShardManager::device() const { return runtime_->groups().device(); }
 
 const comm::Mesh& ShardManager::mesh() const { return runtime_->mesh(); }
 

@@ -15,11 +15,6 @@ namespace {
 
 using nlohmann::json;
 
-// Rank 0 holds the first and the last stage.
-constexpr std::string_view kVee =
-    "0F0,0F1,3F0,3I0,3F1,3B1,3W0,0B0,0I1,0W1\n"
-    "1F0,2F0,1F1,2F1,2I0,1I0,2B1,1B1,2W0,1W0\n";
-
 bool InFull() { return !back_end::IsSlow(); }
 
 // Five layers, which no pipeline here divides evenly.

@@ -185,9 +185,7 @@ TEST_CASE("The plan of a pipeline equals the peak of its largest rank") {
 
 TEST_CASE("A pipeline that reduces every microbatch allocates and sends what its plan says") {
   const TempFolder folder;
-  const std::string vee = folder.Write("vee.csv",
-                                       "0F0,0F1,3F0,3I0,3F1,3B1,3W0,0B0,0I1,0W1\n"
-                                       "1F0,2F0,1F1,2F1,2I0,1I0,2B1,1B1,2W0,1W0\n");
+  const std::string vee = folder.Write("vee.csv", kVee);
   const int variant = GENERATE(range(0, 6));
   CAPTURE(variant);
   train::Options options = Fp8Options("even", folder, nlohmann::json::object());

@@ -30,6 +30,11 @@ std::vector<nlohmann::json> Fp8Configs();
 // Each of the optimizer's flags alone, and then in combinations.
 std::vector<train::OptimizerOptions> OptimizerModes(const train::OptimizerOptions& base);
 
+// A schedule in which rank 0 holds the first and the last stage.
+inline constexpr std::string_view kVee =
+    "0F0,0F1,3F0,3I0,3F1,3B1,3W0,0B0,0I1,0W1\n"
+    "1F0,2F0,1F1,2F1,2I0,1I0,2B1,1B1,2W0,1W0\n";
+
 // A finished call of the trainer. Unless the options name a folder, it has one of its own.
 class Run {
  public:
