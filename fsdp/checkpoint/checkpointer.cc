@@ -1,5 +1,6 @@
 #include "fsdp/checkpoint/checkpointer.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <exception>
@@ -12,6 +13,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "device/within.h"
 #include "fsdp/checkpoint/contents.h"
 #include "fsdp/checkpoint/folder.h"
@@ -53,6 +55,14 @@ absl::Status WriteContents(const fs::path& path, const Contents& contents,
                                     CheckFinite(live, values, absl::StatusCode::kInvalidArgument)));
         return values;
       });
+}
+
+absl::Status CheckHasStep(const fs::path& folder, int64_t step) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, CompleteSteps(folder));
+  if (std::ranges::binary_search(steps, step)) return absl::OkStatus();
+  return absl::NotFoundError(
+      absl::StrCat(folder.string(), " has no checkpoint of step ", step, "; it has ",
+                   steps.empty() ? "none" : "those of " + absl::StrJoin(steps, ", ")));
 }
 
 }  // namespace
@@ -266,6 +276,20 @@ absl::StatusOr<LoadResult> Checkpointer::Load(Stream& stream, absl::Span<const M
   state.saved_step = result.progress->step;
   state.saved_counts = StepCounts::Of(parts);
   return result;
+}
+
+absl::StatusOr<Progress> Checkpointer::LoadAt(Stream& stream, absl::Span<const ModelPart> parts,
+                                              int64_t step) {
+  State& state = *state_;
+  ABSL_RETURN_IF_ERROR(state.Complete(stream));
+  const fs::path& folder = state.options.folder;
+  ABSL_RETURN_IF_ERROR(state.consensus.Agree(
+      stream, state.consensus.is_first() ? CheckHasStep(folder, step) : absl::OkStatus()));
+  ABSL_ASSIGN_OR_RETURN(Progress progress, LoadStep(stream, state.consensus, state.staging.view(),
+                                                    folder, step, parts));
+  state.saved_step = step;
+  state.saved_counts = StepCounts::Of(parts);
+  return progress;
 }
 
 absl::Status Checkpointer::Save(Stream& stream, absl::Span<const ModelPart> parts,

@@ -36,6 +36,10 @@ struct CheckpointOptions {
 struct ModelPart {
   ShardManager* shards = nullptr;
   std::vector<StateTensor> state;
+  // Frozen parameters that are neither saved nor loaded, since you can restore them yourself, as
+  // with the base under LoRA. They are indices into `ShardManager::params`. A load must omit the
+  // same parameters as the save did.
+  std::vector<int> omitted = {};
 };
 
 // How far a run has come. It is the same on all ranks, but only rank 0 needs to give
@@ -73,6 +77,9 @@ class Checkpointer {
   // all that they need of it. It is an error if all are damaged, or if that one has a newer format,
   // has other parameters, or lacks some of `state`. State that no part lists is ignored.
   absl::StatusOr<LoadResult> Load(Stream& stream, absl::Span<const ModelPart> parts);
+
+  // The same for the checkpoint of this step alone. It is an error if that is absent or damaged.
+  absl::StatusOr<Progress> LoadAt(Stream& stream, absl::Span<const ModelPart> parts, int64_t step);
 
   // Returns once the checkpoint is complete, and needs no copy of the shards. The step must be
   // later than that of any sound checkpoint in the folder. It first completes an earlier save.

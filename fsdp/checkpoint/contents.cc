@@ -72,8 +72,15 @@ absl::Status AddSlices(const ModelPart& part, std::vector<LiveSlice>& slices) {
                       .kind = tensor.kind,
                       .writes = Writes(mesh, param, tensor.param)});
   };
+  const std::set<int> omitted(part.omitted.begin(), part.omitted.end());
+  for (const int param : omitted) {
+    if (param >= 0 && param < std::ssize(params) && !params[param].spec->trainable) continue;
+    return absl::InvalidArgumentError(absl::StrCat(
+        "a checkpoint can omit only frozen parameters, and number ", param, " is not one"));
+  }
   for (int i = 0; i < std::ssize(params); ++i) {
     using enum StateTensor::Kind;
+    if (omitted.contains(i)) continue;
     const View weights = params[i].weights;
     add_sharded({i, "weights", weights, weights.dtype == DType::kBF16 ? kNarrowBF16 : kSharded});
     slices.back().trains = params[i].spec->trainable;

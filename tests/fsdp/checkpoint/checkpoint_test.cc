@@ -154,6 +154,27 @@ TEST_CASE("Saving and loading take no device memory") {
   });
 }
 
+TEST_CASE("A checkpoint loads by its step, and may leave out frozen weights") {
+  const TempFolder folder, partial;
+  SaveMarks(2, folder.path(), {2, 3});
+  OnRanks(3, [&](Rank& rank) {
+    const MarkedModel model(rank);
+    const auto checkpointer = CheckpointerFor(rank, folder.path());
+    Expect(Must(checkpointer->LoadAt(rank.stream(), {model.part()}, 2)).step == 2);
+    model.ExpectMark(2);
+    ExpectError(checkpointer->LoadAt(rank.stream(), {model.part()}, 1).status(), {"those of 2, 3"});
+
+    const auto saver = CheckpointerFor(rank, partial.path());
+    fsdp::ModelPart part = {model.part().shards, {}, /*omitted=*/{1}};
+    ExpectError(saver->Save(rank.stream(), {part}, {1}), {"only frozen parameters"});
+    part.omitted = {2};
+    Must(saver->Save(rank.stream(), {part}, {1}));
+    Must(saver->Load(rank.stream(), {part}));
+    model.ExpectMark(2);
+    ExpectError(saver->Load(rank.stream(), {{part.shards}}).status(), {"is not in it"});
+  });
+}
+
 TEST_CASE("Pruning waits for a newer checkpoint, and spares what it did not write") {
   const TempFolder folder;
   const TempFolder elsewhere;
