@@ -5,6 +5,7 @@ dependencies:
   - transformers=5.9.0  # As in pytorch.yml.
   - tokenizers=0.22.2
   - huggingface_hub=1.32.0  # `transformers` needs it, and its `hf` command downloads models.
+  - jinja2=3.1.6  # For chat templates.
   # `transformers` reads a tokenizer.model with these two.
   - sentencepiece-python=0.2.1
   - protobuf=6.33.5

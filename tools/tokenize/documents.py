@@ -1,4 +1,4 @@
-"""Opens an input file of any format, and yields its documents."""
+"""Opens an input file of any format, and yields its documents or conversations."""
 
 import bz2
 import contextlib
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import formats
 import records
+from conversations import Conversation, read_conversation
 from messages import InputError, refuse_lfs_pointer
 from text_file import BLOCK_CHARS, TextFile
 
@@ -72,7 +73,7 @@ def record_document(where: str, value: object, field: str) -> Document:
     return Document(where, (value[start : start + BLOCK_CHARS] for start in starts))
 
 
-def read_documents(path: Path, field: str, as_text: bool) -> Iterator[Document]:
+def read_documents(path: Path, field: str, as_text: bool) -> Iterator[Document | Conversation]:
     """With `as_text`, a text file is one document whatever it looks like."""
     name = str(path)
     with reading(path), contextlib.ExitStack() as opened:
@@ -96,5 +97,11 @@ def read_documents(path: Path, field: str, as_text: bool) -> Iterator[Document]:
             if kind not in TEXT_READERS:
                 raise InputError(f"{name} is {kind}; convert it to JSON Lines. {records.AS_TEXT}")
             values = TEXT_READERS[kind](file, field)
-        for where, value in values:
-            yield record_document(where, value, field)
+        for where, record in values:
+            value = record.get(field)
+            if isinstance(value, list) and value and isinstance(value[0], dict):
+                yield read_conversation(where, record | {"messages": value})
+            elif field in record:
+                yield record_document(where, value, field)
+            else:
+                yield read_conversation(where, record)

@@ -36,14 +36,35 @@ class ModelTokenizer:
     begin: list[int]
     end: list[int]
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether a token may need more than 16 bits."""
+        return max(self.vocabulary) >= 1 << 16
+
     def encode(self, texts: list[str]) -> list[list[int]]:
+        return list(self._call(texts)["input_ids"])
+
+    def encode_with_ends(self, texts: list[str]) -> list[tuple[list[int], list[int]]]:
+        """Each text's tokens, and the position in the text at which each token ends."""
+        if not self.pretrained.is_fast:
+            raise InputError("conversations need the model's tokenizer.json")
+        encoded = self._call(texts, return_offsets_mapping=True)
+        return [
+            (ids, [end for _, end in offsets])
+            for ids, offsets in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        ]
+
+    def _call(self, texts: list[str], **options: bool) -> Any:
         try:
-            encoded = self.pretrained(
-                texts, add_special_tokens=False, return_attention_mask=False, verbose=False
+            return self.pretrained(
+                texts,
+                add_special_tokens=False,
+                return_attention_mask=False,
+                verbose=False,
+                **options,
             )
         except Exception as error:  # Such as an unknown word, where no token stands for those.
             raise InputError(f"the tokenizer cannot encode the text: {error}") from error
-        return list(encoded["input_ids"])
 
     def decode(self, ids: list[int]) -> str:
         return str(self.pretrained.decode(ids, clean_up_tokenization_spaces=False))

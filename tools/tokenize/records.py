@@ -1,6 +1,6 @@
-"""Reads one field from each record of JSON, CSV, Parquet or Arrow.
+"""Reads the text or the conversation of each record of JSON, CSV, Parquet or Arrow.
 
-A reader yields where each record is, for messages, and the field's value, of any type.
+A reader yields where each record is, for messages, and its chosen fields, of any type.
 """
 
 import csv
@@ -15,6 +15,10 @@ from messages import InputError
 from text_file import MAX_LINE_CHARS, TextFile
 
 Values = Iterator[tuple[str, object]]
+Records = Iterator[tuple[str, dict[str, object]]]
+
+DEFAULT_FIELD = "text"
+CHAT_FIELDS = (["messages"], ["prompt", "completion"])
 
 MAX_JSON_CHARS = 1 << 30
 MAX_NAMED_FIELDS = 30
@@ -36,14 +40,22 @@ def require_field(where: str, field: str, fields: Collection[str], advice: str =
         )
 
 
-def json_field(where: str, record: object, field: str) -> tuple[str, object]:
+def choose_fields(where: str, field: str, fields: Collection[str], advice: str = "") -> list[str]:
+    """`field`, or a conversation's where the default is absent; and then any "tools"."""
+    chosen = [field]
+    if field == DEFAULT_FIELD and field not in fields:
+        chosen = next((names for names in CHAT_FIELDS if set(names) <= set(fields)), chosen)
+    for name in chosen:
+        require_field(where, name, fields, advice)
+    return chosen + ["tools"] * ("tools" in fields and field != "tools")
+
+
+def json_fields(where: str, record: object, field: str) -> dict[str, object]:
     if isinstance(record, str):
-        return where, record
+        return {field: record}
     if not isinstance(record, dict):
         raise InputError(f"{where}: a record must be a JSON object or a string. {AS_TEXT}")
-    if field not in record:
-        require_field(where, field, record)
-    return where, record[field]
+    return {name: record[name] for name in choose_fields(where, field, record)}
 
 
 def invalid_json(name: str, line: int, error: Exception) -> InputError:
@@ -91,7 +103,7 @@ def json_document(name: str, text: str) -> Values:
         raise invalid_json(name, getattr(error, "lineno", line), error) from error
 
 
-def read_json(file: TextFile, field: str) -> Values:
+def read_json(file: TextFile, field: str) -> Records:
     """JSON Lines are streamed. An array, or records that span lines, is read whole."""
     lines = itertools.dropwhile(lambda line: line[1].isspace(), enumerate(file.lines(), 1))
     number, first = next(lines, (1, ""))
@@ -110,7 +122,7 @@ def read_json(file: TextFile, field: str) -> Values:
     else:
         records = json_lines(file.name, lines_again)
     for where, record in records:
-        yield json_field(where, record, field)
+        yield where, json_fields(where, record, field)
 
 
 def first_rows(head: str, delimiter: str) -> list[list[str]]:
@@ -119,7 +131,7 @@ def first_rows(head: str, delimiter: str) -> list[list[str]]:
     return list(itertools.islice(rows, 20))
 
 
-def read_csv(file: TextFile, field: str) -> Values:
+def read_csv(file: TextFile, field: str) -> Records:
     """The first row names the fields, and so shows the delimiter."""
 
     def fit(delimiter: str) -> tuple[bool, int]:
@@ -134,18 +146,18 @@ def read_csv(file: TextFile, field: str) -> Values:
             is_blank = not "".join(row).strip()
             if not is_blank and not header:
                 header = [name.strip() for name in row]
-                require_field(where, field, header, f". {AS_TEXT}")
+                chosen = choose_fields(where, field, header, f". {AS_TEXT}")
             elif not is_blank:
                 if len(row) != len(header):
                     widths = f"a width of {len(row)}, and the header of {len(header)}"
                     raise InputError(f"{where} has {widths}. {AS_TEXT}")
-                yield where, row[header.index(field)]
+                yield where, {name: row[header.index(name)] for name in chosen}
             where = f"{file.name}:{reader.line_num + 1}"
     except csv.Error as error:
         raise InputError(f"{where} is not valid CSV: {error}. {AS_TEXT}") from error
 
 
-def read_columns(name: str, stream: io.BufferedReader, kind: str, field: str) -> Values:
+def read_columns(name: str, stream: io.BufferedReader, kind: str, field: str) -> Records:
     """`kind` is "Parquet", "Arrow" or "Arrow stream". Rows count from 1."""
     import pyarrow.ipc
     import pyarrow.parquet
@@ -157,18 +169,23 @@ def read_columns(name: str, stream: io.BufferedReader, kind: str, field: str) ->
     try:
         if kind == "Parquet":
             file = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
-            schema, batches = file.schema_arrow, file.iter_batches(BATCH_ROWS, columns=[field])
+            schema = file.schema_arrow
+            batches = file.iter_batches(
+                BATCH_ROWS, columns=choose_fields(name, field, schema.names)
+            )
         elif kind == "Arrow":
             file = pyarrow.ipc.open_file(stream)
             schema, batches = file.schema, map(file.get_batch, range(file.num_record_batches))
         else:
             file = pyarrow.ipc.open_stream(stream)
             schema, batches = file.schema, file
-        require_field(name, field, schema.names)
+        chosen = choose_fields(name, field, schema.names)
         for batch in batches:
-            batch.column(field).validate(full=True)  # Reading trusts a damaged file's offsets.
-            for value in batch.column(field):
-                yield f"{name}, row {row}", value.as_py()
+            columns = batch.select(chosen)
+            columns.validate(full=True)  # Reading trusts a damaged file's offsets.
+            for values in zip(*columns.columns, strict=True):
+                record = {key: value.as_py() for key, value in zip(chosen, values, strict=True)}
+                yield f"{name}, row {row}", record
                 row += 1
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{name} cannot be read as {kind} from row {row} on: {error}") from error
