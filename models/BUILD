@@ -15,6 +15,7 @@ shard8_library(
     deps = [
         ":kernels",
         "//device:arena",
+        "//device:split_mix",
         "//fp8",
         "//fsdp",
         "//models/cudnn:plan",

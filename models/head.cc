@@ -28,7 +28,7 @@ class Head final : public Layer {
       return logits_.First(space_.config.vocab_size);
     }
     for (int64_t first = 0; first < call.tokens(); first += space_.head_tokens) {
-      ABSL_RETURN_IF_ERROR(Loss(ChunkOf(call, first), From(first, x), call.tokens()));
+      ABSL_RETURN_IF_ERROR(Loss(ChunkOf(call, first), From(first, x)));
     }
     return View{};
   }
@@ -37,7 +37,7 @@ class Head final : public Layer {
     for (int64_t first = 0; first < call.tokens(); first += space_.head_tokens) {
       Call chunk = ChunkOf(call, first);
       chunk.phase = Phase::kForward;
-      ABSL_RETURN_IF_ERROR(Loss(chunk, From(first, x), call.tokens()));
+      ABSL_RETURN_IF_ERROR(Loss(chunk, From(first, x)));
       ABSL_RETURN_IF_ERROR(linear_.Backward(OnWeight(chunk), linear_.GradientsIn(chunk, logits_)));
       const View dy = space_.temporary.First(chunk.tokens() * space_.config.hidden_size);
       ABSL_RETURN_IF_ERROR(
@@ -75,11 +75,11 @@ class Head final : public Layer {
   }
 
   // Leaves the gradient of the logits in their place.
-  absl::Status Loss(const Call& chunk, View x, int64_t all_tokens) const {
+  absl::Status Loss(const Call& chunk, View x) const {
     ABSL_RETURN_IF_ERROR(Logits(chunk, x));
-    return space_.kernels->CrossEntropy(chunk.stream,
-                                        {logits_.First(chunk.tokens() * space_.config.vocab_size),
-                                         chunk.batch.targets, chunk.loss, all_tokens});
+    return space_.kernels->CrossEntropy(
+        chunk.stream, {logits_.First(chunk.tokens() * space_.config.vocab_size),
+                       chunk.batch.targets, chunk.loss, chunk.batch.loss_divisor});
   }
 
   const Workspace& space_;

@@ -57,7 +57,7 @@ struct RmsNormGradientArgs {
   View weight;
   float epsilon = 0;
   View dy;
-  View dx;
+  View dx;  // May be `dy`.
   bool add_to_dx = false;
   View weight_gradient;  // Optional.
   bool accumulate = false;
@@ -81,11 +81,14 @@ struct Qkv {
   Rows v;
 };
 
+// The target of a token that has no loss, and whose logits get a gradient of zero.
+inline constexpr uint32_t kNoTarget = UINT32_MAX;
+
 struct CrossEntropyArgs {
-  View logits;  // Replaced by the gradient of the mean loss.
+  View logits;  // Replaced by the gradient of the loss.
   View targets;
-  float* loss = nullptr;  // These tokens' part of the mean is added to it.
-  int64_t tokens = 0;     // How many the mean is over.
+  float* loss = nullptr;  // The sum of these tokens' losses, over `divisor`, is added to it.
+  double divisor = 1;
 };
 
 class Kernels {
@@ -120,6 +123,7 @@ class Kernels {
 
   // to += from, in FP32.
   virtual absl::Status Add(Stream& stream, View from, View to) const = 0;
+  virtual absl::Status Scale(Stream& stream, View values, float factor) const = 0;
 
   virtual absl::Status CrossEntropy(Stream& stream, const CrossEntropyArgs& args) const = 0;
 };

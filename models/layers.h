@@ -26,7 +26,8 @@ class Layer {
 
 std::unique_ptr<Layer> NewEmbedding(Workspace& space);
 // A block that `pauses` also keeps the gradients that its weight gradients need.
-std::unique_ptr<Layer> NewBlock(Workspace& space, const fsdp::UnitSpec& unit, bool pauses);
+std::unique_ptr<Layer> NewBlock(Workspace& space, const fsdp::UnitSpec& unit, bool has_rope,
+                                bool pauses);
 // `table` is the embedding's unit if that holds the head's weight, and else null. The head keeps
 // nothing between its calls, and its backward cannot be paused.
 std::unique_ptr<Layer> NewHead(Workspace& space, const fsdp::UnitSpec& unit,

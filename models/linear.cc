@@ -53,7 +53,7 @@ fp8::Tensor Shaped(fp8::Tensor memory, const fsdp::Fp8Weight& weight, Role role,
   memory.block_scales = memory.block_scales.Reinterpret(memory.layout().dtype());
   memory.transposed_block_scales =
       memory.transposed_block_scales.Reinterpret(memory.layout().dtype());
-  if (weight.recipe().bf16.weight_gradient) memory.transposed = {};
+  if (weight.recipe().bf16.weight_gradient || memory.transposed.empty()) memory.transposed = {};
   return memory;
 }
 
@@ -106,6 +106,11 @@ decltype(Workspace::temporary_casts) NewTemporaryCasts(Workspace& space,
 }
 
 bool CanJoin(const fsdp::UnitSpec& unit, absl::Span<const std::string_view> layers) {
+  if (std::ranges::any_of(layers, [&](auto layer) { return AddedTerms::Exist(unit, layer); })) {
+    return false;
+  }
+  // A norm of each head takes the heads as the rows of one matrix.
+  if (layers.front() == kQkvLayers[0] && FindParam(unit, "q_norm") != kNoParam) return false;
   const int first = FindParam(unit, layers.front());
   for (int i = 1; i < std::ssize(layers); ++i) {
     if (FindParam(unit, layers[i]) != first + i) return false;
@@ -160,15 +165,19 @@ LinearGroup::LinearGroup(Workspace& space, const fsdp::UnitSpec& unit,
     CastSize size;
     for (const fp8::Recipe& recipe : weight.recipes()) {
       keeps_input |= recipe.bf16.weight_gradient;
-      if (!recipe.bf16.weight_gradient) size.Fit(weight, recipe, Role::kInput, max_tokens);
+      if (recipe.bf16.weight_gradient || !space.trains_fp8) continue;
+      size.Fit(weight, recipe, Role::kInput, max_tokens);
     }
     if (weight.quantized() && (owner == nullptr || !CastInputAlike(*owner, weight))) {
       owner = &weight;
       cast = WithOwnTranspose(space.temporary_casts[0], size, space);
     }
-    layers_.push_back({index, weight.trainable, weight.quantized() ? cast : fp8::Tensor()});
+    layers_.push_back(
+        {index, weight.trainable, weight.quantized() ? cast : fp8::Tensor(), {space, unit, name}});
+    keeps_input_ |= layers_.back().terms.has_adapter();
   }
-  input_ = keeps_input ? space.New(space.dtype, max_tokens * width_) : space.temporary;
+  input_ =
+      keeps_input || keeps_input_ ? space.New(space.dtype, max_tokens * width_) : space.temporary;
 }
 
 // The model drops no forward pass of a step, so that pass can record its inputs. It casts an input
@@ -246,16 +255,17 @@ absl::Status LinearGroup::Multiply(const Call& call, const fp8::TensorState* don
         std::exchange(done, cast.tensor.state) != cast.tensor.state) {
       ABSL_RETURN_IF_ERROR(cast.Run(call.stream, Input(call)));
     }
-    if (outputs.empty()) continue;
+    const Matrix x = {input_, call.tokens(), width_};
     const View out = rows_.joined() ? outputs : rows_.Part(outputs, i, call.tokens()).view();
-    if (!WideProducts(cast.weight).forward) {
+    if (!out.empty() && WideProducts(cast.weight).forward) {
+      ABSL_ASSIGN_OR_RETURN(const Matrix weights, WideWeights(call, i));
+      ABSL_RETURN_IF_ERROR(
+          call.stream.Matmul({.a = x, .b = weights.T(), .out = out, .addend = addend}));
+    } else if (!out.empty()) {
       ABSL_RETURN_IF_ERROR(fp8::LinearForward(call.stream, cast.tensor, cast.weight.tensor, out,
                                               addend, cast.weight.recipe()));
-      continue;
     }
-    ABSL_ASSIGN_OR_RETURN(const Matrix weights, WideWeights(call, i));
-    ABSL_RETURN_IF_ERROR(call.stream.Matmul(
-        {.a = {input_, call.tokens(), width_}, .b = weights.T(), .out = out, .addend = addend}));
+    ABSL_RETURN_IF_ERROR(layers_[i].terms.Forward(call, x, out));
   }
   return absl::OkStatus();
 }
@@ -281,13 +291,14 @@ absl::StatusOr<LinearGroup::Outputs> LinearGroup::PrepareGradients(const Call& c
   for (size_t i = 0; i < layers_.size(); ++i) {
     ABSL_ASSIGN_OR_RETURN(gradients[i].cast,
                           GradientCast(call, i, /*resumed=*/false).Prepare(call.stream));
-    if (!call.paused) gradients[i].wide.data = nullptr;
+    if (!call.paused && layers_[i].terms.empty()) gradients[i].wide.data = nullptr;
   }
   return gradients;
 }
 
 absl::Status LinearGroup::Propagate(const Call& call, const Outputs& gradients, View dx) const {
   Stream& stream = call.stream;
+  const Matrix x = {input_, call.tokens(), width_};
   for (size_t i = 0; i < products(); ++i) {
     fsdp::Gradient dw = call.GradientOf(layers_[i].weight);
     const bool trains = !dw.view.empty();
@@ -310,16 +321,14 @@ absl::Status LinearGroup::Propagate(const Call& call, const Outputs& gradients, 
       ABSL_RETURN_IF_ERROR(
           fp8::LinearInputGradient(stream, cast.tensor, cast.weight.tensor, dx, dx_addend, recipe));
     }
+    ABSL_RETURN_IF_ERROR(layers_[i].terms.Backward(call, x, dy, dx));
     if (!trains) continue;
     dw.view.count = outputs * width_;
-    ABSL_RETURN_IF_ERROR(wide.weight_gradient
-                             ? stream.Matmul({.a = dy.T(),
-                                              .b = {input_, call.tokens(), width_},
-                                              .out = dw.view,
-                                              .addend = dw.addend()})
-                             : fp8::LinearWeightGradient(stream, cast.tensor,
-                                                         InputCast(call, layers_[i]).tensor,
-                                                         dw.view, dw.addend(), recipe));
+    ABSL_RETURN_IF_ERROR(
+        wide.weight_gradient
+            ? stream.Matmul({.a = dy.T(), .b = x, .out = dw.view, .addend = dw.addend()})
+            : fp8::LinearWeightGradient(stream, cast.tensor, InputCast(call, layers_[i]).tensor,
+                                        dw.view, dw.addend(), recipe));
   }
   for (const Linear& layer : layers_) ABSL_RETURN_IF_ERROR(call.Report(layer.weight));
   return absl::OkStatus();

@@ -1,6 +1,7 @@
 #ifndef SHARD8_MODELS_LINEAR_H_
 #define SHARD8_MODELS_LINEAR_H_
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string_view>
@@ -12,6 +13,7 @@
 #include "absl/types/span.h"
 #include "fp8/tensor.h"
 #include "fsdp/spec.h"
+#include "models/added_terms.h"
 #include "models/shared_rows.h"
 #include "models/workspace.h"
 
@@ -22,12 +24,12 @@ decltype(Workspace::temporary_casts) NewTemporaryCasts(Workspace& space,
                                                        absl::Span<const fsdp::UnitSpec> units);
 
 // Whether one product can compute these layers: their weights follow each other with no gap, and
-// none is FP8. Each FP8 weight and gradient has its own scale, and a product takes only one.
+// none is FP8 or has added terms. Each FP8 weight and gradient has its own scale, and a product
+// takes only one.
 bool CanJoin(const fsdp::UnitSpec& unit, absl::Span<const std::string_view> layers);
 
 // Linear layers that read one input, with each product quantised or not as its recipe says. This is
-// the one place that computes a linear layer, so a bias or an adapter is one more index in
-// `Linear`.
+// the one place that computes a linear layer.
 class LinearGroup {
  public:
   using Outputs = absl::InlinedVector<Output, 3>;
@@ -40,6 +42,9 @@ class LinearGroup {
 
   // How the layers' results, and their gradients, share a buffer.
   const SharedRows& rows() const { return rows_; }
+  bool has_added_terms() const {
+    return !std::ranges::all_of(layers_, &AddedTerms::empty, &Linear::terms);
+  }
   View Input(const Call& call) const { return input_.First(call.tokens() * width_); }
 
   // Has `produce` write the input, which it also casts where the scale is known beforehand. Then
@@ -55,7 +60,7 @@ class LinearGroup {
   // The gradients of the layers' results, as they lie in `buffer`.
   Outputs GradientsIn(const Call& call, View buffer) const;
   // Where a kernel is to write them. It casts those that it can, which then bypass `buffer` unless
-  // the pass is paused.
+  // the pass is paused or the layer has added terms.
   absl::StatusOr<Outputs> PrepareGradients(const Call& call, View buffer) const;
 
   // From either of those, writes the input's gradient to the workspace's `temporary`, and reports
@@ -73,6 +78,7 @@ class LinearGroup {
     bool trains = true;
     // An FP8 layer keeps the transpose and the state of its input's cast. Neighbours may share one.
     fp8::Tensor cast;
+    AddedTerms terms;
   };
   struct SlotCast;
 
@@ -89,8 +95,8 @@ class LinearGroup {
   const Workspace& space_;
   const SharedRows rows_;
   int64_t width_ = 0;
-  const bool keeps_input_;  // For the caller.
-  View input_;              // The workspace's `temporary` unless it is kept.
+  bool keeps_input_;  // For the caller, or for an adapter.
+  View input_;        // The workspace's `temporary` unless it is kept.
   std::vector<Linear> layers_;
 };
 

@@ -62,7 +62,13 @@ LlamaSpec WithTiles(LlamaSpec spec) {
   return spec;
 }
 
-absl::Status CheckBatchSize(const LlamaOptions& options) {
+absl::Status CheckBatchSize(const LlamaConfig& config, const LlamaOptions& options) {
+  if (!config.windowed_layers.empty() && options.max_length > config.sliding_window) {
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "the model's sliding_window of %d would act on sequences of %d tokens, and is not "
+        "supported; lower --seq_len to %d",
+        config.sliding_window, options.max_length, config.sliding_window));
+  }
   constexpr int64_t kMaxTokens = 1 << 24;
   if (options.max_sequences <= kMaxTokens / options.max_length) return absl::OkStatus();
   return absl::InvalidArgumentError(

@@ -27,13 +27,13 @@ struct LlamaSpec {
 
 LlamaSpec WithTiles(LlamaSpec spec);
 
-// Says whether the options' batch is too large.
-absl::Status CheckBatchSize(const LlamaOptions& options);
+// Says whether the options' batch is too large, or its sequences too long for the model.
+absl::Status CheckBatchSize(const LlamaConfig& config, const LlamaOptions& options);
 
 // Not thread-safe. The mesh and the stream must outlive it. Calls are collective, and every
 // pipeline rank passes the same batches.
 //
-// One rank's part of Hugging Face's LlamaForCausalLM: its shards, its stages and their activations.
+// One rank's part of a Llama or one of its relatives: its shards, its stages and their activations.
 class Llama {
  public:
   // An error in `cudnn_usable`, on any rank, counts as a refusal of cuDNN's.
@@ -51,7 +51,7 @@ class Llama {
   const std::string& attention_note() const { return attention_note_; }
 
   // Runs a step's microbatches; `batches` has one for each of the step's local ones. The rank with
-  // the head adds the mean loss of microbatch k to float k of `losses`.
+  // the head adds the loss of microbatch k to float k of `losses`.
   absl::Status Train(fsdp::Step& step, absl::Span<const Batch> batches, View losses);
   // The same for one batch and one float. It affects no training.
   absl::Status Evaluate(const Batch& batch, View loss);

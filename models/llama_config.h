@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -20,7 +22,8 @@ struct Llama3RopeScaling {
   friend bool operator==(const Llama3RopeScaling&, const Llama3RopeScaling&) = default;
 };
 
-// The fields of Hugging Face's LlamaConfig that shape the model, with its names and defaults.
+// The fields of Hugging Face's LlamaConfig that shape the model, with its names and defaults, and
+// then those in which Llama's relatives differ from it.
 struct LlamaConfig {
   int64_t vocab_size = 0;
   int64_t hidden_size = 0;
@@ -39,6 +42,18 @@ struct LlamaConfig {
   // Training does not use these, but an exported model needs them to generate text.
   std::optional<int64_t> bos_token_id;
   std::vector<int64_t> eos_token_ids;
+
+  std::string model_type = "llama";  // Only for files. The other fields say what is computed.
+  std::optional<double> linear_rope_factor;  // Divides every frequency.
+  bool qkv_bias = false;
+  bool output_bias = false;  // Of attention's last layer.
+  bool mlp_bias = false;
+  bool qk_norm = false;  // An RMS norm of each query and key head, before RoPE.
+  std::set<int64_t> layers_without_rope;
+  // In these layers a query sees only the last `sliding_window` keys. No kernel has such a window,
+  // so sequences may not be longer.
+  std::set<int64_t> windowed_layers;
+  int64_t sliding_window = 0;
 
   int64_t query_size() const { return num_attention_heads * head_dim; }
   int64_t key_size() const { return num_key_value_heads * head_dim; }

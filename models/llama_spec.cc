@@ -11,8 +11,11 @@
 namespace shard8::models {
 
 int64_t LlamaConfig::parameter_count() const {
-  const int64_t block = 2 * (query_size() + key_size()) + 3 * intermediate_size + 2;
-  return hidden_size * (num_hidden_layers * block + (tie_word_embeddings ? 1 : 2) * vocab_size + 1);
+  const int64_t block =
+      hidden_size * (2 * (query_size() + key_size()) + 3 * intermediate_size + 2) +
+      (qkv_bias ? query_size() + 2 * key_size() : 0) + (output_bias ? hidden_size : 0) +
+      (mlp_bias ? 2 * intermediate_size + hidden_size : 0) + (qk_norm ? 2 * head_dim : 0);
+  return num_hidden_layers * block + hidden_size * ((tie_word_embeddings ? 1 : 2) * vocab_size + 1);
 }
 
 std::optional<LlamaConfig> NamedConfig(std::string_view name) {
@@ -50,39 +53,48 @@ std::vector<fsdp::UnitSpec> LlamaUnits(const LlamaConfig& config, Precision prec
     spec.group = kTableGroup;
     return spec;
   };
-  const auto norm = [&](std::string name) {
+  const auto vector = [&](std::string name, int64_t size, float value) {
     return fsdp::ParamSpec{.name = std::move(name),
-                           .shape = {hidden},
+                           .shape = {size},
                            .dtype = wide,
                            .group = kVectorGroup,
-                           .init = fsdp::Constant(1)};
+                           .init = fsdp::Constant(value)};
   };
 
   std::vector<fsdp::UnitSpec> units;
   units.push_back(
       {.name = "embed_tokens", .params = {table("model.embed_tokens.weight")}, .inputs = 0});
   for (int64_t layer = 0; layer < config.num_hidden_layers; ++layer) {
-    const auto name = [&](std::string_view part) {
-      return absl::StrCat("model.layers.", layer, ".", part, ".weight");
+    units.push_back({.name = absl::StrCat("layers.", layer)});
+    std::vector<fsdp::ParamSpec>& params = units.back().params;
+    const auto name = [&](std::string_view part, std::string_view kind = "weight") {
+      return absl::StrCat("model.layers.", layer, ".", part, ".", kind);
     };
-    const auto linear = [&](std::string_view part, int64_t out, int64_t in) {
+    const auto norm = [&](std::string_view part, int64_t size) {
+      params.push_back(vector(name(part), size, 1));
+    };
+    const auto linear = [&](std::string_view part, int64_t out, int64_t in, bool has_bias) {
       const bool in_fp8 = precision == Precision::kFp8 && fp8::SupportsWeight(out, in);
-      return matrix(name(part), out, in, in_fp8 ? DType::kE4M3 : wide);
+      params.push_back(matrix(name(part), out, in, in_fp8 ? DType::kE4M3 : wide));
+      if (has_bias) params.push_back(vector(name(part, kBias), out, 0));
     };
-    units.push_back({.name = absl::StrCat("layers.", layer),
-                     .params = {norm(name("input_layernorm")),
-                                linear("self_attn.q_proj", config.query_size(), hidden),
-                                linear("self_attn.k_proj", config.key_size(), hidden),
-                                linear("self_attn.v_proj", config.key_size(), hidden),
-                                linear("self_attn.o_proj", hidden, config.query_size()),
-                                norm(name("post_attention_layernorm")),
-                                linear("mlp.gate_proj", config.intermediate_size, hidden),
-                                linear("mlp.up_proj", config.intermediate_size, hidden),
-                                linear("mlp.down_proj", hidden, config.intermediate_size)}});
+    norm("input_layernorm", hidden);
+    linear("self_attn.q_proj", config.query_size(), hidden, config.qkv_bias);
+    linear("self_attn.k_proj", config.key_size(), hidden, config.qkv_bias);
+    linear("self_attn.v_proj", config.key_size(), hidden, config.qkv_bias);
+    if (config.qk_norm) {
+      norm("self_attn.q_norm", config.head_dim);
+      norm("self_attn.k_norm", config.head_dim);
+    }
+    linear("self_attn.o_proj", hidden, config.query_size(), config.output_bias);
+    norm("post_attention_layernorm", hidden);
+    linear("mlp.gate_proj", config.intermediate_size, hidden, config.mlp_bias);
+    linear("mlp.up_proj", config.intermediate_size, hidden, config.mlp_bias);
+    linear("mlp.down_proj", hidden, config.intermediate_size, config.mlp_bias);
   }
   // The head's backward follows its forward at once, so resharding between them would gain nothing.
   units.push_back({.name = "head",
-                   .params = {norm("model.norm.weight"), table("lm_head.weight")},
+                   .params = {vector("model.norm.weight", hidden, 1), table("lm_head.weight")},
                    .reshard_after_forward = false});
   if (config.tie_word_embeddings) {
     units.back().params.pop_back();
@@ -110,12 +122,13 @@ int Freeze(absl::FunctionRef<bool(const std::string&)> is_frozen,
   return frozen;
 }
 
-int FindParam(const fsdp::UnitSpec& unit, std::string_view layer) {
-  const std::string ending = absl::StrCat(".", layer, ".weight");
+int FindParam(const fsdp::UnitSpec& unit, std::string_view layer, std::string_view kind) {
+  const std::string ending = absl::StrCat(".", layer, ".", kind);
   const auto has_name = [&](const fsdp::ParamSpec& param) {
     return ("." + param.name).ends_with(ending);
   };
-  return static_cast<int>(std::ranges::find_if(unit.params, has_name) - unit.params.begin());
+  const auto found = std::ranges::find_if(unit.params, has_name);
+  return found == unit.params.end() ? kNoParam : static_cast<int>(found - unit.params.begin());
 }
 
 UnitRange UnitsOfStage(int stage, int stages, int units) {

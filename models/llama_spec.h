@@ -37,17 +37,25 @@ struct LlamaOptions {
   int64_t head_chunk = 2048;
   // Whether a GPU's kernels cast their own results to FP8 where they can. The bits are the same.
   bool fuse_casts = true;
+  float lora_scale = 1;  // What multiplies the adapters' results.
 };
 
 // The layers of a block that share their input.
 inline constexpr auto kQkvLayers = std::to_array<std::string_view>({"q_proj", "k_proj", "v_proj"});
 inline constexpr auto kGateAndUpLayers = std::to_array<std::string_view>({"gate_proj", "up_proj"});
 
-// Optimizer groups: the blocks' matrices, the norms, and the embedding with the head.
+// What a linear layer may have beside its "weight", by how the parameters' names end.
+inline constexpr std::string_view kBias = "bias";
+inline constexpr std::string_view kLoraA = "lora_A.weight";  // [rank, inputs]
+inline constexpr std::string_view kLoraB = "lora_B.weight";  // [outputs, rank]
+
+// Optimizer groups: the weights of the blocks' linear layers, the norms and biases, the embedding
+// with the head, and LoRA's matrices.
 inline constexpr int kMatrixGroup = 0;
 inline constexpr int kVectorGroup = 1;
 inline constexpr int kTableGroup = 2;
-inline constexpr int kGroupCount = 3;
+inline constexpr int kAdapterGroup = 3;
+inline constexpr int kGroupCount = 4;
 
 // The embedding, each block, and the final norm with the head. Parameters have Hugging Face's names
 // and shapes, and start from random values. You may then give
@@ -71,9 +79,11 @@ auto& HeadWeightOf(Units& units) {
   return (units.front().tied ? units.front() : units.back()).params.back();
 }
 
-// The index of a layer's weight in its unit, by the last part of the layer's name, as in "q_proj".
-// It is past the last parameter if the unit has no such layer.
-int FindParam(const fsdp::UnitSpec& unit, std::string_view layer);
+inline constexpr int kNoParam = -1;
+
+// The index of a layer's parameter in its unit, or `kNoParam`. `layer` is the last part of the
+// layer's name, as in "q_proj".
+int FindParam(const fsdp::UnitSpec& unit, std::string_view layer, std::string_view kind = "weight");
 
 struct UnitRange {
   int first = 0;

@@ -26,6 +26,7 @@ std::vector<float> RopeTable(const LlamaConfig& config, int64_t length) {
     const float exponent = static_cast<float>(2 * i) / static_cast<float>(dim);
     float frequency = 1 / std::pow(static_cast<float>(config.rope_theta), exponent);
     if (config.rope_scaling) frequency = Scale(frequency, *config.rope_scaling);
+    frequency /= static_cast<float>(config.linear_rope_factor.value_or(1));
     for (int64_t position = 0; position < length; ++position) {
       const float angle = static_cast<float>(position) * frequency;
       table[position * dim + i] = std::cos(angle);

@@ -10,6 +10,11 @@
 namespace shard8::models {
 namespace {
 
+// A parameter's name without "model.layers.N".
+std::string_view NameInBlock(const fsdp::ParamSpec& param) {
+  return std::string_view{param.name}.substr(param.name.find('.', sizeof("model.layers")));
+}
+
 // Whether two blocks keep the same activations, in the same layout.
 bool AreAlike(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
   if (CanJoin(a, kQkvLayers) != CanJoin(b, kQkvLayers) ||
@@ -17,8 +22,8 @@ bool AreAlike(const fsdp::UnitSpec& a, const fsdp::UnitSpec& b) {
     return false;
   }
   return std::ranges::equal(a.params, b.params, [](const auto& first, const auto& second) {
-    return first.shape == second.shape && first.dtype == second.dtype &&
-           first.recipes() == second.recipes();
+    return NameInBlock(first) == NameInBlock(second) && first.shape == second.shape &&
+           first.dtype == second.dtype && first.recipes() == second.recipes();
   });
 }
 
@@ -39,6 +44,9 @@ Stage::Stage(Workspace& space, const StepData& data, absl::Span<const fsdp::Unit
   const bool pauses = local.splits_backward && !space.options.recompute;
   std::vector<std::pair<const fsdp::UnitSpec*, Activations*>> shared;
   Activations* head = nullptr;
+  const auto has_rope = [&](const fsdp::UnitSpec& block) {
+    return !space.config.layers_without_rope.contains(&block - &units[1]);
+  };
   const auto activations_of = [&](const fsdp::UnitSpec& unit) {
     if (&unit == &units.front()) return &activations_.emplace_back(NewEmbedding(space));
     if (&unit == &units.back()) {
@@ -46,9 +54,9 @@ Stage::Stage(Workspace& space, const StepData& data, absl::Span<const fsdp::Unit
       return head;
     }
     for (const auto& [other, activations] : shared) {
-      if (AreAlike(unit, *other)) return activations;
+      if (has_rope(unit) == has_rope(*other) && AreAlike(unit, *other)) return activations;
     }
-    Activations* own = &activations_.emplace_back(NewBlock(space, unit, pauses));
+    Activations* own = &activations_.emplace_back(NewBlock(space, unit, has_rope(unit), pauses));
     if (space.options.recompute) shared.emplace_back(&unit, own);
     return own;
   };

@@ -1,6 +1,7 @@
 #include "models/workspace.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "device/scratch.h"
@@ -15,7 +16,9 @@ constexpr int64_t kFloatBytes = SizeOf(DType::kF32);
 
 int64_t CpuScratchBytes(const Workspace& space, const AttentionShape& largest) {
   const int64_t threads = space.options.threads;
-  const int64_t row = CpuRowFloats(std::max(space.config.vocab_size, space.config.hidden_size));
+  const LlamaConfig& config = space.config;
+  const int64_t row =
+      CpuRowFloats(std::max({config.vocab_size, config.hidden_size, config.head_dim}));
   return kFloatBytes * std::max(CpuAttentionPlan(largest).FloatsFor(threads),
                                 threads * std::max(GemmScratch::FloatsFor(space.dtype), row));
 }
@@ -46,9 +49,11 @@ int64_t GpuScratchBytes(const Workspace& space, const fsdp::ParamSpec& weight,
 
 int64_t GpuScratchBytes(const Workspace& space, const AttentionShape& largest,
                         absl::Span<const fsdp::UnitSpec> units) {
+  const int64_t normalised_heads = space.config.qk_norm ? space.max_tokens * largest.heads : 0;
   int64_t bytes =
       std::max({GpuAttentionPlan(largest, space.dtype, /*backward=*/true).bytes,
                 kFloatBytes * GpuNormFloats(space.max_tokens, space.config.hidden_size),
+                kFloatBytes * GpuNormFloats(normalised_heads, largest.head_dim),
                 kFloatBytes * space.head_tokens,
                 space.wants_cudnn ? CudnnWorkspaceBytes(largest, space.options.deterministic) : 0,
                 kMaxGridBlocks * int64_t{sizeof(double)}});  // The gradient norm's sums.
@@ -61,6 +66,23 @@ int64_t GpuScratchBytes(const Workspace& space, const AttentionShape& largest,
     }
   }
   return bytes;
+}
+
+bool TrainsFp8(const fsdp::UnitSpec& unit) {
+  return std::ranges::any_of(unit.params, [](const fsdp::ParamSpec& param) {
+    return param.quantized() && param.trainable;
+  });
+}
+
+// 0 if there is no adapter.
+int64_t LargestLoraRank(absl::Span<const fsdp::UnitSpec> units) {
+  int64_t rank = 0;
+  for (const fsdp::UnitSpec& unit : units) {
+    for (const fsdp::ParamSpec& param : unit.params) {
+      if (param.name.ends_with(kLoraA)) rank = std::max(rank, param.shape[0]);
+    }
+  }
+  return rank;
 }
 
 }  // namespace
@@ -84,6 +106,7 @@ Workspace::Workspace(const LlamaConfig& config, absl::Span<const fsdp::UnitSpec>
       head_tokens(std::min(max_tokens, options.head_chunk)),
       fuses_casts(options.fuse_casts && kind == DeviceKind::kCuda),
       wants_cudnn(WantsCudnn(options, dtype, kind)),
+      trains_fp8(std::ranges::any_of(units, TrainsFp8)),
       arena(device) {
   rope_table = New(DType::kF32, options.max_length * config.head_dim);
   residual_gradient = NewRows(config.hidden_size);
@@ -93,6 +116,8 @@ Workspace::Workspace(const LlamaConfig& config, absl::Span<const fsdp::UnitSpec>
   const AttentionShape largest =
       AttentionShapeOf(config, options.max_sequences, options.max_length);
   qkv_gradients = New(dtype, QkvRows(largest, /*joined=*/false).count());
+  ones = NewRows(config.qkv_bias || config.mlp_bias ? 1 : 0);
+  adapter_gradient = NewRows(LargestLoraRank(units));
   const bool on_cpu = kind == DeviceKind::kCpu;
   scratch_bytes = on_cpu ? CpuScratchBytes(*this, largest) : GpuScratchBytes(*this, largest, units);
   arena.Count(scratch_bytes);
@@ -103,6 +128,10 @@ absl::Status Workspace::Start(Stream& stream) {
   ABSL_RETURN_IF_ERROR(arena.status());
   ABSL_ASSIGN_OR_RETURN(kernels, KernelsFor(stream.device()));
   ABSL_RETURN_IF_ERROR(stream.Scratch(DType::kU8, scratch_bytes).status());
+  constexpr uint16_t kBf16One = 0x3F80;
+  ABSL_RETURN_IF_ERROR(dtype == DType::kF32
+                           ? stream.Upload(std::vector(ones.count, 1.0F).data(), ones)
+                           : stream.Upload(std::vector(ones.count, kBf16One).data(), ones));
   return stream.Upload(RopeTable(config, options.max_length).data(), rope_table);
 }
 

@@ -19,8 +19,9 @@ namespace shard8::models {
 // must: every token is below the vocabulary's size.
 struct Batch {
   View tokens;
-  View targets;  // The token after each.
+  View targets;  // The token after each, or `kNoTarget`.
   int64_t length = 0;
+  double loss_divisor = 1;  // The batch's loss is the sum of its tokens' losses over this.
 };
 
 // A block that recomputes its activations runs its forward in `kBackward`.
@@ -32,7 +33,7 @@ struct Call {
   fsdp::Pass* pass = nullptr;
   fsdp::Pass* table = nullptr;  // For a head that is tied to the embedding.
   Batch batch;
-  float* loss = nullptr;  // The head adds the batch's mean loss to it.
+  float* loss = nullptr;  // The head adds the batch's loss to it.
   Phase phase = Phase::kEvaluation;
   bool paused = false;  // A backward pass then leaves out the weight gradients.
   int chunk = 0;
@@ -74,6 +75,7 @@ struct Workspace {
   const int64_t head_tokens;  // In a chunk.
   const bool fuses_casts;     // Whether kernels take an `Output::cast`.
   const bool wants_cudnn;
+  const bool trains_fp8;  // Whether any FP8 weight has a gradient, which needs transposed inputs.
   std::unique_ptr<FusedAttention> fused_attention;  // Null if the tiles serve.
   const Kernels* kernels = nullptr;
   BufferArena arena;
@@ -86,6 +88,8 @@ struct Workspace {
   // layers at once also needs the later ones.
   std::array<fp8::Tensor, kQkvLayers.size()> temporary_casts;
   View qkv_gradients;
+  View ones;              // One for each token, as the input of biases.
+  View adapter_gradient;  // Of what lies between an adapter's two matrices.
 };
 
 }  // namespace shard8::models

@@ -227,6 +227,16 @@ class VectorKernels final : public Kernels {
     return absl::OkStatus();
   }
 
+  absl::Status Scale(Stream& /*stream*/, View values, float factor) const override {
+    WithActivationType(values.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
+      T* const all = values.as<T>();
+      ForVectors(values.count, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+        Store(hn::Mul(Load(all + i, n), Splat(factor)), all + i, n);
+      });
+    });
+    return absl::OkStatus();
+  }
+
   absl::Status CrossEntropy(Stream& stream, const CrossEntropyArgs& args) const override {
     const int64_t rows = args.targets.count;
     const int64_t width = args.logits.count / rows;
@@ -239,16 +249,20 @@ class VectorKernels final : public Kernels {
                  T* logits = args.logits.as<T>() + row * width;
                  float* exps = scratch.as<float>() + part * stride;
                  const int64_t target = args.targets.as<uint32_t>()[row];
+                 if (target == kNoTarget) {
+                   std::fill_n(logits, width, T{});
+                   return;
+                 }
                  const auto [max, sum] = Exponentiate(logits, width, exps);
                  losses[part] += std::log(sum) + (max - hn::GetLane(Load(logits + target, 1)));
                  exps[target] -= sum;
-                 const Floats scale = Splat(1 / (sum * static_cast<float>(args.tokens)));
+                 const Floats scale = Splat(1 / (sum * static_cast<float>(args.divisor)));
                  ForVectors(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
                    Store(hn::Mul(Load(exps + i, n), scale), logits + i, n);
                  });
                });
-    *args.loss += static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) /
-                                     static_cast<double>(args.tokens));
+    *args.loss +=
+        static_cast<float>(std::accumulate(losses.begin(), losses.end(), 0.0) / args.divisor);
     return absl::OkStatus();
   }
 };

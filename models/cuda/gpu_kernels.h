@@ -23,6 +23,7 @@ class GpuKernels final : public Kernels {
   absl::Status SwiGluBackward(Stream& stream, View dy, Rows gate, Rows up, const Output& dgate,
                               const Output& dup) const override;
   absl::Status Add(Stream& stream, View from, View to) const override;
+  absl::Status Scale(Stream& stream, View values, float factor) const override;
   absl::Status CrossEntropy(Stream& stream, const CrossEntropyArgs& args) const override;
 };
 

@@ -20,9 +20,14 @@ struct CrossEntropyRows {
 
   __device__ void Run() const {
     T* row = logits + int64_t{blockIdx.x} * width;
+    const int first = static_cast<int>(threadIdx.x) * N;
+    if (targets[blockIdx.x] == kNoTarget) {
+      for (int at = first; at < width; at += kStride) StorePack(Pack<T, N>{}, row + at);
+      if (threadIdx.x == 0) losses[blockIdx.x] = 0;
+      return;
+    }
     const auto target = static_cast<int>(targets[blockIdx.x]);
     const float target_logit = Widen(row[target]);
-    const int first = static_cast<int>(threadIdx.x) * N;
     Pack<T, N> kept[kKept] = {};
 #pragma unroll
     for (int k = 0; k < kKept; ++k) {
@@ -49,7 +54,7 @@ struct CrossEntropyRows {
     sum = BlockReduce<kBlock>(sum * Exp(own_max - max), Plus());
     if (threadIdx.x == 0) losses[blockIdx.x] = logf(sum) + (max - target_logit);
 
-    const float scale = 1 / (sum * tokens);
+    const float scale = 1 / (sum * divisor);
     const auto store_gradient = [&](Floats<N> values, int at) {
 #pragma unroll
       for (int j = 0; j < N; ++j) {
@@ -70,7 +75,7 @@ struct CrossEntropyRows {
   const uint32_t* targets;
   float* losses;
   int width;
-  float tokens;
+  float divisor;
 };
 
 struct AddMean {
@@ -78,12 +83,12 @@ struct AddMean {
     double sum = 0;
     for (int64_t i = threadIdx.x; i < count; i += kThreads) sum += values[i];
     sum = BlockReduce(sum, Plus());
-    if (threadIdx.x == 0) *total += static_cast<float>(sum / tokens);
+    if (threadIdx.x == 0) *total += static_cast<float>(sum / divisor);
   }
 
   const float* values;
   int64_t count;
-  double tokens;
+  double divisor;
   float* total;
 };
 
@@ -98,14 +103,13 @@ absl::Status GpuKernels::CrossEntropy(Stream& stream, const CrossEntropyArgs& ar
     const auto launch = [&]<typename Kernel>(Kernel) {
       return Launch(stream, rows,
                     Kernel{args.logits.as<T>(), args.targets.as<uint32_t>(), losses.as<float>(),
-                           width, static_cast<float>(args.tokens)});
+                           width, static_cast<float>(args.divisor)});
     };
     return width <= Small::kKept * Small::kStride ? launch(Small{})
                                                   : launch(CrossEntropyRows<T, N, 1024>{});
   };
   ABSL_RETURN_IF_ERROR(WithRowPacks(args.logits.dtype, width, Aligned({args.logits.data}), by_row));
-  return Launch(stream, 1,
-                AddMean{losses.as<float>(), rows, static_cast<double>(args.tokens), args.loss});
+  return Launch(stream, 1, AddMean{losses.as<float>(), rows, args.divisor, args.loss});
 }
 
 }  // namespace shard8::models

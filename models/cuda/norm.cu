@@ -176,16 +176,6 @@ struct SumBands {
   bool accumulate;
 };
 
-struct AddOp {
-  template <int N>
-  __device__ void At(int64_t i) const {
-    to[i] += from[i];
-  }
-
-  const float* from;
-  float* to;
-};
-
 }  // namespace
 
 absl::Status GpuKernels::RmsNorm(Stream& stream, View x, View weight, float epsilon,
@@ -221,10 +211,6 @@ absl::Status GpuKernels::RmsNormBackward(Stream& stream, const RmsNormGradientAr
   ABSL_RETURN_IF_ERROR(WithActivationType(x.dtype, launch));
   return Launch(stream, sums == nullptr ? 0 : CeilDiv(width, SumBands::kCols),
                 SumBands{sums, args.weight_gradient.as<float>(), bands, width, args.accumulate});
-}
-
-absl::Status GpuKernels::Add(Stream& stream, View from, View to) const {
-  return LaunchElementwise<1>(stream, to.count, false, AddOp{from.as<float>(), to.as<float>()});
 }
 
 }  // namespace shard8::models

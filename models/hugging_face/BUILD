@@ -1,4 +1,4 @@
-# Hugging Face's files: config.json, weights in safetensors, and a whole folder as the export.
+# Hugging Face's files: config.json, weights in safetensors, adapters, and a whole folder as the export.
 
 load("//config:rules.bzl", "shard8_library")
 
@@ -12,6 +12,7 @@ shard8_library(
     ],
     deps = [
         "//device:arena",
+        "//device:within",
         "//device/cpu:kernel_support",
         "//fp8",
         "//fsdp",

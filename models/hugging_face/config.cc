@@ -10,6 +10,7 @@
 #include "io/input_file.h"
 #include "io/json.h"
 #include "models/hugging_face/config_fields.h"
+#include "models/hugging_face/families.h"
 #include "models/hugging_face/quantization.h"
 #include "nlohmann/json.hpp"
 
@@ -18,12 +19,11 @@ namespace {
 
 using config_fields::Find;
 using config_fields::Invalid;
+using config_fields::kMaxConfigBytes;
 using config_fields::Read;
 using config_fields::Show;
 using config_fields::ToInteger;
 using nlohmann::json;
-
-constexpr int64_t kMaxConfigBytes = 1 << 20;
 
 struct SizeField {
   const char* name;
@@ -93,9 +93,15 @@ absl::Status ReadRopeObject(json rope, LlamaConfig& config) {
   const json type = Find(rope, type_key) != nullptr ? rope[type_key] : "default";
   if (type == "llama3") {
     ABSL_ASSIGN_OR_RETURN(config.rope_scaling, TakeScaling(rope, config.max_position_embeddings));
+  } else if (type == "linear") {
+    if (Find(rope, "factor") == nullptr) return Invalid("factor is missing");
+    double& factor = config.linear_rope_factor.emplace();
+    ABSL_RETURN_IF_ERROR(Read(rope, "factor", factor));
+    ABSL_RETURN_IF_ERROR(CheckPositive("factor", factor));
+    rope.erase("factor");
   } else if (type != "default") {
     return Invalid(type_key, " is ", Show(type),
-                   R"(, but only "default" and "llama3" are supported)");
+                   R"(, but only "default", "linear" and "llama3" are supported)");
   }
   ABSL_RETURN_IF_ERROR(Read(rope, "rope_theta", config.rope_theta));
   for (const auto& [key, value] : rope.items()) {
@@ -196,8 +202,8 @@ absl::Status CheckConfig(const LlamaConfig& config) {
 }  // namespace
 
 absl::StatusOr<LlamaConfig> ParseConfig(std::string_view text) {
-  ABSL_ASSIGN_OR_RETURN(const json root, config_fields::ParseObject(text));
-  ABSL_RETURN_IF_ERROR(config_fields::RefuseOtherModels(root));
+  ABSL_ASSIGN_OR_RETURN(json root, config_fields::ParseObject(text));
+  ABSL_RETURN_IF_ERROR(CompleteForFamily(root));
   ABSL_RETURN_IF_ERROR(ReadQuantization(root).status());
   LlamaConfig config;
   ABSL_RETURN_IF_ERROR(ReadSizes(root, config));
@@ -206,6 +212,7 @@ absl::StatusOr<LlamaConfig> ParseConfig(std::string_view text) {
   ABSL_RETURN_IF_ERROR(Read(root, "tie_word_embeddings", config.tie_word_embeddings));
   ABSL_RETURN_IF_ERROR(ReadRope(root, config));
   ABSL_RETURN_IF_ERROR(CheckConfig(config));
+  ABSL_RETURN_IF_ERROR(ReadFamily(root, config));
   return config;
 }
 
@@ -228,7 +235,8 @@ absl::StatusOr<std::optional<Quantization>> ReadFolderQuantization(
 
 std::string ConfigText(const LlamaConfig& config) {
   using Json = nlohmann::ordered_json;
-  Json root = {{"architectures", Json::array({"LlamaForCausalLM"})}, {"model_type", "llama"}};
+  Json root;
+  WriteFamily(config, root);
   for (const SizeField& field : kSizes) root[field.name] = config.*field.member;
   for (const auto& [name, member] : kReals) root[name] = config.*member;
   if (config.rope_scaling) {
@@ -237,8 +245,11 @@ std::string ConfigText(const LlamaConfig& config) {
     for (const auto& [name, member] : kScalingFactors) rope[name] = *config.rope_scaling.*member;
     rope[kOriginalLength] = config.rope_scaling->original_max_position_embeddings;
   }
+  if (config.linear_rope_factor) {
+    root["rope_scaling"] = {{"rope_type", "linear"}, {"factor", *config.linear_rope_factor}};
+  }
   root["tie_word_embeddings"] = config.tie_word_embeddings;
-  // Left out, the last two would mean Llama 2's tokens.
+  // Left out, these would mean the tokens of the family's first model.
   root["pad_token_id"] = config.pad_token_id ? Json(*config.pad_token_id) : Json();
   root["bos_token_id"] = config.bos_token_id ? Json(*config.bos_token_id) : Json();
   const std::vector<int64_t>& eos = config.eos_token_ids;

@@ -13,7 +13,7 @@
 namespace shard8::models {
 
 // Reads the text of a config.json. A setting that would make another model than this one computes,
-// such as a bias, is an error; fields that do not affect training are ignored.
+// such as dropout, is an error; fields that do not affect training are ignored.
 absl::StatusOr<LlamaConfig> ParseConfig(std::string_view text);
 absl::StatusOr<LlamaConfig> ReadConfig(const std::filesystem::path& path);
 

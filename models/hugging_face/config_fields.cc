@@ -54,16 +54,6 @@ absl::Status Allow(std::string_view name, const json& value, const json& neutral
   return Invalid(name, " is ", Show(value), ", but only ", Show(neutral[0]), " is supported");
 }
 
-absl::Status AllowEach(const json& root, const char* name, const json& neutral) {
-  const json* list = Find(root, name);
-  if (list == nullptr) return absl::OkStatus();
-  if (!list->is_array()) return Invalid(name, " must be an array, not ", Show(*list));
-  for (const json& value : *list) {
-    ABSL_RETURN_IF_ERROR(Allow(absl::StrCat("an entry of ", name), value, neutral));
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::StatusOr<json> ParseObject(std::string_view text) {
@@ -115,24 +105,31 @@ absl::Status Read(const json& object, const char* name, bool& to) {
   return absl::OkStatus();
 }
 
-absl::Status RefuseOtherModels(const json& root) {
-  // The type comes first, since it explains whatever else differs.
-  if (const json* type = Find(root, "model_type"); type != nullptr) {
-    ABSL_RETURN_IF_ERROR(Allow("model_type", *type, json::array({"llama"})));
+absl::Status AllowEach(const json& root, const char* name, const json& allowed) {
+  const json* list = Find(root, name);
+  if (list == nullptr) return absl::OkStatus();
+  if (!list->is_array()) return Invalid(name, " must be an array, not ", Show(*list));
+  for (const json& value : *list) {
+    if (std::ranges::find(allowed, value) != allowed.end()) continue;
+    return Invalid("an entry of ", name, " is ", Show(value),
+                   ", but only these are supported: ", allowed.dump());
   }
-  const json neutral_values = json::parse(kNeutralValues);
+  return absl::OkStatus();
+}
+
+absl::Status RefuseUnless(const json& root, const json& neutral_values) {
   for (const auto& [name, neutral] : neutral_values.items()) {
     if (const json* value = Find(root, name.c_str()); value != nullptr) {
       ABSL_RETURN_IF_ERROR(Allow(name, *value, neutral));
     }
   }
-  bool uses_window = true;
-  ABSL_RETURN_IF_ERROR(Read(root, "use_sliding_window", uses_window));
-  if (uses_window && Find(root, "sliding_window") != nullptr) {
-    return Invalid("sliding_window is set, but is not supported");
-  }
-  ABSL_RETURN_IF_ERROR(AllowEach(root, "layer_types", json::array({"full_attention"})));
-  return AllowEach(root, "architectures", json::array({"LlamaForCausalLM", "LLaMAForCausalLM"}));
+  return absl::OkStatus();
+}
+
+absl::Status RefuseOtherFeatures(const json& root, const json& own_keys) {
+  json neutral_values = json::parse(kNeutralValues);
+  for (const auto& [name, value] : own_keys.items()) neutral_values.erase(name);
+  return RefuseUnless(root, neutral_values);
 }
 
 }  // namespace shard8::models::config_fields

@@ -13,6 +13,8 @@
 
 namespace shard8::models::config_fields {
 
+inline constexpr int64_t kMaxConfigBytes = 1 << 20;
+
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
@@ -34,8 +36,15 @@ absl::Status Read(const nlohmann::json& object, const char* name, int64_t& to);
 absl::Status Read(const nlohmann::json& object, const char* name, double& to);
 absl::Status Read(const nlohmann::json& object, const char* name, bool& to);
 
-// Names the first setting that asks for something that the Llama here does not compute.
-absl::Status RefuseOtherModels(const nlohmann::json& root);
+// Refuses a list that has an entry which is not in the array `allowed`.
+absl::Status AllowEach(const nlohmann::json& root, const char* name, const nlohmann::json& allowed);
+
+// `neutral_values` has an array for each key, of the values other than null that it may have.
+absl::Status RefuseUnless(const nlohmann::json& root, const nlohmann::json& neutral_values);
+
+// Names the first setting that asks for more than a plain Llama computes, other than those among
+// the keys of the object `own_keys`.
+absl::Status RefuseOtherFeatures(const nlohmann::json& root, const nlohmann::json& own_keys);
 
 }  // namespace shard8::models::config_fields
 

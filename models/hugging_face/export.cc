@@ -1,6 +1,7 @@
 #include "models/hugging_face/export.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <memory>
 #include <set>
@@ -18,8 +19,11 @@
 #include "io/json.h"
 #include "io/output_file.h"
 #include "io/safetensors.h"
+#include "models/hugging_face/adapter.h"
 #include "models/hugging_face/quantization.h"
 #include "models/hugging_face/weight_writer.h"
+#include "models/kernels.h"
+#include "models/llama_spec.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::models {
@@ -42,7 +46,7 @@ class Draft {
   ~Draft() { Discard(); }
 
   absl::Status Begin(ModelFiles files, DType dtype, const LayerChoice& layers,
-                     io::SafetensorsHeader& header) {
+                     const char* weights_file, io::SafetensorsHeader& header) {
     if (const auto config = files.find("config.json");
         config != files.end() && dtype != DType::kF32) {
       ABSL_ASSIGN_OR_RETURN(config->second, NarrowedConfig(config->second, layers));
@@ -56,7 +60,7 @@ class Draft {
       ABSL_RETURN_IF_ERROR(io::Sync(path.parent_path()));
     }
     ABSL_ASSIGN_OR_RETURN(const std::string start, io::LayOutSafetensors(header));
-    ABSL_ASSIGN_OR_RETURN(weights_, io::OutputFile::Create(partial_ / "model.safetensors"));
+    ABSL_ASSIGN_OR_RETURN(weights_, io::OutputFile::Create(partial_ / weights_file));
     return weights_->Write(0, start);
   }
 
@@ -91,9 +95,17 @@ struct ExportedWeight {
   int stage = 0;  // The first pipeline rank that has it.
   int param = 0;  // There.
   bool quantized = false;
+  std::vector<ExportedWeight> adapter = {};  // A and B, if they are to be merged into it.
 
   int64_t count() const { return io::BytesOf("F32", shape).value_or(0) / kFloat; }
-  int64_t piece_count() const { return std::min(count(), kMaxPiece); }
+  // A merge needs whole rows.
+  int64_t piece_count() const {
+    return std::min(count(), adapter.empty() ? kMaxPiece : kMaxPiece / shape[1] * shape[1]);
+  }
+  // The device memory that it needs. B starts at an aligned place.
+  int64_t adapter_count() const {
+    return adapter.empty() ? 0 : RoundUp(adapter[0].count(), kAlignment) + adapter[1].count();
+  }
 
   // How many elements the host holds at once: a piece, or else whole rows of blocks.
   int64_t host_count() const {
@@ -124,6 +136,36 @@ absl::StatusOr<ExportedWeights> ListWeights(const fsdp::ShardManager& shards) {
   }
   return weights;
 }
+
+// Makes each adapter's matrices a part of their layer's weight.
+void AttachAdapters(ExportedWeights& weights) {
+  for (auto entry = weights.begin(); entry != weights.end();) {
+    if (!IsAdapter(entry->first)) {
+      ++entry;
+      continue;
+    }
+    // A's name sorts before B's.
+    weights.at(absl::StrCat(LayerOf(entry->first), ".weight")).adapter.push_back(entry->second);
+    entry = weights.erase(entry);
+  }
+}
+
+// In elements of FP32.
+struct Capacities {
+  static Capacities For(const ExportedWeights& weights) {
+    Capacities most;
+    for (const auto& [name, weight] : weights) {
+      most.piece = std::max(most.piece, weight.piece_count());
+      most.adapter = std::max(most.adapter, weight.adapter_count());
+      most.host = std::max(most.host, weight.host_count());
+    }
+    return most;
+  }
+
+  int64_t piece = 0;
+  int64_t adapter = 0;
+  int64_t host = 0;
+};
 
 LayerChoice MarkQuantized(ExportedWeights& weights) {
   std::map<std::string, std::vector<int64_t>> shapes;
@@ -164,29 +206,61 @@ absl::Status Fetch(Stream& stream, const comm::Mesh& mesh, fsdp::ShardReader& re
   return moved.Wait(stream);
 }
 
+// Collective. Fetches a weight's A and B into `memory`, and scales B.
+absl::StatusOr<std::array<Matrix, 2>> FetchAdapter(Stream& stream, const comm::Mesh& mesh,
+                                                   fsdp::ShardReader& reader,
+                                                   const ExportedWeight& weight, float scale,
+                                                   View memory) {
+  std::array<Matrix, 2> matrices = {};
+  if (weight.adapter.empty()) return matrices;
+  int64_t offset = 0;
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    const ExportedWeight& part = weight.adapter[i];
+    matrices[i] = {memory.Slice(offset, part.count()), part.shape[0], part.shape[1]};
+    ABSL_RETURN_IF_ERROR(Fetch(stream, mesh, reader, part, 0, matrices[i].view));
+    offset = RoundUp(part.count(), kAlignment);
+  }
+  ABSL_ASSIGN_OR_RETURN(const Kernels* kernels, KernelsFor(stream.device()));
+  ABSL_RETURN_IF_ERROR(kernels->Scale(stream, matrices[1].view, scale));
+  return matrices;
+}
+
+// Adds B x A to the rows of a weight that start at its element `offset`.
+absl::Status Merge(Stream& stream, const std::array<Matrix, 2>& adapter, int64_t offset,
+                   View rows) {
+  const auto& [a, b] = adapter;
+  if (a.view.empty()) return absl::OkStatus();
+  const int64_t count = rows.count / a.cols;
+  const Matrix of_b = {b.view.Slice(offset / a.cols * b.cols, count * b.cols), count, b.cols};
+  return stream.Matmul({.a = of_b, .b = a, .out = rows, .addend = rows});
+}
+
 // Collective. `file` is null on all ranks but the first.
 absl::Status WriteWeights(Stream& stream, const comm::Mesh& mesh, fsdp::ShardReader& reader,
-                          const ExportedWeights& weights, io::Consensus& consensus,
-                          const io::SafetensorsHeader& header, io::OutputFile* file) {
-  int64_t capacity = 0;
-  int64_t host_capacity = 0;
-  for (const auto& [name, weight] : weights) {
-    capacity = std::max(capacity, weight.piece_count());
-    host_capacity = std::max(host_capacity, weight.host_count());
-  }
+                          const ExportedWeights& weights, float lora_scale,
+                          io::Consensus& consensus, const io::SafetensorsHeader& header,
+                          io::OutputFile* file) {
+  const Capacities capacity = Capacities::For(weights);
   Device& device = stream.device();
-  const auto pieces = device.Allocate(DType::kF32, capacity, Purpose::kWorkspace);
-  const auto host = device.AllocateHost(DType::kF32, file == nullptr ? 0 : host_capacity);
-  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, pieces.ok() ? host.status() : pieces.status()));
+  const auto pieces = device.Allocate(DType::kF32, capacity.piece, Purpose::kWorkspace);
+  const auto adapters = device.Allocate(DType::kF32, capacity.adapter, Purpose::kWorkspace);
+  const auto host = device.AllocateHost(DType::kF32, file == nullptr ? 0 : capacity.host);
+  absl::Status allocated = pieces.status();
+  allocated.Update(adapters.status());
+  allocated.Update(host.status());
+  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, allocated));
   for (const auto& [name, weight] : weights) {
+    ABSL_ASSIGN_OR_RETURN(const auto adapter,
+                          FetchAdapter(stream, mesh, reader, weight, lora_scale, adapters->view()));
     absl::Status written;
     for (int64_t first = 0; first < weight.count(); first += weight.host_count()) {
       const int64_t count = std::min(weight.host_count(), weight.count() - first);
       const bool writes = file != nullptr && written.ok();
-      for (int64_t done = 0; done < count; done += capacity) {
-        const View piece = pieces->view().First(std::min(capacity, count - done));
+      for (int64_t done = 0; done < count; done += weight.piece_count()) {
+        const View piece = pieces->view().First(std::min(weight.piece_count(), count - done));
         ABSL_RETURN_IF_ERROR(Fetch(stream, mesh, reader, weight, first + done, piece));
         if (!writes) continue;
+        ABSL_RETURN_IF_ERROR(Merge(stream, adapter, first + done, piece));
         ABSL_RETURN_IF_ERROR(stream.Copy(piece, host->view().Slice(done, piece.count)));
       }
       if (!writes) continue;
@@ -197,6 +271,43 @@ absl::Status WriteWeights(Stream& stream, const comm::Mesh& mesh, fsdp::ShardRea
     ABSL_RETURN_IF_ERROR(consensus.Agree(stream, written));
   }
   return absl::OkStatus();
+}
+
+// What a folder has of the model's parameters.
+struct Selection {
+  const char* weights_file;
+  void (*select)(ExportedWeights&);
+  DType dtype = DType::kF32;
+  float lora_scale = 1;
+};
+
+void KeepAdapters(ExportedWeights& weights) {
+  for (const auto& [name, weight] : std::exchange(weights, {})) {
+    if (IsAdapter(name)) weights[absl::StrCat(kAdapterPrefix, name)] = weight;
+  }
+}
+
+absl::StatusOr<fs::path> Export(Stream& stream, fsdp::ShardManager& shards, const ModelFiles& files,
+                                const fs::path& folder, const Selection& selection) {
+  const DType dtype = selection.dtype;
+  if (folder.empty()) return absl::InvalidArgumentError("an export needs a folder");
+  ABSL_ASSIGN_OR_RETURN(io::Consensus consensus, io::Consensus::Create(*shards.mesh().world));
+  absl::StatusOr<fsdp::ShardReader> reader = shards.Read(stream);
+  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, reader.status()));
+
+  ABSL_ASSIGN_OR_RETURN(ExportedWeights weights, ListWeights(shards));
+  selection.select(weights);
+  const LayerChoice layers = dtype == DType::kE4M3 ? MarkQuantized(weights) : LayerChoice();
+  io::SafetensorsHeader header = HeaderOf(weights, dtype);
+  const auto draft = consensus.is_first() ? std::make_unique<Draft>(folder) : nullptr;
+  ABSL_RETURN_IF_ERROR(consensus.Agree(
+      stream, draft ? draft->Begin(files, dtype, layers, selection.weights_file, header)
+                    : absl::OkStatus()));
+  ABSL_RETURN_IF_ERROR(WriteWeights(stream, shards.mesh(), *reader, weights, selection.lora_scale,
+                                    consensus, header, draft ? &draft->weights() : nullptr));
+  absl::StatusOr<fs::path> earlier = draft ? draft->Publish() : fs::path();
+  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, earlier.status()));
+  return earlier;
 }
 
 }  // namespace
@@ -223,38 +334,32 @@ std::string DescribeExport(absl::Span<const fsdp::UnitSpec> units, DType dtype) 
 }
 
 void PlanExport(absl::Span<const fsdp::UnitSpec> units, BufferArena& arena) {
-  int64_t capacity = 0;
+  ExportedWeights weights;
   for (const fsdp::UnitSpec& unit : units) {
-    for (const fsdp::ParamSpec& param : unit.params) {
-      capacity = std::max(capacity, ExportedWeight{param.shape}.piece_count());
-    }
+    for (const fsdp::ParamSpec& param : unit.params) weights[param.name] = {param.shape};
   }
-  arena.Count(capacity * kFloat);
+  AttachAdapters(weights);
+  const Capacities capacity = Capacities::For(weights);
+  arena.Count(capacity.piece * kFloat);
+  arena.Count(capacity.adapter * kFloat);
   arena.Count(io::Consensus::kDeviceBytes);
 }
 
 absl::StatusOr<fs::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
-                                     const ModelFiles& files, const fs::path& folder, DType dtype) {
+                                     const ModelFiles& files, const fs::path& folder, DType dtype,
+                                     float lora_scale) {
   if (dtype != DType::kF32 && dtype != DType::kBF16 && dtype != DType::kE4M3) {
     return absl::InvalidArgumentError(
         absl::StrCat("an export is in fp32, bf16 or e4m3, not ", Name(dtype)));
   }
-  if (folder.empty()) return absl::InvalidArgumentError("an export needs a folder");
-  ABSL_ASSIGN_OR_RETURN(io::Consensus consensus, io::Consensus::Create(*shards.mesh().world));
-  absl::StatusOr<fsdp::ShardReader> reader = shards.Read(stream);
-  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, reader.status()));
+  return Export(stream, shards, files, folder,
+                {"model.safetensors", AttachAdapters, dtype, lora_scale});
+}
 
-  ABSL_ASSIGN_OR_RETURN(ExportedWeights weights, ListWeights(shards));
-  const LayerChoice layers = dtype == DType::kE4M3 ? MarkQuantized(weights) : LayerChoice();
-  io::SafetensorsHeader header = HeaderOf(weights, dtype);
-  const auto draft = consensus.is_first() ? std::make_unique<Draft>(folder) : nullptr;
-  ABSL_RETURN_IF_ERROR(consensus.Agree(
-      stream, draft ? draft->Begin(files, dtype, layers, header) : absl::OkStatus()));
-  ABSL_RETURN_IF_ERROR(WriteWeights(stream, shards.mesh(), *reader, weights, consensus, header,
-                                    draft ? &draft->weights() : nullptr));
-  absl::StatusOr<fs::path> earlier = draft ? draft->Publish() : fs::path();
-  ABSL_RETURN_IF_ERROR(consensus.Agree(stream, earlier.status()));
-  return earlier;
+absl::StatusOr<fs::path> ExportAdapter(Stream& stream, fsdp::ShardManager& shards,
+                                       const std::string& config, const fs::path& folder) {
+  return Export(stream, shards, {{kAdapterConfigFile, config}}, folder,
+                {kAdapterWeightsFile, KeepAdapters});
 }
 
 }  // namespace shard8::models

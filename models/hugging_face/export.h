@@ -15,7 +15,8 @@ namespace shard8::models {
 
 // Collective over the manager's mesh, between steps; all ranks get the same error. Rank 0 writes
 // `files`, and the master weights as model.safetensors. Weights travel in pieces no larger than a
-// parameter. One that is not finite is an error.
+// parameter. One that is not finite is an error. Any LoRA adapters are merged into their layers'
+// weights, in FP32.
 //
 // `dtype` is FP32, BF16, or E4M3 for fine-grained FP8 in the layers that `ChooseLayers` takes and
 // BF16 elsewhere. The config.json among `files` is adjusted to say so.
@@ -25,7 +26,12 @@ namespace shard8::models {
 absl::StatusOr<std::filesystem::path> ExportModel(Stream& stream, fsdp::ShardManager& shards,
                                                   const ModelFiles& files,
                                                   const std::filesystem::path& folder,
-                                                  DType dtype = DType::kF32);
+                                                  DType dtype = DType::kF32, float lora_scale = 1);
+
+// The same for the adapters alone, in FP32, with a `config` from `AdapterConfigText`.
+absl::StatusOr<std::filesystem::path> ExportAdapter(Stream& stream, fsdp::ShardManager& shards,
+                                                    const std::string& config,
+                                                    const std::filesystem::path& folder);
 
 // What the user should know before training: which linear layers an FP8 export of the whole model's
 // `units` would leave in BF16, and why. Empty if there are none, and for the other types.

@@ -292,12 +292,12 @@ TEST_CASE("SwiGLU") {
 TEST_CASE("Cross-entropy") {
   // On a GPU, the last two are longer than a block keeps in registers.
   const int64_t width = GENERATE(7, 2056, 4103, 40968);
-  const std::vector<uint32_t> targets = {0, 6, 2};
+  const std::vector<uint32_t> targets = {0, models::kNoTarget, 6, 2};
   Problem problem(
-      {3 * width},
+      {4 * width},
       [&](const auto& in) {
         double loss = 0;
-        for (int64_t row = 0; row < 3; ++row) {
+        for (const int64_t row : {0, 2, 3}) {
           const auto logits = in[0].begin() + row * width;
           loss -= std::log(Softmax({logits, logits + width})[targets[row]]) / 3;
         }

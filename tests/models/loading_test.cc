@@ -1,5 +1,6 @@
 #include <cmath>
 #include <cstdint>
+#include <set>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -31,6 +32,46 @@ TEST_CASE("A config takes Hugging Face's defaults, and its old and new spellings
   CHECK(Must(ParseWith(R"("pad_token_id": -1)")).pad_token_id == 255);
 }
 
+// The expected values are those of transformers 5.9.0.
+TEST_CASE("Absent and null keys mean what they do in each family, and are written back so") {
+  using Layers = std::set<int64_t>;
+  const auto parse = [](std::string_view type, std::string_view fields = "") {
+    const models::LlamaConfig config =
+        Must(models::ParseConfig(absl::StrCat("{", fields, R"("model_type": ")", type, "\"}")));
+    CHECK(Must(models::ParseConfig(models::ConfigText(config))) == config);
+    return config;
+  };
+  const models::LlamaConfig mistral = parse("mistral");
+  CHECK((mistral.parameter_count() == 7'241'732'096 && mistral.sliding_window == 4096));
+  CHECK(parse("mistral", R"("use_sliding_window": false,)").windowed_layers.size() == 32);
+  CHECK(parse("mistral", R"("sliding_window": null,)").windowed_layers.empty());
+
+  const models::LlamaConfig qwen2 = parse("qwen2", R"("num_attention_heads": 64,)");
+  CHECK((qwen2.num_key_value_heads == 32 && qwen2.windowed_layers.empty()));
+  CHECK((qwen2.qkv_bias && !qwen2.output_bias && !qwen2.qk_norm));
+  CHECK(parse("qwen2", R"("num_attention_heads": 64, "num_key_value_heads": null,)")
+            .num_key_value_heads == 64);
+  CHECK(parse("qwen2", R"("use_sliding_window": true,)").windowed_layers == Layers{28, 29, 30, 31});
+  CHECK(parse("qwen2", R"("use_sliding_window": true, "num_hidden_layers": 2,
+                          "layer_types": ["sliding_attention", "full_attention"],)")
+            .windowed_layers == Layers{0});
+
+  const models::LlamaConfig qwen3 = parse("qwen3", R"("hidden_size": 1024,)");
+  CHECK((qwen3.head_dim == 128 && qwen3.qk_norm && !qwen3.qkv_bias));
+  CHECK(parse("qwen3", R"("attention_bias": true,)").output_bias);
+
+  const models::LlamaConfig smollm3 = parse("smollm3");
+  CHECK((smollm3.parameter_count() == 3'075'098'624 && smollm3.rope_theta == 2e6));
+  CHECK((smollm3.pad_token_id == 128004 && smollm3.layers_without_rope.size() == 9));
+  CHECK(!parse("smollm3", R"("pad_token_id": null,)").pad_token_id.has_value());
+  CHECK(parse("smollm3", R"("num_hidden_layers": 3, "no_rope_layers": [0, 1, 1],
+                            "use_sliding_window": true, "sliding_window": 8,)")
+            .windowed_layers == Layers{0});
+  CHECK(
+      parse("mistral", R"("rope_scaling": {"type": "linear", "factor": 2},)").linear_rope_factor ==
+      2);
+}
+
 TEST_CASE("A config that is wrong, or describes another model, is refused by field") {
   const auto refused = [](std::string_view fields, std::string_view reason) {
     ExpectError(ParseWith(fields).status(), {reason});
@@ -45,12 +86,15 @@ TEST_CASE("A config that is wrong, or describes another model, is refused by fie
   refused(R"("head_dim": 7)", "even");
   refused(R"("rms_norm_eps": -1)", "rms_norm_eps");
   refused(R"("model_type": "gpt2")", "model_type is \"gpt2\"");
-  refused(R"("mlp_bias": true)", "mlp_bias");
+  refused(R"("model_type": "mistral", "mlp_bias": true)", "mlp_bias");
+  refused(R"("model_type": "qwen2", "architectures": ["LlamaForCausalLM"])", "Qwen2ForCausalLM");
+  refused(R"("no_rope_layers": [1, 1, 1, 0])", "no_rope_layers is set");
+  refused(R"("model_type": "smollm3", "pad_token_id": 0, "no_rope_layers": [1])", "has 1 entries");
   refused(R"("rope_scaling": {"rope_type": "yarn"})", "rope_scaling.rope_type is \"yarn\"");
   refused("", "not valid JSON: parse error at line 2");
   refused(R"("hidden_act": ["silu"])", "hidden_act is an array");
   refused(R"("extra": )" + std::string(100'000, '[') + std::string(100'000, ']'), "nested more");
-  refused(R"("sliding_window": 4096)", "sliding_window is set");
+  refused(R"("sliding_window": 0)", "sliding_window must be at least 1");
   refused(R"("quantization_config": {"bits": 4})", "quantization_config.quant_method is missing");
   refused(R"("quantization_config": "fp8")", "quantization_config must be an object");
   refused(R"("quantization_config": {"quant_method": "awq"})", "quant_method is \"awq\"");
@@ -63,9 +107,10 @@ TEST_CASE("A config that is wrong, or describes another model, is refused by fie
   refused(fp8 + R"("activation_scheme": "static"})", "activation_scheme is \"static\"");
   refused(R"("auto_map": {"AutoModel": "own.Model"})", "auto_map is set");
   refused(R"("rope_interleaved": true)", "rope_interleaved is true");
-  refused(R"("layer_types": ["full_attention", "sliding_attention"])", "\"sliding_attention\"");
+  refused(R"("layer_types": ["chunked_attention"])", "\"chunked_attention\"");
+  refused(R"("num_hidden_layers": 1, "layer_types": ["sliding_attention"])", "no sliding_window");
   refused(R"("architectures": ["LlamaForSequenceClassification"])", "ForSequenceClassification");
-  refused(R"("rope_scaling": {"type": "linear", "factor": 2})", "rope_scaling.type is \"linear\"");
+  refused(R"("rope_scaling": {"type": "linear"})", "rope_scaling.factor is missing");
   refused(R"("rope_scaling": {"factor": 2})", "rope_scaling.factor is 2");
   refused(R"("rope_parameters": {"partial_rotary_factor": 0.5})", "partial_rotary_factor is 0.5");
   const std::string llama3 = R"("rope_scaling": {"rope_type": "llama3", "low_freq_factor": 1, )";

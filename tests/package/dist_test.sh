@@ -48,12 +48,16 @@ the_other_tools_run() {
 
 the_advice_and_the_manual_suit_the_archive() {
   mkdir with_tokenizer
-  cp "$checkout"/tests/train/parity/even/* with_tokenizer
+  cp -r "$checkout"/tests/train/parity/even/* with_tokenizer
   touch with_tokenizer/tokenizer.json
   if isolated "$root/bin/train" --model=with_tokenizer 2>advice; then return 1; fi
   grep -F "'$root/bin/tokenize' --model=" advice
   cd "$root/share/doc/shard8/docs"
   grep '^train --model=small' training.md
+  # The files and environments that the walk-through names, from where it says to run it.
+  grep -oP 'share/doc/shard8/examples/[\w.]+' fine-tuning.md | (cd "$root" && xargs ls -d)
+  grep -oP '^share/shard8/tools/env --name=\K\w+' fine-tuning.md |
+    xargs -I NAME ls "$root/share/shard8/tools/environments/NAME.yml"
   grep -ohP '\]\((?!https:)\K[^)#\s]+(?=[)#])' ./*.md | xargs ls -d
 }
 

@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import subprocess
+from pathlib import Path
 
 import numpy
 import safetensors.numpy
@@ -55,9 +56,13 @@ class TokenizeTest(ToolCase):
         self.assertEqual(self.start("TOKENIZE", *command[4:]).stderr, "")
         run = self.start("TRAIN", *flags, shlex.split(refusal[2])[-1])
         self.assertIn("32 tokens", run.stdout, run.stderr)
-        ids = run.stdout.split("Sample:\n")[1].splitlines()[0].split()
-        self.call("--decode", *ids)
+        self.call(*shlex.split(run.stdout.splitlines()[-1])[4:])
         self.assertTrue(self.output.startswith("<s> a b c a"), self.output)
+
+        # As under `bazel run`. The tokenizer has no token for the shell's characters.
+        os.environ["BUILD_WORKSPACE_DIRECTORY"] = str(Path(os.environ["TOKENIZE"]).parents[2])
+        run = self.start("TRAIN", *flags, "--data=data_tokens", "--prompt=cb'$(a)")
+        self.assertIn("Sample:\n<s> c b <unk> <unk> <unk> a <unk> ", run.stdout, run.stderr)
 
     def save_weights(self):
         shapes = {"embed_tokens": [6, 2], "norm": [2]}

@@ -39,6 +39,26 @@ suites(
             tags = ["concurrency"],
         ),
         suite(
+            name = "families",
+            srcs = ["families_test.cc"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
+            name = "chat",
+            srcs = ["chat_test.cc"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
+            name = "lora",
+            srcs = ["lora_test.cc"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
+            name = "evaluation",
+            srcs = ["evaluation_test.cc"],
+            sim_tags = ["no_asan"],
+        ),
+        suite(
             name = "trainer",
             srcs = [
                 "fp8_config_test.cc",

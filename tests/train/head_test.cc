@@ -24,7 +24,7 @@ TEST_CASE("A head in chunks that divide nothing matches PyTorch, in training and
   OnRanks(1, [&](Rank& rank) {
     const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
     const std::vector<json> expected = FixtureSteps(name);
-    ExpectClose({static_cast<float>(Must(trainer->EvaluateBefore(1, options.global_batch)))},
+    ExpectClose({static_cast<float>(Must(trainer->EvaluateBefore(1, options.global_batch)).loss)},
                 {expected[0]["loss"]}, 1e-4);
     std::vector<json> steps(options.steps);
     for (int step = 0; step < options.steps; ++step) {

@@ -1,4 +1,4 @@
-"""Remakes tests/train/parity: small Llamas, and what PyTorch gets from training them.
+"""Remakes tests/train/parity: small models, and what PyTorch gets from training them.
 
     tools/env --name=pytorch python tests/train/make_parity_fixtures.py
 
@@ -10,13 +10,13 @@ run with Muon.
 import json
 import random
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 FOLDER = Path(__file__).parent / "parity"
 
@@ -39,6 +39,7 @@ class Case:
     stored_as: torch.dtype
     flags: Flags
     config: dict[str, Any]
+    family: str = "llama"
 
 
 UNEVEN = Flags(seq_len=9, microbatch_size=2, global_batch=10, clip_norm=1.0)
@@ -49,6 +50,16 @@ SMALL = {
     "num_hidden_layers": 3,
     "num_attention_heads": 2,
 }
+# Every product of a block can run in FP8.
+EVEN = {
+    "vocab_size": 128,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+SHORT = Flags(seq_len=12, microbatch_size=1, global_batch=4, clip_norm=1.0)
 
 CASES = [
     # No size suits a vector or FP8, and five microbatches leave some ranks idle.
@@ -68,19 +79,11 @@ CASES = [
             "rope_theta": 500.0,
         },
     ),
-    # Every product of a block can run in FP8.
     Case(
         "even",
         torch.bfloat16,
         Flags(seq_len=16, microbatch_size=1, global_batch=12, clip_norm=100.0),
-        {
-            "vocab_size": 128,
-            "hidden_size": 32,
-            "intermediate_size": 48,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 4,
-            "num_key_value_heads": 2,
-        },
+        EVEN,
     ),
     Case("tied", torch.float16, UNEVEN, {**SMALL, "tie_word_embeddings": True}),
     # The backward stops at the second block, in which only one weight trains.
@@ -110,6 +113,35 @@ CASES = [
             },
         },
     ),
+    # The window is as long as a sequence, and so never acts.
+    Case(
+        "mistral",
+        torch.bfloat16,
+        SHORT,
+        {
+            **EVEN,
+            "sliding_window": SHORT.seq_len,
+            "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 3.0},
+        },
+        "mistral",
+    ),
+    Case("qwen2", torch.bfloat16, SHORT, {**EVEN, "tie_word_embeddings": True}, "qwen2"),
+    Case("qwen3", torch.bfloat16, SHORT, {**EVEN, "head_dim": 16}, "qwen3"),
+    Case(
+        "smollm3",
+        torch.bfloat16,
+        SHORT,
+        {
+            **EVEN,
+            "no_rope_layer_interval": 2,
+            "attention_bias": True,
+            "mlp_bias": True,
+            "pad_token_id": ord("e"),
+            "bos_token_id": None,
+            "eos_token_id": None,
+        },
+        "smollm3",
+    ),
 ]
 
 
@@ -119,9 +151,11 @@ def make_text() -> str:
     return " ".join(rng.choice(words) for _ in range(500)) + "\n"
 
 
-def make_model(case: Case) -> LlamaForCausalLM:
+def make_model(case: Case) -> PreTrainedModel:
     torch.manual_seed(0)
-    model = LlamaForCausalLM(LlamaConfig(**case.config, use_cache=False))
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(case.family, **case.config, use_cache=False)
+    )
     with torch.no_grad():
         for parameter in model.parameters():
             # Wider than the usual start, so that attention and the norms' weights matter.
@@ -133,7 +167,7 @@ def make_model(case: Case) -> LlamaForCausalLM:
 
 
 def make_optimizers(
-    model: LlamaForCausalLM, flags: Flags, muon: bool
+    model: PreTrainedModel, flags: Flags, muon: bool
 ) -> list[torch.optim.Optimizer]:
     matrices = {p for name, p in model.named_parameters() if muon and "_proj" in name}
     groups = [
@@ -152,24 +186,36 @@ def make_optimizers(
     ]
 
 
-def train(
-    model: LlamaForCausalLM, text: str, flags: Flags, muon: bool = False
-) -> list[dict[str, float]]:
-    sequences = torch.tensor(list(text.encode())).unfold(0, flags.seq_len + 1, flags.seq_len)
+# The loss of some of the endless stream of sequences.
+Loss = Callable[[PreTrainedModel, torch.Tensor], torch.Tensor]
+
+
+def loss_on_text(text: str, seq_len: int) -> Loss:
+    sequences = torch.tensor(list(text.encode())).unfold(0, seq_len + 1, seq_len)
+
+    def loss(model: PreTrainedModel, rows: torch.Tensor) -> torch.Tensor:
+        batch = sequences[rows % len(sequences)]
+        logits = model(batch[:, :-1]).logits
+        return torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch[:, 1:])
+
+    return loss
+
+
+def record(
+    path: Path, model: PreTrainedModel, loss_of: Loss, flags: Flags, muon: bool = False
+) -> None:
+    """Trains the model, and writes the flags and each step's results."""
     optimizers = make_optimizers(model, flags, muon)
     steps = []
     for step in range(flags.steps):
-        first = step * flags.global_batch
-        batch = sequences[torch.arange(first, first + flags.global_batch) % len(sequences)]
-        logits = model(batch[:, :-1]).logits
-        loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch[:, 1:])
+        loss = loss_of(model, step * flags.global_batch + torch.arange(flags.global_batch))
         model.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), flags.clip_norm)
         for optimizer in optimizers:
             optimizer.step()
         steps.append({"loss": loss.item(), "grad_norm": norm.item()})
-    return steps
+    path.write_text(json.dumps({"flags": asdict(flags), "steps": steps}, indent=2) + "\n")
 
 
 def main() -> None:
@@ -178,19 +224,13 @@ def main() -> None:
     (FOLDER / "text.txt").write_text(text)
     for case in CASES:
         folder = FOLDER / case.name
-        model = make_model(case)
-        model.config.save_pretrained(folder)
-        weights = {name: p.detach().to(case.stored_as) for name, p in model.named_parameters()}
-        save_file(weights, folder / "model.safetensors")
-        expected = {"flags": asdict(case.flags), "steps": train(model, text, case.flags)}
-        (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+        make_model(case).to(case.stored_as).save_pretrained(folder)
+        (folder / "generation_config.json").unlink()
+        loss_of = loss_on_text(text, case.flags.seq_len)
+        record(folder / "expected.json", make_model(case), loss_of, case.flags)
         if case.name == "odd":
             flags = replace(case.flags, lr=0.02, weight_decay=0.5)
-            expected = {
-                "flags": asdict(flags),
-                "steps": train(make_model(case), text, flags, muon=True),
-            }
-            (folder / "muon.json").write_text(json.dumps(expected, indent=2) + "\n")
+            record(folder / "muon.json", make_model(case), loss_of, flags, muon=True)
 
 
 if __name__ == "__main__":

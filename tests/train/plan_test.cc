@@ -30,7 +30,7 @@ int64_t BytesSent(const comm::Mesh& mesh) {
 MemoryStats Exercise(const train::Job& job, train::RankTrainer& trainer, Rank& rank,
                      const TempFolder& out) {
   const auto checkpointer = Must(fsdp::Checkpointer::Create(rank.ranks(), {.folder = out.path()}));
-  Must(trainer.Step(1));
+  if (Trains(job.options)) Must(trainer.Step(1));
   Must(trainer.EvaluateBefore(2, 1));
   Must(trainer.NextLogits({1, 2, 3}));
   Must(rank.ranks().BroadcastText(std::string(100'000, 'x'), comm::Rank(0)));
@@ -94,6 +94,24 @@ TEST_CASE("A plan equals every rank's peak and each purpose's share, and matches
       if (options.export_model && purpose == static_cast<int>(Purpose::kWorkspace)) continue;
       ExpectBytes(plan.rank.memory_bytes[purpose], memory.bytes_by_purpose[purpose]);
     }
+  });
+}
+
+TEST_CASE("A plan equals the peak of each family, of LoRA with its export, and of an evaluation") {
+  const std::string name = GENERATE("qwen2", "qwen3", "smollm3");
+  CAPTURE(name);
+  const TempFolder folder;
+  train::Options options = FixtureOptions(name);
+  // In FP8 a plan also has the result of the amaxes' all-reduce, which no evaluation makes.
+  options.precision = name == "smollm3" ? "bf16" : "fp8";
+  options.lora_rank = name == "qwen2" ? 8 : 0;
+  options.export_model = name == "qwen2";
+  options.eval_only = name == "smollm3";
+  const train::RunPlan plan = Must(train::PlanRun(options, back_end::IsMpi()));
+  const train::Job job = Must(train::Job::Load(options));
+  OnRanks(options.ranks, [&](Rank& rank) {
+    const auto trainer = Must(train::RankTrainer::Create(job, rank.ranks()));
+    ExpectBytes(plan.memory_bytes(), Exercise(job, *trainer, rank, folder).peak_bytes);
   });
 }
 

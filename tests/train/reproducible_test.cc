@@ -133,6 +133,17 @@ TEST_CASE("Kernels that cast their own results change no bit of a run") {
   CHECK((Train(options, 1) == Train(options, 1, /*fuse_casts=*/false)));
 }
 
+TEST_CASE("Families, conversations and LoRA keep their bits over ranks, fusion and recomputation") {
+  const std::string name = GENERATE("qwen2", "qwen3", "smollm3");
+  CAPTURE(name);
+  train::Options options = name == "qwen2" ? FineTuningOptions(name, "lora") : FixtureOptions(name);
+  options.precision = "fp8";
+  options.reproducible = true;
+  const Outcome alone = Train(options, 1);
+  options.recompute = true;
+  CHECK((Train(options, 2, /*fuse_casts=*/false) == alone));
+}
+
 TEST_CASE("Recomputation gives the same bits as keeping the activations") {
   train::Options options = FixtureOptions("tied");
   options.precision = GENERATE("fp32", "fp8");

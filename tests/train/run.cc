@@ -50,6 +50,13 @@ std::vector<json> FixtureSteps(std::string_view name, std::string_view run) {
   return Expected(name, run)["steps"];
 }
 
+train::Options FineTuningOptions(std::string_view name, std::string_view run) {
+  train::Options options = FixtureOptions(name, run);
+  if (name == "qwen2") options.data = absl::StrCat(kFixtures, "chat");
+  if (run == "lora") options.adapter = options.model + "/adapter";
+  return options;
+}
+
 train::Options Fp8Options(std::string_view name, const TempFolder& folder, json config) {
   train::Options options = FixtureOptions(name);
   const auto emulate = [&](json& settings) {
@@ -125,6 +132,15 @@ std::vector<json> CurveOf(const Run& run) {
     for (const char* key : {"tokens_per_s", "elapsed_s", "time"}) line.erase(key);
   }
   return lines;
+}
+
+double EvaluatedLoss(train::Options options) {
+  options.eval_only = true;
+  const Run run(std::move(options));
+  Must(run.status());
+  const size_t line = run.console().find("\nloss ");
+  Expect(line != std::string::npos);
+  return std::stod(run.console().substr(line + sizeof("\nloss")));
 }
 
 std::vector<int64_t> CheckpointsIn(const TempFolder& out) {

@@ -18,8 +18,11 @@ namespace shard8::testing {
 train::Options FixtureOptions(std::string_view name, std::string_view run = "expected");
 std::vector<nlohmann::json> FixtureSteps(std::string_view name, std::string_view run = "expected");
 
-// The same in FP8, with this --fp8_config in `folder`. On a GPU, mxfp8 and FP4 are emulated unless
-// it says.
+// The run "chat" or "lora" of that model. For "qwen2", both are on the conversations there.
+train::Options FineTuningOptions(std::string_view name, std::string_view run);
+
+// `FixtureOptions` in FP8, with this --fp8_config in `folder`. On a GPU, mxfp8 and FP4 are emulated
+// unless it says.
 train::Options Fp8Options(std::string_view name, const TempFolder& folder, nlohmann::json config);
 
 // Changes the recipe at steps 2, 3, 4 and 6, and has each product in BF16 somewhere.
@@ -54,6 +57,9 @@ class Run {
 
 // All of metrics.jsonl but what the clock decides.
 std::vector<nlohmann::json> CurveOf(const Run& run);
+
+// The loss that --eval_only prints for these options.
+double EvaluatedLoss(train::Options options);
 
 // The steps of the checkpoints in a run's folder.
 std::vector<int64_t> CheckpointsIn(const TempFolder& out);

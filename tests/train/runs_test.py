@@ -49,6 +49,59 @@ class Runs(unittest.TestCase):
         return [line["loss"] for line in self.metrics(run)]
 
 
+class FineTuning(Runs):
+    def setUp(self):
+        super().setUp()
+        self.flags = [f"--model={FIXTURES}/qwen2", f"--data={FIXTURES}/chat", *SIZES]
+        self.flags += ["--lora_rank=2", "--lora_alpha=6", "--out=a", "--export"]
+
+    def test_a_checkpoint_needs_only_its_folder_and_its_step(self):
+        saving = ["--checkpoint_every=2", "--eval_every=2", f"--val_data={FIXTURES}/chat"]
+        self.train(*self.flags, *saving, "--epochs=0.3", "--ranks=4", "--replicas=2", "--lr=0.03")
+        before = (self.record("a"), self.metrics("a"))
+        said = self.train("--out=a", "--checkpoint=2", "--eval_only", "--ranks=1")
+        self.assertIn(f"loss {self.metrics('a')[1]['val_loss']:.6f}  perplexity", said)
+        self.assertFalse((self.folder / "a/exports").exists())
+        self.train("--out=a", "--checkpoint=4", "--export")
+        for name in ("adapter/adapter_model.safetensors", "model/model.safetensors"):
+            exported = self.folder / "a/exports/step-00000004" / name
+            self.assertEqual(exported.read_bytes(), (self.folder / "a" / name).read_bytes())
+        self.assertEqual((self.record("a"), self.metrics("a")), before)
+        self.assertIn("--eval_only or --export", self.train("--out=a", "--checkpoint=2", code=1))
+
+    def test_a_replay_takes_the_epochs_unless_it_is_given_steps(self):
+        self.train(*self.flags, "--epochs=0.25")
+        self.train("--config=a", "--out=b")
+        self.assertEqual(self.losses("b"), self.losses("a"))
+        self.train("--config=a", "--out=c", "--steps=2")
+        self.assertEqual(self.losses("c"), self.losses("a")[:2])
+        self.assertIn("not both", self.train(*self.flags, "--epochs=1", "--steps=1", code=1))
+
+    def test_an_earlier_adapter_moves_aside_unless_it_is_the_input(self):
+        self.train(*self.flags, "--steps=1")
+        self.train(*self.flags, "--steps=1")
+        self.assertTrue((self.folder / "a/earlier/adapter/adapter_config.json").exists())
+        inputs = [flag for flag in self.flags if "lora" not in flag]
+        said = self.train(*inputs, "--adapter=a/adapter", "--steps=1")
+        self.assertIn("moved an earlier adapter to a/adapter.earlier", said)
+        self.assertIn("exported to its own --adapter", self.train("--config=a", code=1))
+
+    def test_compare_leaves_out_steps_with_nothing_to_count(self):
+        self.train(*self.flags, "--shuffle=false", "--steps=3")
+        first, empty, last = self.losses("a")
+        report = subprocess.check_output(
+            [sys.executable, "-B", "-m", "compare", "--no_html", "--json", self.folder / "a"],
+            env={"PYTHONPATH": "tools"},
+        )
+        self.assertEqual(empty, 0)
+        self.assertAlmostEqual(json.loads(report)["runs"][0]["final_loss"], (first + last) / 2)
+
+    def test_a_model_of_bytes_continues_the_prompt(self):
+        said = self.train(*QUICK, "--eval_only", "--prompt=-once upon")
+        self.assertIn("Sample:\n-once upon", said)
+        self.assertIn("beyond the model's vocabulary", self.train(*QUICK, "--prompt=é", code=1))
+
+
 class Study(Runs):
     def test_a_weight_that_underflows_wholly_is_the_first_of_the_worst_tensors(self):
         fault = {"match": "1.mlp.up_proj", "recipe": "delayed", "weight": {"margin": 32}}

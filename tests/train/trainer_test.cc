@@ -168,11 +168,22 @@ TEST_CASE("A folder's earlier run is kept, and a live one is not disturbed") {
 
 TEST_CASE("The learning rate warms up, and then follows its schedule") {
   train::OptimizerOptions options = {.lr = 8, .lr_schedule = "cosine", .warmup_steps = 2};
-  Floats rates;
-  for (int step = 0; step < 6; ++step) {
-    rates.push_back(static_cast<float>(train::LearningRate(options, step, 6)));
-  }
-  ExpectClose(rates, {4, 8, 8, 6.828427F, 4, 1.171573F}, 1e-6);
+  const auto rates = [&] {
+    Floats all(6);
+    for (int step = 0; step < 6; ++step) {
+      all[step] = static_cast<float>(train::LearningRate(options, step, 6));
+    }
+    return all;
+  };
+  ExpectClose(rates(), {4, 8, 8, 6.828427F, 4, 1.171573F}, 1e-6);
+  options.min_lr = 4;
+  ExpectClose(rates(), {4, 8, 8, 7.414214F, 6, 4.585786F}, 1e-6);
+  options.lr_schedule = "linear";
+  ExpectEqual(rates(), {4, 8, 8, 7, 6, 5});
+  options.lr_schedule = "wsd";
+  ExpectEqual(rates(), {4, 8, 8, 8, 8, 6});
+  options.decay_steps = 100;
+  ExpectEqual(rates(), {4, 8, 8, 7, 6, 5});
   options.lr_schedule = "constant";
   CHECK(train::LearningRate(options, 5, 6) == 8);
 }

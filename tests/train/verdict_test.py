@@ -67,6 +67,14 @@ class Verdicts(unittest.TestCase):
         )
         self.assertIn("No combination", self.text("--device_memory=2GiB"))
 
+    def test_7b_with_lora_fits_in_22_gib_and_saves_only_its_adapters(self):
+        flags = ["--lora_rank=16", "--precision=bf16", "--master_dtype=bf16", "--recompute"]
+        flags += ["--microbatch_size=2", "--device=cuda", "--export", "--checkpoint_every=9"]
+        plan = self.plan(*flags)
+        self.assertLessEqual(plan["memory_bytes"]["total"], 22 * GIB)
+        adapters = 28 * 16 * (2 * (3584 + 3584) + 2 * (3584 + 512) + 3 * (3584 + 18944))
+        self.assertEqual(plan["host_memory_bytes"]["checkpoint_copy"], adapters * (2 + 4 + 4))
+
     def test_offload_saves_a_cpu_nothing(self):
         plan = self.plan(
             "--recompute", "--device=cpu", "--offload=optimizer", "--device_memory=80GiB"

@@ -66,7 +66,7 @@ class Metrics:
     """A line of metrics.jsonl. None stands for a loss or a norm that was not finite."""
 
     step: int
-    loss: float | None
+    loss: float | None | msgspec.UnsetType
     val_loss: float | None | msgspec.UnsetType = msgspec.UNSET
     grad_norm: float | None | msgspec.UnsetType = msgspec.UNSET
     lr: float | None | msgspec.UnsetType = msgspec.UNSET
@@ -75,6 +75,11 @@ class Metrics:
     tokens: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
     elapsed_s: float | None = None
     time: float | None = None
+    counted_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.counted_tokens == 0:  # The step had no answer to take a loss on.
+            self.loss = msgspec.UNSET
 
 
 def _load_history(folder: str) -> History:

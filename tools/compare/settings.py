@@ -23,6 +23,12 @@ _IGNORED = (
     "export",
     "export_dtype",
     "allow_high_loss",
+    "keep_checkpoints",
+    "eval_every",
+    "eval_only",
+    "checkpoint",
+    "prompt",
+    "epochs",  # `steps` has what they came to.
     *_RESOLVED_BY_FP8,
 )
 # How a shard8 without these flags ran.
@@ -37,6 +43,13 @@ _BEFORE_THE_FLAG: Settings = {
     "optimizer_state": "fp32",
     "master_dtype": "fp32",
     "offload": "none",
+    "min_lr": 0.0,
+    "decay_steps": "",
+    "lora_rank": 0,
+    "lora_alpha": "",
+    "lora_targets": "",
+    "adapter": "",
+    "eval_sequences": "",
 }
 # What a recipe has unless --fp8_config says otherwise, at its top level or for a role.
 _RECIPE_DEFAULTS: Settings = {

@@ -49,6 +49,7 @@ genrule(
         "//tools:env",
         "//tools:environments/compare.yml",
         "//tools:environments/tokenize.yml",
+        "//tools:environments/transformers.yml",
         "//tools/compare:files",
         "//tools/tokenize:files",
         "@shard8_build//:prefix",

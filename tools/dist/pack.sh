@@ -20,7 +20,8 @@ mkdir -p "$root"/{bin,include/shard8,lib/cmake/shard8,share/shard8,share/doc/sha
 tools='train|plan|schedule|compare|tokenize'
 sed -i -E -e "s,tools/bazel run //tools/($tools)( --( |$))?,\1 ,; s,bazel-bin/tools/($tools)/\1,\1," \
   -e "s,\`//tools/($tools)( --)?([ \`]),\`\1\3,g" \
-  -e 's,^tools/env --name=tokenize,share/shard8/&,; s,^From the repository.s root,From the unpacked folder,' \
+  -e 's,^tools/env --name=(tokenize|transformers),share/shard8/&,; s,^From the repository.s root,From the unpacked folder,' \
+  -e 's, examples/(ask.py|radio.jsonl), share/doc/shard8/examples/\1,' \
   "$root"/share/doc/shard8/{README.md,docs/!(compatibility).md}
 sed -i '2a Put bin/ on your PATH. Commands that begin with tools/ need a checkout of the sources.\n' \
   "$root/share/doc/shard8/README.md"

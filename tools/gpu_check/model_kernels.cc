@@ -162,9 +162,9 @@ void MeasureFusedKernels(const Sizes& sizes, Report report) {
           [&] { return kernels.Rope(stream, shape, table.as<float>(), true, qkv, casts); });
 
   const int64_t chunk = std::min(tokens, models::LlamaOptions().head_chunk);
-  const models::CrossEntropyArgs loss = {on.Random(chunk * llama.vocab_size),
-                                         on.Zeros(DType::kU32, chunk),
-                                         on.Zeros(DType::kF32, 1).as<float>(), tokens};
+  const models::CrossEntropyArgs loss = {
+      on.Random(chunk * llama.vocab_size), on.Zeros(DType::kU32, chunk),
+      on.Zeros(DType::kF32, 1).as<float>(), static_cast<double>(tokens)};
   measure("loss", 2 * loss.logits.bytes(), [&] { return kernels.CrossEntropy(stream, loss); });
 }
 

@@ -70,10 +70,11 @@ shard8_library(
     deps = [
         "//device/cpu",
         "//fsdp",
+        "//models:llama",
     ],
 )
 
-# Text and token shards.
+# Text, token shards and conversations.
 shard8_library(
     name = "data",
     srcs = glob(["data/*.cc"]),
@@ -82,6 +83,7 @@ shard8_library(
         "//device:split_mix",
         "//io:files",
         "//io:json",
+        "//models:kernels",
     ],
 )
 

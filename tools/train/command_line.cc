@@ -42,7 +42,7 @@ void Print(const absl::Status& error) {
 absl::Status Run(int argc, char** argv,
                  const std::shared_ptr<const fp8::CustomRecipe>& custom_recipe) try {
   SwitchToMpiProgram(argv);
-  const program::Usage usage = {"Trains a sharded Llama.",
+  const program::Usage usage = {"Trains or fine-tunes a sharded Llama, Mistral, Qwen or SmolLM3.",
                                 "train --data=book.txt --model=small --out=runs/book"};
   ABSL_ASSIGN_OR_RETURN(auto phases, ParseFlags(argc, argv, usage));
   ABSL_ASSIGN_OR_RETURN(const std::optional<Launcher> launcher, Launcher::Detect(phases[0].device));

@@ -1,5 +1,6 @@
 #include "tools/train/flags.h"
 
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -9,7 +10,9 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "device/within.h"
+#include "io/input_file.h"
 #include "io/json.h"
+#include "tools/train/output/run_folder.h"
 #include "tools/train/replay.h"
 
 ABSL_FLAG(std::string, config, "",
@@ -81,8 +84,13 @@ absl::StatusOr<std::vector<Options>> ParseFlags(int argc, char** argv, program::
   if (options.given.contains("data") && options.data.empty()) {
     return absl::InvalidArgumentError("--data is empty; name a text file");
   }
-  if (!options.given.contains("config")) return std::vector{options};
-  const std::string config = absl::GetFlag(FLAGS_config);
+  std::string config = absl::GetFlag(FLAGS_config);
+  if (!options.given.contains("config")) {
+    config = std::filesystem::path(options.out) / kRunFile;
+    if (!InspectsCheckpoint(options) || options.out.empty() || !io::Exists(config)) {
+      return std::vector{options};
+    }
+  }
   if (config.empty()) return absl::InvalidArgumentError("--config is empty; name a run.json");
   absl::StatusOr<std::vector<Options>> phases = Replayed(config, options);
   if (!phases.ok()) return Within("--config", phases.status());

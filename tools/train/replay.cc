@@ -1,5 +1,6 @@
 #include "tools/train/replay.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -47,6 +48,16 @@ FlagValues FlagsOf(const nlohmann::json& phase, const Options& overrides) {
   if (overrides.precision != "fp8") {
     for (const char* name : {"fp8_config", "fp8_stats"}) flags.erase(name);
   }
+  // `steps` has what the epochs came to, and the one flag replaces the other.
+  if (overrides.given.contains("steps")) flags.erase("epochs");
+  if (!Trains(overrides)) {
+    // The model and the data are the run's. What to do with them, and on which ranks, is not.
+    for (const char* name : {"export", "export_dtype", "prompt", "trace", "fp8_stats", "ranks",
+                             "threads", "replicas", "pipeline_ranks", "schedule"}) {
+      flags.erase(name);
+    }
+    if (overrides.given.contains("data")) flags.erase("val_data");
+  }
   for (const auto& [name, value] : overrides.given) flags.erase(name);
   return flags;
 }
@@ -77,27 +88,30 @@ bool TrainAlike(ReplayPhase one, ReplayPhase other) {
          one.replay.data_hash == other.replay.data_hash;
 }
 
-// A run that exports to the folder that it started from renames that folder.
-absl::Status CheckModelIsIntact(const nlohmann::json& options) {
+// A run that exports to the folder that it started from renames that folder. `input` names both the
+// flag and the export's folder.
+absl::Status CheckIsIntact(const nlohmann::json& options, const std::string& input) {
   const std::filesystem::path exported =
-      std::filesystem::path(TextOf(Member(options, "out"))) / kModelFolder;
+      std::filesystem::path(TextOf(Member(options, "out"))) / input;
   std::error_code ignored;
   if (Member(options, "export") != true ||
-      !std::filesystem::equivalent(TextOf(Member(options, "model")), exported, ignored)) {
+      !std::filesystem::equivalent(TextOf(Member(options, input)), exported, ignored)) {
     return absl::OkStatus();
   }
   return absl::FailedPreconditionError(absl::StrCat(
-      "the recorded run exported to its own --model; pass --model, with the folder that it started "
-      "from, such as ",
-      exported.string(), ".earlier"));
+      "the recorded run exported to its own --", input, "; pass --", input,
+      ", with the folder that it started from, such as ", exported.string(), ".earlier"));
 }
 
 absl::StatusOr<int64_t> StepsDone(const Options& overrides) {
+  // The checkpoint of a step belongs to the phase that took that step.
+  const int64_t back = Trains(overrides) ? 0 : 1;
+  if (overrides.checkpoint.has_value()) return std::max<int64_t>(0, *overrides.checkpoint - back);
   if (!overrides.resume) return 0;
   ABSL_ASSIGN_OR_RETURN(
       const auto saved,
       fsdp::ListCheckpoints(std::filesystem::path(overrides.out) / kCheckpointsFolder));
-  return saved.empty() ? 0 : saved.back();
+  return saved.empty() ? 0 : std::max<int64_t>(0, saved.back() - back);
 }
 
 }  // namespace
@@ -109,8 +123,10 @@ absl::StatusOr<std::vector<ReplayPhase>> ReadReplay(const std::string& path,
       std::filesystem::is_directory(path, ignored) ? absl::StrCat(path, "/", kRunFile) : path;
   ABSL_ASSIGN_OR_RETURN(const nlohmann::json record, ReadRunRecord(file));
   ABSL_ASSIGN_OR_RETURN(const int64_t done, StepsDone(overrides));
-  if (done == 0 && !overrides.given.contains("model")) {
-    ABSL_RETURN_IF_ERROR(CheckModelIsIntact(Member(record, "options")));
+  for (const std::string_view input : {kModelFolder, kAdapterFolder}) {
+    if (done > 0 || InspectsCheckpoint(overrides) || overrides.given.contains(std::string(input)))
+      continue;
+    ABSL_RETURN_IF_ERROR(CheckIsIntact(Member(record, "options"), std::string(input)));
   }
   const nlohmann::json& all = record["phases"];
   if (const auto first = all[0]["first_step"].get<int64_t>(); first > done + 1) {
@@ -143,6 +159,7 @@ absl::StatusOr<std::vector<ReplayPhase>> ReadReplay(const std::string& path,
       phases.push_back(std::move(phase));
     }
   }
+  if (!Trains(overrides)) phases.resize(1);
   return phases;
 }
 

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <filesystem>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -17,6 +18,7 @@
 #include "device/split_mix.h"
 #include "io/input_file.h"
 #include "io/json.h"
+#include "models/kernels.h"
 #include "nlohmann/json.hpp"
 
 namespace shard8::train {
@@ -136,6 +138,14 @@ std::string_view Dataset::Oddity() const {
 
 absl::Status Dataset::CheckLength(std::string_view name) const {
   if (tokens() == 0) return absl::InvalidArgumentError(absl::StrFormat("%s is empty", name));
+  if (is_chat()) {
+    for (int64_t sequence = 0; sequence < sequences(); ++sequence) {
+      ABSL_ASSIGN_OR_RETURN(const int64_t count, CountTargets(sequence));
+      if (count > 0) return absl::OkStatus();
+    }
+    return absl::InvalidArgumentError(absl::StrFormat(
+        "no conversation in %s reaches an answer within --seq_len=%d; raise that", name, seq_len_));
+  }
   if (tokens() > seq_len_) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrFormat(
       "%s is shorter than one sequence: it has %d tokens, and --seq_len=%d needs %d", name,
@@ -148,6 +158,16 @@ absl::Status Dataset::AddShard(const std::string& path) {
     return absl::InvalidArgumentError(absl::StrFormat(
         "%s has %d-bit tokens but %s has %d-bit ones; shards must come from one tokenizer", path,
         8 * shard.token_bytes(), shards_[0].path(), 8 * shards_[0].token_bytes()));
+  }
+  const bool has_mask = io::Exists(MaskFile::PathFor(shard));
+  if (!shards_.empty() && has_mask != is_chat()) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("there is %s but no %s; either all shards hold conversations, or none does",
+                        MaskFile::PathFor(has_mask ? shard : shards_[0]),
+                        MaskFile::PathFor(has_mask ? shards_[0] : shard)));
+  }
+  if (has_mask) {
+    ABSL_ASSIGN_OR_RETURN(masks_.emplace_back(), MaskFile::Open(shard, conversation_ends_));
   }
   shard_ends_.push_back(tokens() + shard.tokens());
   shards_.push_back(std::move(shard));
@@ -165,6 +185,12 @@ absl::Status Dataset::HashShards() {
     window.resize(std::min(kWindowTokens, total - first));
     ABSL_RETURN_IF_ERROR(ReadShards(first, absl::MakeSpan(window)));
     crc = absl::ExtendCrc32c(crc, BytesOf(window.data(), std::ssize(window)));
+  }
+  crc = absl::ExtendCrc32c(crc, BytesOf(conversation_ends_.data(), std::ssize(conversation_ends_)));
+  const int64_t stride = CeilDiv(total, kHashedTokens);
+  for (int64_t sequence = 0; sequence < std::ssize(conversation_ends_); sequence += stride) {
+    ABSL_ASSIGN_OR_RETURN(const auto whole, Conversation(sequence, total));
+    crc = absl::ExtendCrc32c(crc, whole.second);
   }
   hash_ = absl::StrFormat("crc32c%s:%08x", sampled ? "-sampled" : "", static_cast<uint32_t>(crc));
   return absl::OkStatus();
@@ -218,11 +244,60 @@ absl::Status Dataset::ReadTokens(int64_t first, absl::Span<uint32_t> to) const {
   return status;
 }
 
+absl::StatusOr<std::pair<int64_t, std::string_view>> Dataset::Conversation(int64_t sequence,
+                                                                           int64_t most) const {
+  sequence %= sequences();
+  const int64_t first = sequence == 0 ? 0 : conversation_ends_[sequence - 1];
+  const int64_t targets = std::min(most, conversation_ends_[sequence] - first - 1);
+  const auto shard = std::ranges::upper_bound(shard_ends_, first) - shard_ends_.begin();
+  const int64_t offset = first - (shard_ends_[shard] - shards_[shard].tokens());
+  ABSL_ASSIGN_OR_RETURN(const std::string_view mask, masks_[shard].Read(offset + 1, targets));
+  return std::pair(first, mask);
+}
+
+int64_t Dataset::CountCut() const {
+  int64_t cut = 0;
+  int64_t first = 0;
+  for (const int64_t end : conversation_ends_) {
+    cut += end - std::exchange(first, end) > seq_len_ + 1 ? 1 : 0;
+  }
+  return cut;
+}
+
 absl::Status Dataset::ReadSequence(int64_t sequence, uint32_t* tokens, uint32_t* targets) const {
-  const int64_t first = sequence % sequences() * seq_len_;
-  absl::Status status = ReadTokens(first, absl::MakeSpan(tokens, seq_len_));
-  status.Update(ReadTokens(first + 1, absl::MakeSpan(targets, seq_len_)));
+  int64_t first = sequence % sequences() * seq_len_;
+  std::string_view mask;
+  if (is_chat()) {
+    ABSL_ASSIGN_OR_RETURN(std::tie(first, mask), Conversation(sequence, seq_len_));
+  }
+  const int64_t length = is_chat() ? std::ssize(mask) : seq_len_;
+  absl::Status status = ReadTokens(first, absl::MakeSpan(tokens, length));
+  status.Update(ReadTokens(first + 1, absl::MakeSpan(targets, length)));
+  // Any token can pad, since attention is causal and padding has no target.
+  std::fill(tokens + length, tokens + seq_len_, 0);
+  std::fill(targets + length, targets + seq_len_, models::kNoTarget);
+  for (size_t i = 0; i < mask.size(); ++i) {
+    if (mask[i] == 0) targets[i] = models::kNoTarget;
+  }
   return status;
+}
+
+absl::StatusOr<int64_t> Dataset::CountTargets(int64_t sequence) const {
+  if (!is_chat()) return seq_len_;
+  ABSL_ASSIGN_OR_RETURN(const auto conversation, Conversation(sequence, seq_len_));
+  return std::ranges::count(conversation.second, 1);
+}
+
+absl::StatusOr<std::vector<uint32_t>> Dataset::Opening() const {
+  int64_t count = std::min<int64_t>(16, tokens());
+  if (is_chat()) {
+    ABSL_ASSIGN_OR_RETURN(const auto conversation, Conversation(0, seq_len_));
+    const std::string_view mask = conversation.second;
+    count = 1 + (std::ranges::find(mask, 1) - mask.begin());
+  }
+  std::vector<uint32_t> opening(count);
+  ABSL_RETURN_IF_ERROR(ReadTokens(0, absl::MakeSpan(opening)));
+  return opening;
 }
 
 }  // namespace shard8::train

@@ -1,13 +1,8 @@
 #include "tools/train/data/token_shard.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cerrno>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -18,9 +13,6 @@ namespace shard8::train {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
-
-// MADV_POPULATE_READ, of Linux 5.14, which older C libraries do not name.
-constexpr int kPopulateRead = 22;
 
 struct Kind {
   int32_t magic;
@@ -75,17 +67,6 @@ absl::Status Check(const std::string& path, const Header& header, int64_t file_b
                  " bytes, but the ", header.tokens, " tokens in its header make ", expected);
 }
 
-absl::StatusOr<std::shared_ptr<char>> Map(const std::string& path, int64_t bytes) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return absl::ErrnoToStatus(errno, "cannot open " + path);
-  void* data = mmap(nullptr, bytes, PROT_READ, MAP_SHARED, descriptor, 0);
-  const int error = errno;
-  close(descriptor);
-  if (data == MAP_FAILED) return absl::ErrnoToStatus(error, "cannot map " + path);
-  return std::shared_ptr<char>(static_cast<char*>(data),
-                               [bytes](char* mapped) { munmap(mapped, bytes); });
-}
-
 }  // namespace
 
 bool TokenShard::IsMeant(std::string_view path, std::string_view start) {
@@ -102,28 +83,19 @@ absl::StatusOr<TokenShard> TokenShard::Open(const std::string& path) {
   const Header header = Header::From(start);
   ABSL_RETURN_IF_ERROR(Check(path, header, file->size()));
   TokenShard shard;
-  shard.path_ = path;
   shard.tokens_ = header.tokens;
   shard.token_bytes_ = header.kind()->token_bytes;
-  ABSL_ASSIGN_OR_RETURN(shard.file_, Map(path, file->size()));
+  ABSL_ASSIGN_OR_RETURN(shard.file_, MappedFile::Open(path, file->size()));
   return shard;
 }
 
 absl::Status TokenShard::Read(int64_t first, absl::Span<uint32_t> to) const {
   const int64_t count = std::ssize(to);
   if (first < 0 || first > tokens_ - count) {
-    return absl::OutOfRangeError(absl::StrCat(path_, " has no ", count, " tokens from ", first));
+    return absl::OutOfRangeError(absl::StrCat(path(), " has no ", count, " tokens from ", first));
   }
-  const int64_t offset = kHeaderBytes + first * token_bytes_;
-  // Touching a page that cannot be read raises SIGBUS; asking for it first gives an error instead.
-  // A kernel without this advice answers EINVAL.
-  const int64_t lead = offset % sysconf(_SC_PAGESIZE);
-  if (madvise(file_.get() + offset - lead, lead + count * token_bytes_, kPopulateRead) != 0 &&
-      errno == EFAULT) {
-    return absl::DataLossError(
-        absl::StrCat("cannot read ", path_, ": it shrank during the run, or its storage failed"));
-  }
-  const char* from = file_.get() + offset;
+  ABSL_ASSIGN_OR_RETURN(const char* from,
+                        file_.At(kHeaderBytes + first * token_bytes_, count * token_bytes_));
   if (token_bytes_ == sizeof(uint16_t)) {
     std::copy_n(reinterpret_cast<const uint16_t*>(from), count, to.data());
   } else {

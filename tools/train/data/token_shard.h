@@ -2,19 +2,19 @@
 #define SHARD8_TOOLS_TRAIN_DATA_TOKEN_SHARD_H_
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <string_view>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
+#include "tools/train/data/mapped_file.h"
 
 namespace shard8::train {
 
 // Thread-safe.
 //
-// A file of tokens in llm.c's format, which docs/fine-tuning.md specifies, mapped into memory. It
-// keeps no file descriptor, and copies share the mapping. Errors name the file.
+// A file of tokens in llm.c's format, which docs/data.md specifies, mapped into memory. Errors
+// name the file.
 class TokenShard {
  public:
   static constexpr int64_t kHeaderBytes = 1024;
@@ -25,7 +25,7 @@ class TokenShard {
   // Reads only the header, and checks it against the file's size.
   static absl::StatusOr<TokenShard> Open(const std::string& path);
 
-  const std::string& path() const { return path_; }
+  const std::string& path() const { return file_.path(); }
   int64_t tokens() const { return tokens_; }
   int token_bytes() const { return token_bytes_; }
 
@@ -35,10 +35,9 @@ class TokenShard {
  private:
   TokenShard() = default;
 
-  std::string path_;
   int64_t tokens_ = 0;
   int token_bytes_ = 0;
-  std::shared_ptr<char> file_;
+  MappedFile file_;
 };
 
 }  // namespace shard8::train

@@ -4,9 +4,9 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/strip.h"
 #include "device/within.h"
 #include "models/llama_spec.h"
+#include "models/lora.h"
 #include "tools/train/job/pattern.h"
 
 namespace shard8::train {
@@ -84,14 +84,12 @@ absl::Status ReadHead(const Json& settings, LayerRecipe& head) {
 
 }  // namespace
 
-std::string_view LayerOf(std::string_view weight) { return absl::StripSuffix(weight, ".weight"); }
-
 std::vector<LayerRecipe> DefaultLayerRecipes(std::vector<fsdp::UnitSpec>& units) {
   std::vector<LayerRecipe> layers;
   for (int block = 0; block + 2 < std::ssize(units); ++block) {
     for (fsdp::ParamSpec& param : units[block + 1].params) {
-      if (param.shape.size() == 2) {
-        layers.push_back({std::string(LayerOf(param.name)), block, &param});
+      if (param.group == models::kMatrixGroup) {
+        layers.push_back({std::string(models::LayerOf(param.name)), block, &param});
       }
     }
   }

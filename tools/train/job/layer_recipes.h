@@ -29,9 +29,6 @@ struct LayerRecipe {
   bool in_bf16 = false;  // By the key `precision`.
 };
 
-// A linear layer's name, from its weight's.
-std::string_view LayerOf(std::string_view weight);
-
 // Those of a Llama, with the default settings. The head's is the last.
 std::vector<LayerRecipe> DefaultLayerRecipes(std::vector<fsdp::UnitSpec>& units);
 

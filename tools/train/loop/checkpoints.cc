@@ -38,6 +38,7 @@ std::string StateText(const Job& job, int64_t sequences, double elapsed_s, const
                       const std::string& record) {
   return json({{"model", json::parse(models::ConfigText(job.model.config))},
                {"tokens", sequences * job.options.seq_len},
+               {"sequences", sequences},
                {"elapsed_s", elapsed_s},
                {"settings", SettingsOf(job)},
                {"smoothed_loss", health.smoothed},
@@ -89,7 +90,10 @@ void NoteForgottenFlags(const json& record, const Options& options,
   if (options.given.contains("config")) return;
   std::string flags;
   for (const auto& [name, value] : Member(record, "given").items()) {
-    if (!options.given.contains(name) && name != "out") absl::StrAppend(&flags, " --", name);
+    const bool is_replaced = (name == "steps" && options.given.contains("epochs")) ||
+                             (name == "epochs" && options.given.contains("steps"));
+    if (options.given.contains(name) || name == "out" || is_replaced) continue;
+    absl::StrAppend(&flags, " --", name);
   }
   if (flags.empty()) return;
   notes.push_back(absl::StrCat("Warning: the saved run was given", flags, ", and this one is not. ",
@@ -119,20 +123,81 @@ absl::Status CheckDataIsGiven(const json& record, const Options& options, std::s
       "; pass that again, or the run would go on with shard8's own docs"));
 }
 
+std::string DamageNote(const absl::Status& damage) {
+  return absl::StrCat("Warning: passing over a damaged checkpoint: ", damage.message());
+}
+
 }  // namespace
 
 bool RefusesWeights(const absl::Status& status) { return TagOf(status) == fsdp::kNotFiniteTag; }
 
-absl::StatusOr<std::unique_ptr<Checkpoints>> Checkpoints::Create(const Job& job,
-                                                                 comm::Communicator& ranks,
-                                                                 RankTrainer& trainer,
-                                                                 Health& health,
-                                                                 const std::filesystem::path& out) {
+absl::StatusOr<std::unique_ptr<Checkpoints>> Checkpoints::Create(
+    const Job& job, comm::Communicator& ranks, RankTrainer& trainer, Health& health,
+    const std::filesystem::path& out, Say say) {
   std::unique_ptr<Checkpoints> checkpoints(
-      new Checkpoints(job, ranks, trainer, health, out / kCheckpointsFolder));
-  ABSL_ASSIGN_OR_RETURN(checkpoints->checkpointer_,
-                        fsdp::Checkpointer::Create(ranks, {.folder = checkpoints->folder_}));
+      new Checkpoints(job, ranks, trainer, health, out / kCheckpointsFolder, std::move(say)));
+  ABSL_ASSIGN_OR_RETURN(
+      checkpoints->checkpointer_,
+      fsdp::Checkpointer::Create(ranks, {checkpoints->folder_, job.options.keep_checkpoints}));
   return checkpoints;
+}
+
+std::string Checkpoints::NameOf(int64_t step) const {
+  return absl::StrCat("the checkpoint of step ", step, " in ", folder_.string());
+}
+
+absl::StatusOr<json> Checkpoints::Accept(const fsdp::Progress& progress) {
+  const std::string source = NameOf(progress.step);
+  ABSL_ASSIGN_OR_RETURN(json state,
+                        io::ParseJsonObject(progress.caller_state, "the run's state in " + source));
+  ABSL_RETURN_IF_ERROR(CheckSameModel(Member(state, "model"), job_.model.config, source));
+  const std::string base(kBaseHashFact);
+  if (Member(Member(state, "settings"), base) != Member(SettingsOf(job_), base)) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        source, " holds only adapters, which were trained on other weights than those of --model=",
+        program::ShellQuoted(job_.options.model), "; pass the base that the run started from"));
+  }
+  // A run that trains no more is evaluated as it ended.
+  ABSL_RETURN_IF_ERROR(trainer_.UseRecipesOf(progress.step));
+  announced_ = newest_ = progress.step;
+  loaded_ = true;
+  return state;
+}
+
+absl::Status Checkpoints::SeekInData(const json& state, int64_t step) {
+  const Options& options = job_.options;
+  const std::optional<int64_t> tokens = io::ToCount(Member(state, "tokens"));
+  if (!tokens.has_value())
+    return absl::DataLossError(NameOf(step) + " has no position in the data");
+  int64_t position = CeilDiv(*tokens, options.seq_len);
+  // A conversation is one sequence at any --seq_len.
+  if (job_.data.is_chat()) position = io::ToCount(Member(state, "sequences")).value_or(position);
+  if (options.epochs.has_value() && position != step * options.global_batch) {
+    const int64_t left = std::max<int64_t>(0, options.steps * options.global_batch - position);
+    return absl::FailedPreconditionError(absl::StrCat(
+        "--epochs takes all steps to be of one size, but ", NameOf(step), " had another ",
+        "--global_batch or --seq_len; pass --steps=", step + CeilDiv(left, options.global_batch),
+        " instead"));
+  }
+  trainer_.Seek(step, position);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int64_t> Checkpoints::LoadChosen() {
+  fsdp::LoadResult loaded;
+  if (const std::optional<int64_t> step = job_.options.checkpoint; step.has_value()) {
+    ABSL_ASSIGN_OR_RETURN(loaded.progress,
+                          checkpointer_->LoadAt(trainer_.stream(), {trainer_.Part()}, *step));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(loaded, checkpointer_->Load(trainer_.stream(), {trainer_.Part()}));
+  }
+  if (!loaded.progress.has_value()) {
+    return absl::NotFoundError(folder_.string() + " has no checkpoint");
+  }
+  for (const absl::Status& damage : loaded.damaged) say_(DamageNote(damage));
+  ABSL_RETURN_IF_ERROR(Accept(*loaded.progress).status());
+  say_("Loaded " + NameOf(newest_));
+  return newest_;
 }
 
 absl::StatusOr<Resumption> Checkpoints::Resume() {
@@ -143,27 +208,18 @@ absl::StatusOr<Resumption> Checkpoints::Resume() {
         .notes = {"No checkpoint in " + folder_.string() + " yet; starting from step 1"}};
   }
   Resumption resumption = {.step = loaded.progress->step};
-  const std::string source =
-      absl::StrCat("the checkpoint of step ", resumption.step, " in ", folder_.string());
-  ABSL_ASSIGN_OR_RETURN(const json state, io::ParseJsonObject(loaded.progress->caller_state,
-                                                              "the run's state in " + source));
-  ABSL_RETURN_IF_ERROR(CheckSameModel(Member(state, "model"), job_.model.config, source));
-  const std::optional<int64_t> tokens = io::ToCount(Member(state, "tokens"));
-  if (!tokens.has_value()) return absl::DataLossError(source + " has no position in the data");
+  const std::string source = NameOf(resumption.step);
+  ABSL_ASSIGN_OR_RETURN(const json state, Accept(*loaded.progress));
+  ABSL_RETURN_IF_ERROR(SeekInData(state, resumption.step));
   if (resumption.step > job_.options.steps) {
     return absl::FailedPreconditionError(
         absl::StrCat(source, " is past --steps=", job_.options.steps));
   }
   resumption.record = RecordOf(state, folder_.parent_path());
   ABSL_RETURN_IF_ERROR(CheckDataIsGiven(resumption.record, job_.options, source));
-  trainer_.Seek(resumption.step, CeilDiv(*tokens, job_.options.seq_len));
   if (const json& elapsed = Member(state, "elapsed_s"); elapsed.is_number()) {
     trainer_.SetElapsed(elapsed.get<double>());
   }
-  // A run that trains no more is evaluated as it ended.
-  ABSL_RETURN_IF_ERROR(trainer_.UseRecipesOf(resumption.step));
-  newest_ = resumption.step;
-  loaded_ = true;
   // Losses on other data set no limit for these.
   const char* const data = "the hash of --data";
   const json& smoothed = Member(state, "smoothed_loss");
@@ -174,10 +230,7 @@ absl::StatusOr<Resumption> Checkpoints::Resume() {
     health_.best = best.get<double>();
   }
 
-  for (const absl::Status& damage : loaded.damaged) {
-    resumption.notes.push_back(
-        absl::StrCat("Warning: passing over a damaged checkpoint: ", damage.message()));
-  }
+  for (const absl::Status& damage : loaded.damaged) resumption.notes.push_back(DamageNote(damage));
   resumption.notes.push_back("Resuming from " + source);
   NoteChanges(Member(state, "settings"), job_, resumption.notes);
   NoteForgottenFlags(resumption.record, job_.options, resumption.notes);
@@ -190,9 +243,17 @@ StepFlags Checkpoints::Flags() const {
           .writing = checkpointer_->writing()};
 }
 
+absl::Status Checkpoints::Announce(absl::Status completed) {
+  const std::optional<int64_t> saved = checkpointer_->saved_step();
+  if (std::exchange(announced_, saved) != saved && saved.has_value()) {
+    say_("Saved " + fsdp::StepFolder(folder_, *saved).string());
+  }
+  return completed;
+}
+
 absl::StatusOr<bool> Checkpoints::AfterStep(const StepMetrics& metrics, const RunFolder* folder) {
   Stream& stream = trainer_.stream();
-  ABSL_RETURN_IF_ERROR(checkpointer_->Poll(stream, metrics.flags.writing));
+  ABSL_RETURN_IF_ERROR(Announce(checkpointer_->Poll(stream, metrics.flags.writing)));
   const int64_t every = job_.options.checkpoint_every;
   const bool is_last = metrics.step == job_.options.steps;
   const bool ends_phase = metrics.step == job_.options.replay.last_step;
@@ -202,7 +263,7 @@ absl::StatusOr<bool> Checkpoints::AfterStep(const StepMetrics& metrics, const Ru
   if (ends_phase || (is_due && health_.last_sound > newest_)) {
     ABSL_RETURN_IF_ERROR(Save(metrics.step, folder, !ends && SavesInBackground(job_.options)));
   } else if (ends) {
-    ABSL_RETURN_IF_ERROR(checkpointer_->Wait(stream));
+    ABSL_RETURN_IF_ERROR(Announce(checkpointer_->Wait(stream)));
   }
   return ends_phase || (is_asked && !is_last);
 }
@@ -216,14 +277,16 @@ absl::Status Checkpoints::Save(int64_t step, const RunFolder* folder, bool in_ba
         StateText(job_, trainer_.FirstSequence(step), trainer_.elapsed_s(), health_, record_);
   }
   Stream& stream = trainer_.stream();
-  ABSL_RETURN_IF_ERROR(in_background ? checkpointer_->StartSave(stream, {trainer_.Part()}, progress)
-                                     : checkpointer_->Save(stream, {trainer_.Part()}, progress));
+  ABSL_RETURN_IF_ERROR(Announce(checkpointer_->Wait(stream)));
+  ABSL_RETURN_IF_ERROR(Announce(in_background
+                                    ? checkpointer_->StartSave(stream, {trainer_.Part()}, progress)
+                                    : checkpointer_->Save(stream, {trainer_.Part()}, progress)));
   newest_ = step;
   return absl::OkStatus();
 }
 
 absl::StatusOr<FallBack> Checkpoints::ChooseFallBack() {
-  absl::Status completed = checkpointer_->Wait(trainer_.stream());
+  absl::Status completed = Announce(checkpointer_->Wait(trainer_.stream()));
   if (!completed.ok() && !RefusesWeights(completed)) return completed;
   const std::optional<int64_t> newest = checkpointer_->saved_step();
   if (!newest.has_value()) return FallBack{"Run it again with a lower --lr."};

@@ -3,8 +3,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -37,17 +40,25 @@ bool RefusesWeights(const absl::Status& status);
 //
 // When one rank of a run saves, and what it makes of a checkpoint that it resumes from.
 //
-// It saves only if a step since the newest checkpoint was sound. So of the two that are kept,
-// training has gone on from the older one.
+// It saves only if a step since the newest checkpoint was sound. So of the newest two, training
+// has gone on from the older one.
 class Checkpoints {
  public:
+  using Say = std::function<void(std::string_view)>;
+
+  // `say` gets a line for each checkpoint that becomes complete.
   static absl::StatusOr<std::unique_ptr<Checkpoints>> Create(const Job& job,
                                                              comm::Communicator& ranks,
                                                              RankTrainer& trainer, Health& health,
-                                                             const std::filesystem::path& out);
+                                                             const std::filesystem::path& out,
+                                                             Say say);
 
   // Loads the newest checkpoint that is not damaged, if there is one. It changes no file.
   absl::StatusOr<Resumption> Resume();
+
+  // For a run that does not train: loads the checkpoint that the options name, and returns its
+  // step.
+  absl::StatusOr<int64_t> LoadChosen();
 
   // Rank 0 gives the text of run.json, for the checkpoints to carry.
   void SetRecord(std::string record) { record_ = std::move(record); }
@@ -71,15 +82,29 @@ class Checkpoints {
 
  private:
   Checkpoints(const Job& job, comm::Communicator& ranks, RankTrainer& trainer, Health& health,
-              std::filesystem::path folder)
-      : job_(job), ranks_(ranks), trainer_(trainer), health_(health), folder_(std::move(folder)) {}
+              std::filesystem::path folder, Say say)
+      : job_(job),
+        ranks_(ranks),
+        trainer_(trainer),
+        health_(health),
+        folder_(std::move(folder)),
+        say_(std::move(say)) {}
+
+  std::string NameOf(int64_t step) const;
+  // Checks that what has been loaded is of this model, and returns the run's state in it.
+  absl::StatusOr<nlohmann::json> Accept(const fsdp::Progress& progress);
+  absl::Status SeekInData(const nlohmann::json& state, int64_t step);
+  // Passes on the result of a call that may have completed a checkpoint.
+  absl::Status Announce(absl::Status completed);
 
   const Job& job_;
   comm::Communicator& ranks_;
   RankTrainer& trainer_;
   Health& health_;
   const std::filesystem::path folder_;
+  const Say say_;
   std::unique_ptr<fsdp::Checkpointer> checkpointer_;
+  std::optional<int64_t> announced_;
   std::string record_;
   int64_t newest_ = 0;
   bool loaded_ = false;

@@ -28,6 +28,10 @@ struct Health {
   }
 
   void Note(const StepMetrics& step) {
+    if (step.counts_nothing()) {  // The model is the one that the previous step left.
+      if (last_sound == step.step - 1) last_sound = step.step;
+      return;
+    }
     failed_in_a_row = Trains(step) ? 0 : failed_in_a_row + 1;
     if (failed_in_a_row > 0) return;
     has_trained = true;

@@ -4,14 +4,18 @@
 
 #include <cerrno>
 #include <cmath>
+#include <functional>
 #include <string>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "fsdp/checkpoint/folder.h"
 #include "io/output_file.h"
+#include "models/hugging_face/export.h"
 #include "tools/program/installation.h"
 #include "tools/train/loop/sample.h"
 #include "tools/train/output/records.h"
@@ -22,7 +26,6 @@ namespace shard8::train {
 namespace {
 
 constexpr int kMaxFailedInARow = 10;
-constexpr int64_t kValidateEvery = 100;
 
 absl::Status CheckRecipes(const Job& job, const Device& device) {
   for (const fsdp::UnitSpec& unit : job.model.units) {
@@ -51,7 +54,7 @@ RankRun::RankRun(const Job& job, comm::Communicator& ranks, Console& console)
 
 absl::Status RankRun::Run(absl::Span<const comm::Fact> facts, const LocalRanks& local) {
   absl::Status status = SetUp(facts, local);
-  if (status.ok()) status = Train();
+  if (status.ok()) status = Trains(options_) ? Train() : Inspect(local.placement);
   if (trace_ != nullptr) status.Update(trace_->Close(folder_.get()));
   if (status.ok() || diverged_) return status;  // All ranks know of that.
   ranks_.Abort(status);
@@ -67,9 +70,8 @@ absl::Status RankRun::SetUp(absl::Span<const comm::Fact> facts, const LocalRanks
     if (!FitsWithTiles(job_, local.bytes_per_rank)) return fits;
     cudnn_usable = absl::ResourceExhaustedError("with cuDNN, the run would be out of memory");
   }
-  if (options_.export_model && ranks_.rank() == comm::Rank(0)) {
-    const std::string source = models::NamedConfig(options_.model) ? "" : options_.model;
-    ABSL_ASSIGN_OR_RETURN(model_files_, models::ReadModelFiles(job_.model.config, source));
+  if (options_.export_model) {
+    ABSL_ASSIGN_OR_RETURN(exporter_, Exporter::Create(job_, ranks_.rank() == comm::Rank(0)));
   }
   if (options_.trace) {
     ABSL_ASSIGN_OR_RETURN(trace_, TraceFile::Create(ranks_));
@@ -77,6 +79,7 @@ absl::Status RankRun::SetUp(absl::Span<const comm::Fact> facts, const LocalRanks
   ABSL_ASSIGN_OR_RETURN(
       trainer_,
       RankTrainer::Create(job_, ranks_, trace_ ? &trace_->trace() : nullptr, cudnn_usable));
+  if (!Trains(options_)) return absl::OkStatus();  // A signal then ends it at once.
   if (options_.should_stop) options_.should_stop();
   return OpenFolder(local.placement);
 }
@@ -89,7 +92,7 @@ absl::Status RankRun::OpenFolder(std::string_view placement) {
   }
   ABSL_ASSIGN_OR_RETURN(path_, ranks_.BroadcastText(folder ? folder->path().string() : "",
                                                     comm::Rank(0), "the run's folder"));
-  ABSL_ASSIGN_OR_RETURN(checkpoints_, Checkpoints::Create(job_, ranks_, *trainer_, health_, path_));
+  ABSL_RETURN_IF_ERROR(OpenCheckpoints());
   ABSL_ASSIGN_OR_RETURN(const Resumption resumption,
                         options_.resume ? checkpoints_->Resume() : Resumption());
   steps_done_ = resumption.step;
@@ -103,6 +106,12 @@ absl::Status RankRun::OpenFolder(std::string_view placement) {
   return absl::OkStatus();
 }
 
+absl::Status RankRun::OpenCheckpoints() {
+  ABSL_ASSIGN_OR_RETURN(checkpoints_, Checkpoints::Create(job_, ranks_, *trainer_, health_, path_,
+                                                          std::bind_front(&RankRun::Say, this)));
+  return absl::OkStatus();
+}
+
 absl::Status RankRun::SetAsideEarlierRun() {
   const std::filesystem::path checkpoints = path_ / kCheckpointsFolder;
   if (options_.checkpoint_every > 0 && steps_done_ < options_.steps &&
@@ -110,26 +119,23 @@ absl::Status RankRun::SetAsideEarlierRun() {
     return io::FileError(errno, "write to", checkpoints);
   }
   ABSL_RETURN_IF_ERROR(folder_->SetAsideEarlierRun(steps_done_));
-  std::error_code ignored;
-  // A resumption needs the input where it is.
-  const std::filesystem::path input = options_.model;
-  if (std::filesystem::equivalent(input, path_ / kModelFolder, ignored) ||
-      std::filesystem::equivalent(input.parent_path(), path_ / kModelFolder, ignored)) {
-    Say(absl::StrCat("Note: ", options_.model, " is this run's input, and not its result"));
-    return absl::OkStatus();
-  }
   const bool is_current = steps_done_ == options_.steps && !folder_->rewound();
-  return is_current && !options_.export_model ? absl::OkStatus() : folder_->SetAsideModel();
+  for (const auto& [name, input] : {std::pair(kModelFolder, std::filesystem::path(options_.model)),
+                                    {kAdapterFolder, options_.adapter}}) {
+    std::error_code ignored;
+    // A resumption needs the input where it is.
+    if (std::filesystem::equivalent(input, path_ / name, ignored) ||
+        std::filesystem::equivalent(input.parent_path(), path_ / name, ignored)) {
+      Say(absl::StrCat("Note: ", input.string(), " is this run's input, and not its result"));
+    } else if (!is_current || options_.export_model) {
+      ABSL_RETURN_IF_ERROR(folder_->SetAsideExport(name));
+    }
+  }
+  return absl::OkStatus();
 }
 
-absl::Status RankRun::BeginOutput(const Resumption& resumption, std::string_view placement) {
-  const Device& device = ranks_.device();
-  std::string record =
-      RunRecord(job_, path_.string(), device.description(),
-                trainer_->model().uses_cudnn() ? "cudnn" : "tiled", steps_done_, resumption.record);
-  ABSL_RETURN_IF_ERROR(folder_->Append(kRunFile, record));
-  checkpoints_->SetRecord(std::move(record));
-  console_.DescribeRun(job_, device, placement);
+void RankRun::DescribeRun(std::string_view placement) {
+  if (ranks_.rank() == comm::Rank(0)) console_.DescribeRun(job_, ranks_.device(), placement);
   if (const std::string& reason = trainer_->model().attention_note(); !reason.empty()) {
     Say("Warning: attention runs in tiles, which is slower: " + reason);
   }
@@ -137,6 +143,15 @@ absl::Status RankRun::BeginOutput(const Resumption& resumption, std::string_view
       options_.export_model && !note.empty()) {
     Say("Note: " + note);
   }
+}
+
+absl::Status RankRun::BeginOutput(const Resumption& resumption, std::string_view placement) {
+  std::string record =
+      RunRecord(job_, path_.string(), ranks_.device().description(),
+                trainer_->model().uses_cudnn() ? "cudnn" : "tiled", steps_done_, resumption.record);
+  ABSL_RETURN_IF_ERROR(folder_->Append(kRunFile, record));
+  checkpoints_->SetRecord(std::move(record));
+  DescribeRun(placement);
   for (const std::string& note : resumption.notes) Say(note);
   if (!folder_->earlier().empty()) {
     Say("Note: moved the files of an earlier run to " + folder_->earlier().string());
@@ -146,7 +161,7 @@ absl::Status RankRun::BeginOutput(const Resumption& resumption, std::string_view
 }
 
 void RankRun::Say(std::string_view text) {
-  if (folder_ != nullptr) console_.Say(text);
+  if (ranks_.rank() == comm::Rank(0)) console_.Say(text);
 }
 
 absl::Status RankRun::WriteStep(const StepMetrics& metrics) {
@@ -171,7 +186,7 @@ absl::Status RankRun::SaveInitialState() {
   checkpoints_.reset();
   trainer_.reset();
   ABSL_ASSIGN_OR_RETURN(trainer_, RankTrainer::Create(job_, ranks_));
-  ABSL_ASSIGN_OR_RETURN(checkpoints_, Checkpoints::Create(job_, ranks_, *trainer_, health_, path_));
+  ABSL_RETURN_IF_ERROR(OpenCheckpoints());
   checkpoints_->SetRecord(std::move(record));
   return checkpoints_->Save(0, folder_.get(), /*in_background=*/false);
 }
@@ -196,13 +211,15 @@ absl::Status RankRun::Train() {
   for (; steps_done_ < options_.steps && !stopped_; ++steps_done_) {
     ABSL_ASSIGN_OR_RETURN(StepMetrics metrics,
                           trainer_->Step(steps_done_, [&] { return checkpoints_->Flags(); }));
-    if (job_.val_data && (metrics.step % kValidateEvery == 0 || metrics.step == options_.steps)) {
-      ABSL_ASSIGN_OR_RETURN(metrics.val_loss, trainer_->Validate(*job_.val_data));
+    if (job_.val_data &&
+        (metrics.step % options_.eval_every == 0 || metrics.step == options_.steps)) {
+      ABSL_ASSIGN_OR_RETURN(const Evaluation validation, trainer_->Validate(*job_.val_data));
+      metrics.val_loss = validation.loss;
     }
     ABSL_RETURN_IF_ERROR(WriteStep(metrics));
     health_.Note(metrics);
     if (health_.failed_in_a_row == kMaxFailedInARow ||
-        (!health_.has_trained && metrics.step == options_.steps)) {
+        (!health_.has_trained && health_.failed_in_a_row > 0 && metrics.step == options_.steps)) {
       return Diverged(absl::StrCat("steps ", metrics.step - health_.failed_in_a_row + 1, " to ",
                                    metrics.step,
                                    " all had gradients that are not finite, or have vanished"));
@@ -227,7 +244,8 @@ absl::Status RankRun::Train() {
 }
 
 absl::Status RankRun::ValidateWithoutTraining() {
-  ABSL_ASSIGN_OR_RETURN(const double loss, trainer_->Validate(*job_.val_data));
+  ABSL_ASSIGN_OR_RETURN(const Evaluation validation, trainer_->Validate(*job_.val_data));
+  const double loss = validation.loss;
   Say(absl::StrFormat("step %d/%d  val_loss %.4f", steps_done_, options_.steps, loss));
   return folder_ ? folder_->AddValidationLoss(steps_done_, loss) : absl::OkStatus();
 }
@@ -235,10 +253,11 @@ absl::Status RankRun::ValidateWithoutTraining() {
 // A step's loss is from before its update, so no step has tested the last one.
 absl::Status RankRun::CheckFinalModel() {
   const int64_t one_round = options_.microbatch_size * DataRanksOf(options_);
-  ABSL_ASSIGN_OR_RETURN(double loss, trainer_->EvaluateBefore(steps_done_, one_round));
-  if (!health_.IsWithinLimit(loss) || health_.last_sound < steps_done_) {
-    ABSL_ASSIGN_OR_RETURN(loss, trainer_->EvaluateBefore(steps_done_, INT64_MAX));
+  ABSL_ASSIGN_OR_RETURN(Evaluation last, trainer_->EvaluateBefore(steps_done_, one_round));
+  if (!health_.IsWithinLimit(last.loss) || health_.last_sound < steps_done_ || last.tokens == 0) {
+    ABSL_ASSIGN_OR_RETURN(last, trainer_->EvaluateBefore(steps_done_, INT64_MAX));
   }
+  const double loss = last.loss;
   // A dead model's logits are zero.
   if (health_.failed_in_a_row > 0 || std::abs(loss / health_.GuessingLoss() - 1) < 1e-4) {
     ABSL_ASSIGN_OR_RETURN(const StepMetrics next,
@@ -264,17 +283,40 @@ absl::Status RankRun::Finish() {
     // Its last steps were not sound, but the model has turned out to be.
     ABSL_RETURN_IF_ERROR(checkpoints_->Save(steps_done_, folder_.get(), /*in_background=*/false));
   }
-  if (options_.export_model) {
-    const std::filesystem::path path = path_ / kModelFolder;
-    ABSL_ASSIGN_OR_RETURN(const std::filesystem::path earlier,
-                          models::ExportModel(trainer_->stream(), *trainer_->Part().shards,
-                                              model_files_, path, ExportTypeOf(options_)));
-    if (!earlier.empty()) Say("Note: moved an earlier model to " + earlier.string());
-    Say("Exported the model to " + path.string());
-  }
-  ABSL_ASSIGN_OR_RETURN(const std::string sample, Sample(job_, *trainer_));
-  Say("\nSample:\n" + sample);
+  ABSL_RETURN_IF_ERROR(Export(path_));
+  return ShowSample();
+}
+
+absl::Status RankRun::Export(const std::filesystem::path& folder) {
+  if (!exporter_.has_value()) return absl::OkStatus();
+  return exporter_->Write(*trainer_, folder, std::bind_front(&RankRun::Say, this));
+}
+
+absl::Status RankRun::ShowSample() {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<uint32_t> tokens, Sample(job_, *trainer_));
+  if (ranks_.rank() == comm::Rank(0)) Say("\nSample:\n" + SampleText(job_, tokens));
   return absl::OkStatus();
+}
+
+// It does not lock the folder, so it also works beside a run that is still training there.
+absl::Status RankRun::Inspect(std::string_view placement) {
+  DescribeRun(placement);
+  if (InspectsCheckpoint(options_)) {
+    ABSL_ASSIGN_OR_RETURN(path_, ranks_.BroadcastText(options_.out, comm::Rank(0), "--out"));
+    ABSL_RETURN_IF_ERROR(OpenCheckpoints());
+    ABSL_ASSIGN_OR_RETURN(steps_done_, checkpoints_->LoadChosen());
+  }
+  if (options_.eval_only) {
+    const Dataset& data = job_.held_out();
+    ABSL_ASSIGN_OR_RETURN(const Evaluation result, trainer_->Validate(data));
+    if (!std::isfinite(result.loss)) return absl::FailedPreconditionError("the loss is not finite");
+    Say(absl::StrFormat(
+        "loss %.6f  perplexity %.6g  on %d tokens of %d of the %d sequences%s", result.loss,
+        std::exp(result.loss), result.tokens, result.sequences, data.sequences(),
+        result.sequences < data.sequences() ? "; --eval_sequences takes more" : ""));
+  }
+  ABSL_RETURN_IF_ERROR(Export(fsdp::StepFolder(path_ / kExportsFolder, steps_done_)));
+  return job_.prompt.empty() ? absl::OkStatus() : ShowSample();
 }
 
 }  // namespace shard8::train

@@ -4,15 +4,16 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string_view>
 
 #include "absl/status/status.h"
 #include "absl/types/span.h"
 #include "comm/communicator.h"
-#include "models/hugging_face/export.h"
 #include "tools/train/job/job.h"
 #include "tools/train/launch/local_ranks.h"
 #include "tools/train/loop/checkpoints.h"
+#include "tools/train/loop/exporter.h"
 #include "tools/train/loop/health.h"
 #include "tools/train/output/console.h"
 #include "tools/train/output/failure_watch.h"
@@ -41,11 +42,17 @@ class RankRun {
   absl::Status OpenFolder(std::string_view placement);
   absl::Status BeginOutput(const Resumption& resumption, std::string_view placement);
   absl::Status SetAsideEarlierRun();
+  absl::Status OpenCheckpoints();
+  void DescribeRun(std::string_view placement);
+  // All of a run that does not train.
+  absl::Status Inspect(std::string_view placement);
   absl::Status Train();
   absl::Status WriteStep(const StepMetrics& metrics);
   absl::Status ValidateWithoutTraining();
   absl::Status CheckFinalModel();
   absl::Status Finish();
+  absl::Status Export(const std::filesystem::path& folder);
+  absl::Status ShowSample();
   absl::Status SaveInitialState();
   // Collective. The error that ends a run which has diverged, with advice.
   absl::Status Diverged(std::string_view sign);
@@ -58,7 +65,7 @@ class RankRun {
   FailureWatch watch_;  // First, since destroying the others can hang on a GPU.
   std::filesystem::path path_;
   std::unique_ptr<RunFolder> folder_;
-  models::ModelFiles model_files_;
+  std::optional<Exporter> exporter_;
   std::unique_ptr<TraceFile> trace_;
   std::unique_ptr<RankTrainer> trainer_;
   std::unique_ptr<Checkpoints> checkpoints_;

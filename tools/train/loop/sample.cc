@@ -7,16 +7,15 @@
 #include <vector>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "device/split_mix.h"
-#include "tools/program/installation.h"
+#include "tools/train/job/tokenizer.h"
 
 namespace shard8::train {
 namespace {
 
-constexpr int64_t kPromptTokens = 16;
-constexpr int64_t kContext = 48;
+constexpr int64_t kShortContext = 48;
+constexpr int64_t kAnswerTokens = 64;  // The least that a prompt gets, unless the model stops.
 constexpr int64_t kByteValues = 256;
 constexpr float kTemperature = 0.7F;
 // Each token costs a forward pass over the context. This bounds tokens times parameters.
@@ -32,25 +31,44 @@ uint32_t Draw(std::vector<float> logits, uint64_t random) {
   return token;
 }
 
+bool IsInBytes(const Job& job) { return job.sampled().is_text(); }
+
 }  // namespace
 
-absl::StatusOr<std::string> Sample(const Job& job, RankTrainer& trainer) {
-  std::vector<uint32_t> tokens(std::min(kPromptTokens, job.data.tokens()));
-  ABSL_RETURN_IF_ERROR(job.data.ReadTokens(0, absl::MakeSpan(tokens)));
-  const int64_t count = std::clamp<int64_t>(
-      std::min(kBudget / job.model.config.parameter_count(), 2 * job.options.steps), 8, 240);
+absl::StatusOr<std::vector<uint32_t>> Sample(const Job& job, RankTrainer& trainer) {
+  const bool is_prompted = !job.prompt.empty();
+  ABSL_ASSIGN_OR_RETURN(std::vector<uint32_t> tokens,
+                        is_prompted ? job.prompt : job.sampled().Opening());
+  const models::LlamaConfig& config = job.model.config;
+  const int64_t count =
+      std::clamp<int64_t>(std::min(kBudget / config.parameter_count(), 2 * job.options.steps),
+                          is_prompted ? kAnswerTokens : 8, 240);
+  const bool is_answer = is_prompted || job.sampled().is_chat();
+  const int64_t context = std::min(job.options.seq_len, is_answer ? INT64_MAX : kShortContext);
   for (int64_t i = 0; i < count; ++i) {
-    const int64_t context = std::min({kContext, job.options.seq_len, std::ssize(tokens)});
-    ABSL_ASSIGN_OR_RETURN(std::vector<float> logits,
-                          trainer.NextLogits(absl::MakeSpan(tokens).last(context)));
-    if (job.data.is_text()) logits.resize(std::min(std::ssize(logits), kByteValues));
+    ABSL_ASSIGN_OR_RETURN(
+        std::vector<float> logits,
+        trainer.NextLogits(absl::MakeSpan(tokens).last(std::min(context, std::ssize(tokens)))));
+    if (IsInBytes(job)) logits.resize(std::min(std::ssize(logits), kByteValues));
     tokens.push_back(Draw(std::move(logits), SplitMix(job.options.seed, i)));
+    if (is_answer && !IsInBytes(job) &&
+        std::ranges::count(config.eos_token_ids, tokens.back()) > 0) {
+      break;
+    }
   }
-  if (job.data.is_text()) return std::string(tokens.begin(), tokens.end());
-  return absl::StrCat(absl::StrJoin(tokens, " "), "\nThese are token ids, the last ", count,
-                      " of them generated. For their text, run\n  ",
-                      program::CommandFor("tokenize"),
-                      " --model=", program::ShellQuoted(job.options.model), " --decode ID...");
+  return tokens;
+}
+
+std::string SampleText(const Job& job, absl::Span<const uint32_t> tokens) {
+  if (IsInBytes(job)) return {tokens.begin(), tokens.end()};
+  const std::string& model = job.options.model;
+  if (!HasTokenizer(model)) {
+    return absl::StrJoin(tokens, " ") + "\nThese are token ids; --model has no tokenizer.";
+  }
+  if (!job.prompt.empty()) {
+    if (const absl::StatusOr<std::string> text = Decode(model, tokens); text.ok()) return *text;
+  }
+  return "To see it as text, run\n  " + DecodeCommand(model, tokens);
 }
 
 }  // namespace shard8::train

@@ -15,10 +15,10 @@ SHARD8_GROUP(InputOptions, "Model and data")
 SHARD8_FLAG(std::string, model, "tiny", Any(), kPlanned | kPath,
             "tiny, small, wide, a Hugging Face config.json, or a folder with that and safetensors")
 SHARD8_FLAG(std::string, data, "", Any(), kPath,
-            "A text file, whose bytes are tokens, or a folder or glob of llm.c token shards. By "
-            "default, shard8's own docs and sources")
+            "A text file, whose bytes are tokens, or a folder or glob of the shards that tokenize "
+            "makes from text or conversations. By default, shard8's own docs and sources")
 SHARD8_FLAG(std::string, val_data, "", Any(), kPath | kSameTraining,
-            "Text or shards to evaluate on, every 100 steps and after the last")
+            "Text or shards to evaluate on, every --eval_every steps and after the last")
 SHARD8_FLAG(bool, shuffle, true, Any(), 0,
             "Whether to take the sequences in a new random order in each epoch")
 SHARD8_FLAG(uint64_t, seed, 0, Any(), 0,
@@ -33,12 +33,45 @@ SHARD8_FLAG(int64_t, seq_len, 128, Range(1, kMaxSize), kPlanned, "Tokens per seq
 SHARD8_FLAG(int64_t, microbatch_size, 8, Range(1, kMaxSize), kPlanned, "Sequences per microbatch")
 SHARD8_FLAG(int64_t, global_batch, 16, Range(1, kMaxSize), kPlanned,
             "Sequences per step, over all ranks")
+SHARD8_FLAG(std::optional<double>, epochs, std::nullopt, Range(1e-9, 1e9), kSameTraining,
+            "In place of --steps: as many as go through the data this often, rounded up")
+SHARD8_END_GROUP
+
+SHARD8_GROUP(LoraOptions, "LoRA")
+SHARD8_FLAG(int, lora_rank, 0, Range(0, models::kMaxLoraRank), kPlanned,
+            "Freeze the model, and train adapters of this rank; 0 trains the model itself")
+SHARD8_FLAG(std::optional<double>, lora_alpha, std::nullopt,
+            Range(1 / models::kMaxLoraAlpha, models::kMaxLoraAlpha), 0,
+            "Adapters are scaled by this over their rank. By default, the rank")
+SHARD8_FLAG(std::string, lora_targets, "", Any(), kPlanned,
+            "The layers that get an adapter, as in q_proj,v_proj. By default, all linear layers "
+            "of the blocks")
+SHARD8_FLAG(std::string, adapter, "", Any(), kPlanned | kPath,
+            "A PEFT folder with LoRA adapters to start from, in place of those three flags")
+SHARD8_END_GROUP
+
+SHARD8_GROUP(EvaluationOptions, "Evaluation")
+SHARD8_FLAG(int64_t, eval_every, 100, Range(1, kMaxSteps), kSameTraining,
+            "Evaluate on --val_data after every so many steps")
+SHARD8_FLAG(std::optional<int64_t>, eval_sequences, std::nullopt, Range(1, kMaxSequences),
+            kSameTraining,
+            "Evaluate on up to this many sequences from the data's start. By default, 8 times "
+            "--global_batch")
+SHARD8_FLAG(bool, eval_only, false, Any(), kPlanned,
+            "Train nothing, and print the loss and the perplexity on --val_data, or else on --data")
+SHARD8_FLAG(std::optional<int64_t>, checkpoint, std::nullopt, Range(0, kMaxSteps), kPlanned,
+            "For --eval_only or --export, without training: the step of a checkpoint in --out. "
+            "Other flags default to that run's")
+SHARD8_FLAG(std::string, prompt, "", Any(), kSameTraining,
+            "What the closing sample continues, or after conversations, answers")
 SHARD8_END_GROUP
 
 SHARD8_GROUP(OptimizerOptions, "Optimizer")
 SHARD8_FLAG(double, lr, 1e-3, Range(0.0, kMaxRate), 0, "The peak learning rate")
-SHARD8_FLAG(std::string, lr_schedule, "constant", OneOf({"constant", "cosine"}), 0,
-            "constant, or cosine down to zero")
+SHARD8_FLAG(std::string, lr_schedule, "constant",
+            OneOf({"constant", "cosine", "linear", "wsd"}), 0,
+            "constant; cosine or linear down to --min_lr; or wsd, which is linear in the last "
+            "--decay_steps")
 SHARD8_FLAG(int64_t, warmup_steps, 0, Range(0, kMaxSteps), 0,
             "Steps over which the learning rate rises to its peak")
 SHARD8_FLAG(double, weight_decay, 0.1, Range(0.0, kMaxRate), 0,
@@ -57,6 +90,9 @@ SHARD8_FLAG(std::string, master_dtype, "fp32", OneOf({"fp32", "bf16"}), kPlanned
             "What master weights are kept as: fp32, or bf16 with stochastic rounding")
 SHARD8_FLAG(std::string, offload, "none", OneOf({"none", "optimizer"}), kPlanned | kSameTraining,
             "none, or optimizer to keep master weights and moments in host memory")
+SHARD8_FLAG(double, min_lr, 0, Range(0.0, options.lr), 0, "What the learning rate falls towards")
+SHARD8_FLAG(std::optional<int64_t>, decay_steps, std::nullopt, Range(1, kMaxSteps), 0,
+            "For wsd: the last steps, in which the learning rate falls. By default, a fifth of all")
 SHARD8_END_GROUP
 
 // The recipe, the history and the margin win over `fp8_config`, but not over its rules.
@@ -118,10 +154,13 @@ SHARD8_FLAG(int64_t, checkpoint_every, 0, Range(0, kMaxSteps), kPlanned | kSameT
 SHARD8_FLAG(bool, resume, false, Any(), 0,
             "Continue from the newest complete checkpoint in --out, at any rank count")
 SHARD8_FLAG_IN_FIELD(export_model, bool, export, false, Any(), kPlanned | kSameTraining,
-                     "Write the trained model to model/ in --out, as a Hugging Face folder")
+                     "Write the trained model to model/ in --out, as a Hugging Face folder, and "
+                     "any LoRA adapters to adapter/")
 SHARD8_FLAG(std::string, export_dtype, "fp32", OneOf({"fp32", "bf16", "fp8"}),
             kPlanned | kSameTraining,
             "What --export writes: fp32, bf16, or fp8 with a scale for each 128 x 128 block")
+SHARD8_FLAG(int, keep_checkpoints, 2, Range(0, kMaxSteps), kSameTraining,
+            "How many of the newest checkpoints stay; 0 keeps all")
 SHARD8_END_GROUP
 
 SHARD8_GROUP(FaultOptions, "Finding faults")

@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "device/cpu/cpu_device.h"
 #include "fp8/recipe.h"
+#include "models/lora.h"
 #include "tools/train/options/machine.h"
 
 namespace shard8::train {
@@ -18,6 +19,7 @@ namespace {
 
 constexpr int64_t kMaxSteps = 1'000'000'000;
 constexpr int64_t kMaxSize = 1 << 20;
+constexpr int64_t kMaxSequences = 1'000'000'000'000;
 constexpr double kMaxRate = 1e30;
 
 // The allowed values of a flag. Each of these says what a value must be, or nothing if it is.
@@ -57,6 +59,37 @@ absl::Status CheckFlag(std::string_view name, const auto& value, const auto& all
   }
 }
 
+// The flags that mean nothing without another, or that contradict one.
+absl::Status CheckCompanions(const Options& options) {
+  const auto given = [&](const char* flag) { return options.given.contains(flag); };
+  const bool describes_lora = options.lora_alpha.has_value() || !options.lora_targets.empty();
+  const std::initializer_list<std::pair<bool, const char*>> faults = {
+      {options.resume && options.out.empty(),
+       "--resume needs --out, the folder of the run to continue"},
+      {given("export_dtype") && options.export_dtype != "fp32" && !options.export_model,
+       "--export_dtype needs --export"},
+      {given("fp8_stats_every") && options.fp8_stats_every > 1 && !options.fp8_stats,
+       "--fp8_stats_every needs --fp8_stats"},
+      {given("min_lr") && options.min_lr > 0 && options.lr_schedule == "constant",
+       "--min_lr needs --lr_schedule=cosine, linear or wsd"},
+      {given("decay_steps") && options.decay_steps.has_value() && options.lr_schedule != "wsd",
+       "--decay_steps needs --lr_schedule=wsd"},
+      {!options.adapter.empty() && (options.lora_rank > 0 || describes_lora),
+       "--adapter has its own rank, alpha and layers, so leave out the --lora flags"},
+      {describes_lora && options.lora_rank == 0,
+       "--lora_alpha and --lora_targets need --lora_rank"},
+      {options.checkpoint.has_value() &&
+           (options.out.empty() || !(options.eval_only || options.export_model)),
+       "--checkpoint needs --out, the run's folder, and --eval_only or --export"},
+      {options.eval_only && options.export_model && !InspectsCheckpoint(options),
+       "--eval_only exports only a checkpoint; choose one with --out and --checkpoint"},
+      {!Trains(options) && options.trace, "--trace needs a run that trains"}};
+  for (const auto& [is_fault, message] : faults) {
+    if (is_fault) return absl::InvalidArgumentError(message);
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status CheckOptions(const Options& options) {
@@ -70,17 +103,7 @@ absl::Status CheckOptions(const Options& options) {
                                                    ") must be a multiple of --microbatch_size (",
                                                    options.microbatch_size, ")"));
   }
-  if (options.resume && options.out.empty()) {
-    return absl::InvalidArgumentError("--resume needs --out, the folder of the run to continue");
-  }
-  if (options.given.contains("export_dtype") && options.export_dtype != "fp32" &&
-      !options.export_model) {
-    return absl::InvalidArgumentError("--export_dtype needs --export");
-  }
-  if (options.given.contains("fp8_stats_every") && options.fp8_stats_every > 1 &&
-      !options.fp8_stats) {
-    return absl::InvalidArgumentError("--fp8_stats_every needs --fp8_stats");
-  }
+  ABSL_RETURN_IF_ERROR(CheckCompanions(options));
   if (options.ranks % (int64_t{options.pipeline_ranks} * options.replicas) != 0) {
     return absl::InvalidArgumentError(
         absl::StrCat("--ranks (", options.ranks, ") must be a multiple of ",
@@ -119,6 +142,15 @@ int64_t MicrobatchesOf(const BatchOptions& options) {
 
 int64_t RoundsOf(const Options& options) {
   return CeilDiv(MicrobatchesOf(options), DataRanksOf(options));
+}
+
+absl::StatusOr<int64_t> StepsForEpochs(const BatchOptions& options, int64_t sequences) {
+  const double exact = options.epochs.value_or(1) * static_cast<double>(sequences) /
+                       static_cast<double>(options.global_batch);
+  // So that 0.1 epochs of 30 steps, which is a little over 3 in binary, are 3.
+  const double steps = std::ceil(exact * (1 - 1e-12));
+  if (steps <= kMaxSteps) return static_cast<int64_t>(steps);
+  return absl::InvalidArgumentError(absl::StrCat("--epochs makes over ", kMaxSteps, " steps"));
 }
 
 std::string DescribeIdleRanks(const Options& options) {
@@ -163,9 +195,16 @@ double LearningRate(const OptimizerOptions& options, int64_t step, int64_t steps
     return static_cast<double>(a) / static_cast<double>(b);
   };
   if (step < options.warmup_steps) return options.lr * ratio(step + 1, options.warmup_steps);
-  if (options.lr_schedule == "constant") return options.lr;
-  const double progress = ratio(step - options.warmup_steps, steps - options.warmup_steps);
-  return options.lr * (1 + std::cos(std::numbers::pi * progress)) / 2;
+  int64_t start = options.warmup_steps;
+  if (options.lr_schedule == "wsd") {
+    start = std::max(start, steps - options.decay_steps.value_or(CeilDiv(steps, 5)));
+  }
+  if (options.lr_schedule == "constant" || step < start) return options.lr;
+  const double progress = ratio(step - start, steps - start);
+  const double left = options.lr_schedule == "cosine"
+                          ? (1 + std::cos(std::numbers::pi * progress)) / 2
+                          : 1 - progress;
+  return options.min_lr + (options.lr - options.min_lr) * left;
 }
 
 }  // namespace shard8::train

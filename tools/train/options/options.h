@@ -9,7 +9,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "comm/types.h"
 #include "fp8/recipe.h"
@@ -52,7 +52,9 @@ struct Options : InputOptions,
                  RankOptions,
                  KernelOptions,
                  OutputOptions,
-                 FaultOptions {
+                 FaultOptions,
+                 LoraOptions,
+                 EvaluationOptions {
   FlagValues given;  // The flags on the command line.
   Replay replay;
   // What to train on when `data` is empty.
@@ -93,6 +95,20 @@ void ForEachFlag(auto&& options, const auto& visit) {
 // Names the first flag whose value is not allowed, if any.
 absl::Status CheckOptions(const Options& options);
 
+// A run that does not train only evaluates or exports, and changes no other file.
+inline bool Trains(const EvaluationOptions& options) {
+  return !options.eval_only && !options.checkpoint.has_value();
+}
+
+// Whether such a run takes its weights from a checkpoint in `out`.
+inline bool InspectsCheckpoint(const Options& options) {
+  return options.checkpoint.has_value() || (options.eval_only && options.resume);
+}
+
+inline bool UsesLora(const LoraOptions& options) {
+  return options.lora_rank > 0 || !options.adapter.empty();
+}
+
 inline bool IsPipelined(const RankOptions& options) {
   return options.pipeline_ranks > 1 || !options.schedule.empty();
 }
@@ -115,6 +131,13 @@ int DataRanksOf(const RankOptions& options);
 // The microbatches of a step, and the most that one of those ranks gets.
 int64_t MicrobatchesOf(const BatchOptions& options);
 int64_t RoundsOf(const Options& options);
+// The most sequences that an evaluation takes.
+inline constexpr int64_t kEvaluatedSteps = 8;
+inline int64_t EvalSequencesOf(const Options& options) {
+  return options.eval_sequences.value_or(kEvaluatedSteps * options.global_batch);
+}
+// How many steps take `options.epochs` times this many sequences.
+absl::StatusOr<int64_t> StepsForEpochs(const BatchOptions& options, int64_t sequences);
 // A note for the user if some ranks idle in a step, or else empty.
 std::string DescribeIdleRanks(const Options& options);
 int ThreadsOf(const RankOptions& options);

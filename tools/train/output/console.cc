@@ -26,7 +26,8 @@ std::string Mebibytes(int64_t bytes) {
 std::set<std::string> LayersNotInFp8(const Job& job) {
   std::set<std::string> layers;
   for (const fsdp::ParamSpec& param : job.model.units[1].params) {
-    if (param.shape.size() != 2 || fp8::SupportsWeight(param.shape[0], param.shape[1])) continue;
+    if (param.group != models::kMatrixGroup || fp8::SupportsWeight(param.shape[0], param.shape[1]))
+      continue;
     const std::vector<std::string_view> parts = absl::StrSplit(param.name, '.');
     layers.insert(
         absl::StrCat(parts[parts.size() - 2], " [", absl::StrJoin(param.shape, ", "), "]"));
@@ -51,7 +52,7 @@ std::string CountRecipes(const Job& job, int phase) {
   for (const fsdp::UnitSpec& block :
        absl::MakeSpan(job.model.units).subspan(1, job.model.config.num_hidden_layers)) {
     for (const fsdp::ParamSpec& param : block.params) {
-      if (param.shape.size() == 2) ++counts[RecipeOf(param, phase)];
+      if (param.group == models::kMatrixGroup) ++counts[RecipeOf(param, phase)];
     }
   }
   return absl::StrJoin(counts, ", ", [](std::string* out, const auto& entry) {
@@ -71,11 +72,35 @@ void DescribeRecipes(const Job& job, Console& console) {
   }
 }
 
+void DescribeLora(const Job& job, const models::Lora& lora, Console& console) {
+  int64_t parameters = 0;
+  for (const fsdp::UnitSpec& unit : job.model.units) {
+    for (const fsdp::ParamSpec& param : unit.params) {
+      if (param.group == models::kAdapterGroup) parameters += param.shape[0] * param.shape[1];
+    }
+  }
+  console.Say(absl::StrFormat("LoRA: rank %d and alpha %g in %d layers, %.2fM parameters",
+                              lora.rank, lora.alpha, lora.layers.size(),
+                              static_cast<double>(parameters) / 1e6));
+}
+
+void DescribeData(std::string_view title, const std::string& path, const Dataset& data,
+                  Console& console) {
+  if (data.tokens() == 0) return;
+  console.Say(absl::StrCat(title, ": ", path.empty() ? "shard8's own docs and sources" : path, ", ",
+                           data.tokens(), " tokens",
+                           data.is_chat()
+                               ? absl::StrCat(" in ", data.sequences(), " conversations, of which ",
+                                              data.CountCut(), " are cut to fit --seq_len")
+                               : ""));
+}
+
 void DescribeInputs(const Job& job, Console& console) {
   const Options& options = job.options;
   for (const auto& [path, data] : {std::pair(options.data, &job.data),
                                    {options.val_data, job.val_data ? &*job.val_data : nullptr}}) {
-    const std::string_view oddity = path.empty() ? "" : data->Oddity();
+    const std::string_view oddity =
+        path.empty() || data == nullptr || data->tokens() == 0 ? "" : data->Oddity();
     if (oddity.empty()) continue;
     console.Say(
         absl::StrCat("Warning: ", path, " ", oddity, ", and its bytes are used as they are"));
@@ -107,9 +132,9 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
                       static_cast<double>(job.model.config.parameter_count()) / 1e6,
                       options.precision));
   if (options.precision == "fp8") DescribeRecipes(job, *this);
-  Say(absl::StrFormat("Data: %s, %d tokens",
-                      options.data.empty() ? "shard8's own docs and sources" : options.data,
-                      job.data.tokens()));
+  if (job.model.lora.has_value()) DescribeLora(job, *job.model.lora, *this);
+  DescribeData("Data", options.data, job.data, *this);
+  if (job.val_data) DescribeData("Validation data", options.val_data, *job.val_data, *this);
   Say(absl::StrFormat("Ranks: %d, %s %s", options.ranks, placement, device.description()));
   if (job.model.pipeline.has_value()) {
     Say(absl::StrFormat("Pipeline: %s, with %d stages on %d ranks and %d microbatches",
@@ -136,7 +161,9 @@ void Console::DescribeRun(const Job& job, const Device& device, std::string_view
     Say(absl::StrCat("Note: --seq_len is above the model's max_position_embeddings of ",
                      job.model.config.max_position_embeddings));
   }
-  if (const std::string idle = DescribeIdleRanks(options); !idle.empty()) Say("Note: " + idle);
+  if (const std::string idle = DescribeIdleRanks(options); !idle.empty() && Trains(options)) {
+    Say("Note: " + idle);
+  }
   DescribeInputs(job, *this);
 }
 
@@ -174,8 +201,9 @@ void Console::ShowProgress(const StepMetrics& metrics, int64_t steps) {
   if (!keep && now - last_shown_ < pause) return;
   last_shown_ = now;
 
-  std::string line = absl::StrFormat("step %d/%d  loss %.4f  %.0f tokens/s", metrics.step, steps,
-                                     metrics.loss, metrics.tokens_per_s);
+  std::string line = absl::StrFormat(
+      "step %d/%d  loss %.4f  %.0f tokens/s  epoch %.2f  lr %.2g  norm %.3g", metrics.step, steps,
+      metrics.loss, metrics.tokens_per_s, metrics.epochs, metrics.lr, metrics.grad_norm);
   if (metrics.step > first_step_ && metrics.step < steps) {
     const absl::Duration left =
         (now - first_step_end_) / (metrics.step - first_step_) * (steps - metrics.step);
@@ -185,6 +213,9 @@ void Console::ShowProgress(const StepMetrics& metrics, int64_t steps) {
     absl::StrAppendFormat(&line, "  val_loss %.4f", *metrics.val_loss);
   }
   if (metrics.skipped) line += "  skipped: a gradient or an amax is not finite";
+  if (metrics.counts_nothing()) line += "  no token counts, so nothing changes";
+  // A line that wraps cannot be rewritten, so the terminal is told to cut it.
+  if (is_terminal_ && !keep) line = absl::StrCat("\x1b[?7l", line, "\x1b[?7h");
   out_ << (is_terminal_ ? "\r\x1b[K" : "") << line << std::flush;
   line_is_open_ = true;
   if (keep || !is_terminal_) EndLine();

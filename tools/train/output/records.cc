@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "models/lora.h"
 #include "nlohmann/json.hpp"
-#include "tools/train/job/layer_recipes.h"
 
 namespace shard8::train {
 namespace {
@@ -26,7 +26,7 @@ std::string Dump(const Json& json, int indent) {
 }
 
 std::string NameOf(fp8::Slot slot, absl::Span<const fp8::Product> products) {
-  return absl::StrCat(LayerOf(products[slot.product.value()].name), ".", Name(slot.role));
+  return absl::StrCat(models::LayerOf(products[slot.product.value()].name), ".", Name(slot.role));
 }
 
 // One operation on each line, so that two ranks' files can be compared line by line.
@@ -65,6 +65,7 @@ std::string MetricsLine(const StepMetrics& metrics) {
                {"tokens", metrics.tokens},
                {"elapsed_s", Rounded(metrics.elapsed_s, 1000)},
                {"time", Rounded(metrics.time, 1000)}};
+  if (metrics.counted_tokens.has_value()) line["counted_tokens"] = *metrics.counted_tokens;
   if (metrics.val_loss.has_value()) line["val_loss"] = *metrics.val_loss;
   return Dump(line);
 }

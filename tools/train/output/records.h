@@ -36,6 +36,11 @@ struct StepMetrics {
   int64_t tokens = 0;
   double elapsed_s = 0;
   double time = 0;  // Since 1970.
+  double epochs = 0;
+  std::optional<int64_t> counted_tokens;  // For conversations: those that the loss is over.
+
+  // Such a step has a loss of 0, and leaves the weights as they are.
+  bool counts_nothing() const { return counted_tokens == 0; }
 };
 
 // Ends in a line feed. Doubles read back exactly, and those that are not finite are null.

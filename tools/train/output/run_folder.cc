@@ -16,6 +16,7 @@
 #include "fsdp/checkpoint/checkpointer.h"
 #include "io/input_file.h"
 #include "io/output_file.h"
+#include "models/hugging_face/adapter.h"
 #include "nlohmann/json.hpp"
 #include "tools/train/output/records.h"
 
@@ -122,9 +123,10 @@ absl::Status RunFolder::SetAsideEarlierRun(int64_t steps) {
 }
 
 // Something else of that name is the user's own.
-absl::Status RunFolder::SetAsideModel() {
-  const bool is_export = io::Exists(path_ / kModelFolder / "model.safetensors");
-  return is_export ? SetAside(kModelFolder) : absl::OkStatus();
+absl::Status RunFolder::SetAsideExport(std::string_view folder) {
+  const char* weights =
+      folder == kAdapterFolder ? models::kAdapterWeightsFile : "model.safetensors";
+  return io::Exists(path_ / folder / weights) ? SetAside(folder) : absl::OkStatus();
 }
 
 absl::Status RunFolder::AddValidationLoss(int64_t step, double loss) {

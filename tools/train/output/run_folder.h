@@ -19,6 +19,8 @@ inline constexpr std::string_view kTraceFile = "trace.json";
 inline constexpr std::string_view kCollectivesFolder = "collectives";
 inline constexpr std::string_view kCheckpointsFolder = "checkpoints";
 inline constexpr std::string_view kModelFolder = "model";
+inline constexpr std::string_view kAdapterFolder = "adapter";
+inline constexpr std::string_view kExportsFolder = "exports";  // Of checkpoints, by their steps.
 
 // The folder of a run's output, locked against other runs for as long as this lives.
 class RunFolder {
@@ -35,8 +37,8 @@ class RunFolder {
 
   // Moves the files of an earlier run to a subfolder, but for the lines of its first `steps`.
   absl::Status SetAsideEarlierRun(int64_t steps);
-  // The same for the model that it exported.
-  absl::Status SetAsideModel();
+  // The same for what it exported to `kModelFolder` or `kAdapterFolder`.
+  absl::Status SetAsideExport(std::string_view folder);
   // Whether lines of later steps were moved.
   bool rewound() const { return rewound_; }
   // Where the earlier run's files went, or empty.

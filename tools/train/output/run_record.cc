@@ -11,7 +11,6 @@
 #include "models/hugging_face/config.h"
 #include "nlohmann/json.hpp"
 #include "tools/program/installation.h"
-#include "tools/train/job/layer_recipes.h"
 #include "tools/train/output/records.h"
 
 namespace shard8::train {
@@ -45,7 +44,11 @@ Json OptionsOf(const Job& job, std::string_view folder, int skipped_traits = 0) 
   return values;
 }
 
-Json ToJson(const Dataset& data) { return {{"tokens", data.tokens()}, {"hash", data.Hash()}}; }
+Json ToJson(const Dataset& data) {
+  Json json = {{"tokens", data.tokens()}, {"hash", data.Hash()}};
+  if (data.is_chat()) json["conversations"] = data.sequences();
+  return json;
+}
 
 Json LayerPrecisions(const Job& job) {
   nlohmann::json layers;  // Sorted, so that adding one does not search the others.
@@ -60,7 +63,7 @@ Json LayerPrecisions(const Job& job) {
   };
   for (const fsdp::UnitSpec& unit : absl::MakeSpan(job.model.units).subspan(1)) {
     for (const fsdp::ParamSpec& param : unit.params) {
-      if (param.shape.size() == 2) add(LayerOf(param.name), param);
+      if (param.group == models::kMatrixGroup) add(models::LayerOf(param.name), param);
     }
   }
   add("lm_head", models::HeadWeightOf(job.model.units));
@@ -147,6 +150,7 @@ std::vector<comm::Fact> FactsOf(const Job& job) {
   Json options = OptionsOf(job, "", kPath);
   if (!job.options.reproducible) options.erase("threads");  // Hosts may differ in their cores.
   for (const auto& [key, value] : options.items()) add("--" + key, value);
+  if (job.model.lora.has_value()) add(std::string(kBaseHashFact), job.model.base_hash);
   add("the FP8 recipe", Json::parse(job.model.fp8.json));
   for (const auto& [flag, data] :
        {std::pair("--data", &job.data), {"--val_data", job.val_data ? &*job.val_data : nullptr}}) {

@@ -25,6 +25,8 @@ std::string RunRecord(const Job& job, std::string_view folder, std::string_view 
 absl::StatusOr<nlohmann::json> ParseRunRecord(std::string_view text, std::string_view source);
 absl::StatusOr<nlohmann::json> ReadRunRecord(const std::filesystem::path& path);
 
+inline constexpr std::string_view kBaseHashFact = "the hash of the frozen base";
+
 // What every process of a run must have alike. Paths may differ, but not what is in the files.
 std::vector<comm::Fact> FactsOf(const Job& job);
 

@@ -12,7 +12,6 @@
 namespace shard8::train {
 namespace {
 
-constexpr int64_t kValidationSteps = 8;
 constexpr int64_t kFlags = sizeof(StepFlags) / sizeof(float);
 
 // Tokens, then targets.
@@ -29,15 +28,16 @@ fsdp::MuonOptions OptimizerOf(const Options& options) {
                                       .clip_norm = options.clip_norm}};
   muon.adamw.groups.assign(models::kGroupCount, {.weight_decay = options.weight_decay});
   muon.adamw.groups[models::kVectorGroup].weight_decay = 0;
-  if (options.optimizer == "muon") muon.matrix_groups = {models::kMatrixGroup};
+  if (options.optimizer == "muon")
+    muon.matrix_groups = {models::kMatrixGroup, models::kAdapterGroup};
   return muon;
 }
 
 RankTrainer::Buffers::Buffers(const BatchOptions& batch, int data_ranks, BufferArena& arena)
     : tokens(arena.New(DType::kU32, CeilDiv(MicrobatchesOf(batch), data_ranks) * RoundSize(batch),
                        Purpose::kActivations)),
-      losses(arena.New(DType::kF32, kValidationSteps * MicrobatchesOf(batch) + 1,
-                       Purpose::kWorkspace)),
+      losses(
+          arena.New(DType::kF32, kEvaluatedSteps * MicrobatchesOf(batch) + 1, Purpose::kWorkspace)),
       flags(arena.New(DType::kF32, kFlags, Purpose::kWorkspace)) {}
 
 absl::StatusOr<std::unique_ptr<RankTrainer>> RankTrainer::Create(const Job& job,
@@ -69,6 +69,7 @@ absl::Status RankTrainer::Allocate(const Job& job, const absl::Status& cudnn_usa
   sharding.trace = trace_;
   ABSL_ASSIGN_OR_RETURN(
       model_, models::Llama::Create(job.model, groups_->mesh(), *stream_, sharding, cudnn_usable));
+  if (!Trains(options)) return absl::OkStatus();
   if (const fsdp::MuonOptions muon = OptimizerOf(options); muon.matrix_groups.empty()) {
     ABSL_ASSIGN_OR_RETURN(optimizer_, fsdp::AdamW::Create(model_->shards(), muon.adamw));
   } else {
@@ -77,18 +78,43 @@ absl::Status RankTrainer::Allocate(const Job& job, const absl::Status& cudnn_usa
   return absl::OkStatus();
 }
 
-absl::StatusOr<models::Batch> RankTrainer::Upload(int64_t round, const Dataset& data, int64_t first,
-                                                  int64_t sequences, bool shuffle) {
-  const int64_t count = sequences * batch_.seq_len;
+fsdp::ModelPart RankTrainer::Part() const {
+  fsdp::ModelPart part = {&model_->shards()};
+  if (optimizer_ != nullptr) part.state = optimizer_->State();
+  const absl::Span<const fsdp::ParamShard> params = part.shards->params();
+  for (int i = 0; job_.model.lora.has_value() && i < std::ssize(params); ++i) {
+    if (!models::IsAdapter(params[i].spec->name)) part.omitted.push_back(i);
+  }
+  return part;
+}
+
+int64_t RankTrainer::SequenceAt(const Rows& rows, int64_t index) const {
+  const int64_t position = rows.first + index;
+  return rows.shuffled ? rows.data.Shuffled(position, inputs_.seed) : position;
+}
+
+absl::StatusOr<int64_t> RankTrainer::CountTargets(const Rows& rows) const {
+  if (!rows.data.is_chat()) return rows.count * batch_.seq_len;
+  int64_t total = 0;
+  for (int64_t i = 0; i < rows.count; ++i) {
+    ABSL_ASSIGN_OR_RETURN(const int64_t count, rows.data.CountTargets(SequenceAt(rows, i)));
+    total += count;
+  }
+  return total;
+}
+
+absl::StatusOr<models::Batch> RankTrainer::Upload(int64_t round, const Rows& rows,
+                                                  double loss_divisor) {
+  const int64_t count = rows.count * batch_.seq_len;
   const View host = host_tokens_.view().Slice(round * RoundSize(batch_), 2 * count);
   const View staged = buffers_.tokens.Slice(round * RoundSize(batch_), 2 * count);
-  for (int64_t i = 0; i < sequences; ++i) {
+  for (int64_t i = 0; i < rows.count; ++i) {
     uint32_t* tokens = host.as<uint32_t>() + i * batch_.seq_len;
-    const int64_t sequence = shuffle ? data.Shuffled(first + i, inputs_.seed) : first + i;
-    ABSL_RETURN_IF_ERROR(data.ReadSequence(sequence, tokens, tokens + count));
+    ABSL_RETURN_IF_ERROR(rows.data.ReadSequence(SequenceAt(rows, i), tokens, tokens + count));
   }
   ABSL_RETURN_IF_ERROR(stream_->Copy(host, staged));
-  return models::Batch{staged.First(count), staged.Slice(count, count), batch_.seq_len};
+  return models::Batch{staged.First(count), staged.Slice(count, count), batch_.seq_len,
+                       loss_divisor};
 }
 
 absl::Status RankTrainer::ShareLosses(View losses) {
@@ -106,12 +132,16 @@ absl::StatusOr<StepMetrics> RankTrainer::TryStep(int64_t index,
   ABSL_ASSIGN_OR_RETURN(fsdp::Step step,
                         model_->shards().BeginStep(
                             {.global_microbatches = static_cast<int>(MicrobatchesOf(batch_))}));
+  // The runtime takes the mean over the microbatches. With the mean count as each one's divisor,
+  // every token of the step weighs the same. Each rank counts for itself, with no collective.
+  const Rows all = {data_, FirstSequence(index), batch_.global_batch, inputs_.shuffle};
+  ABSL_ASSIGN_OR_RETURN(const int64_t counted, CountTargets(all));
+  const double divisor =
+      static_cast<double>(std::max<int64_t>(counted, 1)) / static_cast<double>(losses.count);
   std::vector<models::Batch> batches;
   for (const fsdp::MicrobatchId microbatch : step.local_microbatches()) {
-    const int64_t first = FirstSequence(index) + microbatch.value() * batch_.microbatch_size;
-    ABSL_ASSIGN_OR_RETURN(
-        const models::Batch batch,
-        Upload(std::ssize(batches), data_, first, batch_.microbatch_size, inputs_.shuffle));
+    const Rows own = all.Part(microbatch.value() * batch_.microbatch_size, batch_.microbatch_size);
+    ABSL_ASSIGN_OR_RETURN(const models::Batch batch, Upload(std::ssize(batches), own, divisor));
     batches.push_back(batch);
   }
   ABSL_RETURN_IF_ERROR(model_->Train(step, batches, losses));
@@ -126,7 +156,8 @@ absl::StatusOr<StepMetrics> RankTrainer::TryStep(int64_t index,
       .grad_norm = result.grad_norm,
       .skipped = !result.finite,
       .fp8 = std::move(result.fp8),
-      .flags = {result.sums[0], result.sums[1]}};
+      .flags = {result.sums[0], result.sums[1]},
+      .counted_tokens = data_.is_chat() ? std::optional(counted) : std::nullopt};
 }
 
 double RankTrainer::elapsed_s() const {
@@ -149,9 +180,14 @@ absl::StatusOr<StepMetrics> RankTrainer::Step(int64_t index, absl::FunctionRef<S
   ABSL_ASSIGN_OR_RETURN(StepMetrics metrics, TryStep(index, flags));
   metrics.lr = LearningRate(rates_, index, batch_.steps);
   const Trace::SpanId span = trace_ ? trace_->Begin(*stream_, {"step", "optimizer"}) : 0;
-  ABSL_RETURN_IF_ERROR(optimizer_->Step(*stream_, metrics.lr));
+  // Momentum and weight decay would move the weights even with no gradient.
+  if (!metrics.counts_nothing()) {
+    ABSL_RETURN_IF_ERROR(optimizer_->Step(*stream_, metrics.lr));
+  }
   if (trace_ != nullptr) trace_->End(*stream_, span);
   metrics.tokens = FirstSequence(index + 1) * batch_.seq_len;
+  metrics.epochs =
+      static_cast<double>(FirstSequence(index + 1)) / static_cast<double>(data_.sequences());
   metrics.elapsed_s = elapsed_s();
   metrics.time = absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch());
   metrics.tokens_per_s =
@@ -174,41 +210,47 @@ absl::StatusOr<std::string> RankTrainer::ShareFp8Lines(const StepMetrics& metric
   return lines;
 }
 
-absl::StatusOr<double> RankTrainer::Validate(const Dataset& data) {
-  return MeanLoss(data, 0, std::min(data.sequences(), kValidationSteps * batch_.global_batch),
-                  /*shuffle=*/false);
+absl::StatusOr<Evaluation> RankTrainer::Validate(const Dataset& data) {
+  return Evaluate({data, 0, std::min(data.sequences(), EvalSequencesOf(job_.options))});
 }
 
-absl::StatusOr<double> RankTrainer::EvaluateBefore(int64_t index, int64_t sequences) {
+absl::StatusOr<Evaluation> RankTrainer::EvaluateBefore(int64_t index, int64_t sequences) {
   const int64_t end = FirstSequence(index);
-  sequences = std::min({sequences, end, kValidationSteps * batch_.global_batch});
-  return MeanLoss(data_, end - sequences, sequences, inputs_.shuffle);
+  sequences = std::min({sequences, end, kEvaluatedSteps * batch_.global_batch});
+  return Evaluate({data_, end - sequences, sequences, inputs_.shuffle});
 }
 
-absl::StatusOr<double> RankTrainer::MeanLoss(const Dataset& data, int64_t start, int64_t sequences,
-                                             bool shuffle) {
+absl::StatusOr<Evaluation> RankTrainer::Evaluate(const Rows& rows) {
+  Evaluation all = {.sequences = rows.count};
+  ABSL_ASSIGN_OR_RETURN(all.tokens, CountTargets(rows));
+  const int64_t most = kEvaluatedSteps * batch_.global_batch;
+  for (int64_t done = 0; done < rows.count; done += most) {
+    ABSL_ASSIGN_OR_RETURN(const double sum,
+                          SumOfLosses(rows.Part(done, std::min(most, rows.count - done))));
+    all.loss += sum;
+  }
+  all.loss /= static_cast<double>(std::max<int64_t>(all.tokens, 1));
+  return all;
+}
+
+absl::StatusOr<double> RankTrainer::SumOfLosses(const Rows& rows) {
   const int64_t size = batch_.microbatch_size;
-  const int64_t batches = CeilDiv(sequences, size);
-  const auto size_of = [&](int64_t batch) {
-    return std::clamp<int64_t>(sequences - batch * size, 1, size);
-  };
+  const int64_t batches = CeilDiv(rows.count, size);
   // A loss for each batch, and one more for ranks that only join the last round's gathers.
   const View losses = buffers_.losses.First(batches + 1);
   ABSL_RETURN_IF_ERROR(stream_->Zero(losses));
   for (int64_t first = 0; first < batches; first += groups_->mesh().data_size()) {
     const int64_t index = std::min(batches, first + groups_->mesh().data_rank());
-    ABSL_ASSIGN_OR_RETURN(const models::Batch batch,
-                          Upload(0, data, start + index * size, size_of(index), shuffle));
+    const Rows own =
+        rows.Part(index * size, std::clamp<int64_t>(rows.count - index * size, 1, size));
+    ABSL_ASSIGN_OR_RETURN(const models::Batch batch, Upload(0, own, /*loss_divisor=*/1));
     ABSL_RETURN_IF_ERROR(model_->Evaluate(batch, losses.Slice(index, 1)));
     ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
   }
   ABSL_RETURN_IF_ERROR(ShareLosses(losses));
   ABSL_RETURN_IF_ERROR(ranks_.Await(*stream_));
-  double total = 0;
-  for (int64_t batch = 0; batch < batches; ++batch) {
-    total += host_results_.view().as<float>()[batch] * static_cast<double>(size_of(batch));
-  }
-  return total / static_cast<double>(sequences);
+  const float* host = host_results_.view().as<float>();
+  return std::accumulate(host, host + batches, 0.0);
 }
 
 absl::StatusOr<std::vector<float>> RankTrainer::NextLogits(absl::Span<const uint32_t> tokens) {

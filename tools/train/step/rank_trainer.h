@@ -23,9 +23,15 @@ namespace shard8::train {
 // Under --optimizer=adamw, it has no `matrix_groups`.
 fsdp::MuonOptions OptimizerOf(const Options& options);
 
+struct Evaluation {
+  double loss = 0;  // The mean over the tokens that count, or 0 if there are none.
+  int64_t tokens = 0;
+  int64_t sequences = 0;
+};
+
 // Not thread-safe. The job, the communicator and any trace must outlive it. Calls are collective.
 //
-// One rank's model, shards and optimizer.
+// One rank's model, shards and optimizer. A job that does not train has no optimizer and no steps.
 class RankTrainer {
  public:
   static absl::StatusOr<std::unique_ptr<RankTrainer>> Create(
@@ -44,7 +50,7 @@ class RankTrainer {
 
   // For checkpoints and exports. These six are not collective.
   Stream& stream() const { return *stream_; }
-  fsdp::ModelPart Part() const { return {&model_->shards(), optimizer_->State()}; }
+  fsdp::ModelPart Part() const;
   // Where in the endless stream of sequences the step with this index starts.
   int64_t FirstSequence(int64_t index) const { return index * batch_.global_batch + shift_; }
   void Seek(int64_t index, int64_t sequence) { shift_ += sequence - FirstSequence(index); }
@@ -66,15 +72,25 @@ class RankTrainer {
   // Rank 0 gets the step's lines of fp8.jsonl, for all stages.
   absl::StatusOr<std::string> ShareFp8Lines(const StepMetrics& metrics) const;
 
-  // The mean loss on the start of `data`: as many sequences as eight steps take.
-  absl::StatusOr<double> Validate(const Dataset& data);
-  // The same on the last `sequences` that the run took before this step, up to as many.
-  absl::StatusOr<double> EvaluateBefore(int64_t index, int64_t sequences);
+  // On the start of `data`, up to --eval_sequences.
+  absl::StatusOr<Evaluation> Validate(const Dataset& data);
+  // On the last `sequences` that the run took before this step, up to `kEvaluatedSteps` of steps.
+  absl::StatusOr<Evaluation> EvaluateBefore(int64_t index, int64_t sequences);
 
   // The logits after the last of these tokens, which are at most `seq_len`.
   absl::StatusOr<std::vector<float>> NextLogits(absl::Span<const uint32_t> tokens);
 
  private:
+  // Some of the endless stream of a data set's sequences.
+  struct Rows {
+    Rows Part(int64_t offset, int64_t size) const { return {data, first + offset, size, shuffled}; }
+
+    const Dataset& data;
+    int64_t first = 0;
+    int64_t count = 0;
+    bool shuffled = false;
+  };
+
   RankTrainer(const Job& job, comm::Communicator& ranks, Trace* trace)
       : job_(job),
         data_(job.data),
@@ -88,12 +104,14 @@ class RankTrainer {
         buffers_(batch_, ranks.size() / job.options.pipeline_ranks, arena_) {}
 
   absl::Status Allocate(const Job& job, const absl::Status& cudnn_usable);
-  absl::StatusOr<double> MeanLoss(const Dataset& data, int64_t start, int64_t sequences,
-                                  bool shuffle);
+  int64_t SequenceAt(const Rows& rows, int64_t index) const;
+  absl::StatusOr<int64_t> CountTargets(const Rows& rows) const;
+  absl::StatusOr<Evaluation> Evaluate(const Rows& rows);
+  // For at most `kEvaluatedSteps` of steps.
+  absl::StatusOr<double> SumOfLosses(const Rows& rows);
   // Queues the upload of some sequences to a round's place. The host must wait for the stream
   // before it uploads that round again.
-  absl::StatusOr<models::Batch> Upload(int64_t round, const Dataset& data, int64_t first,
-                                       int64_t sequences, bool shuffle);
+  absl::StatusOr<models::Batch> Upload(int64_t round, const Rows& rows, double loss_divisor);
 
   // Queues the sum over the ranks, and its copy to `host_results_`. Each loss is zero on all ranks
   // but one, so the sum is exact at any rank count.

@@ -88,10 +88,14 @@ absl::StatusOr<RunPlan> PlanRank(const Options& options, const models::LlamaSpec
   for (int purpose = 0; purpose < kPurposeCount; ++purpose) {
     plan.rank.memory_bytes[purpose] += arena.bytes()[purpose];
   }
-  if (options.checkpoint_every == 0 || !SavesInBackground(options)) return plan;
-  for (const Purpose purpose : kKeptInCheckpoints) {
-    plan.checkpoint_bytes += plan.rank.memory_bytes[static_cast<int>(purpose)] / options.replicas;
-  }
+  if (options.checkpoint_every == 0 || !SavesInBackground(options) || !Trains(options)) return plan;
+  const auto bytes = [&](Purpose of) { return plan.rank.memory_bytes[static_cast<int>(of)]; };
+  // Under LoRA only the adapters are saved. Those are the weights that have FP32 gradients.
+  const int64_t masters = UsesLora(options)
+                              ? bytes(Purpose::kGradientShards) / SizeOf(DType::kF32) *
+                                    SizeOf(ShardOptionsOf(options).master_dtype)
+                              : bytes(Purpose::kMasterWeights);
+  plan.checkpoint_bytes = (masters + bytes(Purpose::kOptimizerState)) / options.replicas;
   return plan;
 }
 
