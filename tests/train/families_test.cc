@@ -30,8 +30,7 @@ TEST_CASE("Biases, norms of heads and layers without RoPE match in a split backw
   ExpectSameCurve(Run(options).Lines(), FixtureSteps(name), 1e-4, 1e-4);
 }
 
-// The tolerances are those of Llama's test, and so are the 192 tokens of a step. On the fixtures'
-// 48, PyTorch's own BF16 loss strays by 2.1e-3.
+// The tolerances are those of Llama's test, and so are the 192 tokens of a step.
 TEST_CASE("Each family stays near FP32 in BF16 and FP8") {
   const std::string name = GENERATE("qwen2", "qwen3", "smollm3");
   train::Options options = FixtureOptions(name);

@@ -32,14 +32,19 @@ TEST_CASE("LoRA matches PEFT, sharded, recomputed and in a pipeline") {
   ExpectSameCurve(Run(options).Lines(), FixtureSteps(name, "lora"), 1e-4, 1e-4);
 }
 
-TEST_CASE("LoRA stays near PEFT over a base in every FP8 recipe") {
+// The tolerances are those of Llama's test, and a step counts about as many tokens as there.
+TEST_CASE("LoRA stays near FP32 over a base in every FP8 recipe") {
   const TempFolder folder;
-  const std::string recipe = GENERATE("delayed", "current", "rowwise", "blockwise", "mxfp8");
-  CAPTURE(recipe);
   train::Options options = FineTuningOptions("qwen2", "lora");
+  options.microbatch_size = 12;
+  options.global_batch = 24;
+  const std::vector<json> exact = Run(options).Lines();
   options.precision = "fp8";
-  options.fp8_config = Fp8Options("qwen2", folder, {{"recipe", recipe}}).fp8_config;
-  ExpectSameCurve(Run(options).Lines(), FixtureSteps("qwen2", "lora"), 2e-2, 2e-1);
+  for (const char* recipe : {"delayed", "current", "rowwise", "blockwise", "mxfp8"}) {
+    CAPTURE(recipe);
+    options.fp8_config = Fp8Options("qwen2", folder, {{"recipe", recipe}}).fp8_config;
+    ExpectSameCurve(Run(options).Lines(), exact, 2e-2, 2e-1);
+  }
 }
 
 TEST_CASE("New adapters start as PEFT's, and leave the first loss as it is", "[cpu]") {

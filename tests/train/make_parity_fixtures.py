@@ -157,9 +157,9 @@ def make_model(case: Case) -> PreTrainedModel:
         AutoConfig.for_model(case.family, **case.config, use_cache=False)
     )
     with torch.no_grad():
-        for parameter in model.parameters():
-            # Wider than the usual start, so that attention and the norms' weights matter.
-            parameter.normal_(1.0 if parameter.ndim == 1 else 0.0, 0.2)
+        for name, parameter in model.named_parameters():
+            # Wider than the usual start, so that attention, biases and the norms' weights matter.
+            parameter.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.2)
             parameter.copy_(parameter.to(case.stored_as))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(not (case.flags.freeze and re.search(case.flags.freeze, name)))
