@@ -126,6 +126,13 @@ class ChatTest(ToolCase):
         self.assertEqual(self.shown({"a.jsonl": lines(*records)}), expected)
         self.assertIn("1 of the conversations have no answer", self.errors)
 
+    def test_a_role_or_a_column_that_is_misspelt_is_named(self):
+        self.use(TEMPLATE.replace("[m.role]", "[m.role | lower]"))
+        messages = chat("a", "b", "c") + [{"role": "Assistant", "content": "a"}]
+        self.assertEqual(self.tokenize({"a.jsonl": lines({"messages": messages})}), 0)
+        self.assertIn("a.jsonl:1 has the role 'Assistant'", self.errors)
+        self.assert_refused({"a.csv": "Prompt,Completion\na,b\n"}, 'or "prompt" and "completion"')
+
     def test_a_record_that_also_has_text_is_still_a_document(self):
         files = {"a.jsonl": lines({"text": "b", "messages": chat("a", "b")})}
         self.assertEqual(self.tokens(files), [1, 4, 2])

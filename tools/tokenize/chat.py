@@ -4,12 +4,13 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 
 from conversations import Conversation
-from messages import InputError
+from messages import InputError, warn
 from model_tokenizer import ModelTokenizer
 
 MAX_CHARS = 1 << 22
 BATCH_CHARS = 1 << 20
 BATCH_CONVERSATIONS = 1 << 10
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython", "function")
 
 Span = tuple[int, int]
 
@@ -69,6 +70,7 @@ class ChatStream:
         self.longest = 0
         self._tokenizer = tokenizer
         self._conversations = conversations
+        self._has_warned = False
 
     def __iter__(self) -> Iterator[tuple[list[int], bytearray]]:
         for batch in self._batches():
@@ -88,12 +90,20 @@ class ChatStream:
         if self.counted_tokens == 0:
             raise InputError('no conversation has an answer: a message with the role "assistant"')
 
+    def _check_roles(self, of: Conversation) -> None:
+        """Many templates write any role, so a misspelt answer would just not count."""
+        role = next((each["role"] for each in of.messages if each["role"] not in ROLES), None)
+        if role is not None and not self._has_warned:
+            warn(f'{of.where} has the role {role!r:.60}; only turns of "assistant" count')
+            self._has_warned = True
+
     def _batches(self) -> Iterator[list[tuple[str, list[Span]]]]:
         batch: list[tuple[str, list[Span]]] = []
         chars = 0
         for each in self._conversations:
             if not each.messages:
                 continue
+            self._check_roles(each)
             text = render(self._tokenizer, each, len(each.messages), then_answer=False)
             batch.append(
                 (text, [answer_span(self._tokenizer, each, i, text) for i in each.answers])

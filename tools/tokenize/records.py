@@ -45,6 +45,7 @@ def choose_fields(where: str, field: str, fields: Collection[str], advice: str =
     chosen = [field]
     if field == DEFAULT_FIELD and field not in fields:
         chosen = next((names for names in CHAT_FIELDS if set(names) <= set(fields)), chosen)
+        advice = f'. A conversation needs "messages", or "prompt" and "completion"{advice}'
     for name in chosen:
         require_field(where, name, fields, advice)
     return chosen + ["tools"] * ("tools" in fields and field != "tools")
