@@ -112,6 +112,7 @@ class ChatTest(ToolCase):
             ("a.jsonl", lines({"text": "c", "turns": messages}), "--field=turns"),
             ("a.csv", "\ufeffcompletion;prompt\r\nbc;a\r\n"),
             ("a.csv", table.getvalue()),
+            ("a.csv", table.getvalue() + "2,[]\n", "--field=messages"),
             ("a.parquet", parquet.getvalue()),
         ]:
             self.assertEqual(self.shown({name: contents}, *flags), ["<s>u:a.A:[bc.]"], contents)
@@ -136,6 +137,17 @@ class ChatTest(ToolCase):
     def test_a_record_that_also_has_text_is_still_a_document(self):
         files = {"a.jsonl": lines({"text": "b", "messages": chat("a", "b")})}
         self.assertEqual(self.tokens(files), [1, 4, 2])
+        self.assertEqual(self.tokens({"a.csv": "messages\nb\n"}, "--field=messages"), [1, 4, 2])
+
+    def test_tool_calls_keep_only_their_own_arguments_and_must_reach_the_text(self):
+        asks = [chat("a") + [{"role": "assistant", "tool_calls": [{key: 1}]}] for key in "bc"]
+        parquet = io.BytesIO()
+        pyarrow.parquet.write_table(pyarrow.table({"messages": asks}), parquet)
+        files = {"a.parquet": parquet.getvalue()}
+        self.assert_refused(files, "row 1: the model's chat template leaves out tool_calls")
+        calls = "{% for call in m.tool_calls %}{{ call | join }}{% endfor %}"
+        self.use(TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls))
+        self.assertEqual(self.shown(files), ["<s>u:a.A:[b.]", "<s>u:a.A:[c.]"])
 
     def test_a_template_may_drop_the_reasoning_of_earlier_answers(self):
         content = "{{ m.content if loop.last else m.content.split('#')[-1] }}"

@@ -173,7 +173,7 @@ TEST_CASE("An adapter that is more than plain LoRA, or does not fit, is refused 
   options.lora_targets = "q_proj,lm_head";
   ExpectError(train::PlanRun(options).status(), {"--lora_targets: \"lm_head\" names no linear"});
   options.lora_targets = "q_proj";
-  options.freeze = "lora";
+  options.freeze = "lora_B";
   ExpectError(train::PlanRun(options).status(), {"leaves nothing to train"});
   options.lora_rank = 0;
   ExpectError(train::PlanRun(options).status(), {"need --lora_rank"});

@@ -86,6 +86,30 @@ class FineTuning(Runs):
         self.assertIn("moved an earlier adapter to a/adapter.earlier", said)
         self.assertIn("exported to its own --adapter", self.train("--config=a", code=1))
 
+    def test_a_forgotten_flag_neither_changes_the_model_nor_removes_checkpoints(self):
+        kept = ["--checkpoint_every=1", "--keep_checkpoints=0"]
+        self.train(*self.flags, *kept, "--steps=4")
+        for forgotten, reason in [
+            ("--lora_alpha", "trained with --lora_alpha=6, and not 2"),
+            ("--lora", "pass its --lora flags"),
+            ("--keep", "had --keep_checkpoints=0"),
+        ]:
+            rest = [flag for flag in self.flags + kept if not flag.startswith(forgotten)]
+            self.assertIn(reason, self.train(*rest, "--steps=5", "--resume", code=1))
+        self.assertEqual(len(list((self.folder / "a/checkpoints").iterdir())), 4)
+        self.assertIn("--checkpoint=STEP", self.train("--out=a", "--eval_only", code=1))
+
+    def test_an_export_never_replaces_the_base_of_its_adapters(self):
+        self.train(*self.flags, "--steps=1")
+        said = self.train(*self.flags, "--model=a/model", "--steps=1", code=1)
+        self.assertIn("which the adapters need as their base", said)
+
+    def test_a_replay_may_swap_its_adapters_or_do_without(self):
+        self.train(*self.flags, "--steps=1")
+        said = self.train("--config=a", "--eval_only", "--adapter=a/adapter")
+        self.assertRegex(said, "(?s)LoRA: rank 2 and alpha 6.*--config brings no trained weights")
+        self.assertNotIn("LoRA", self.train("--config=a", "--out=b", "--lora_rank=0"))
+
     def test_compare_leaves_out_steps_with_nothing_to_count(self):
         self.train(*self.flags, "--shuffle=false", "--steps=3")
         first, empty, last = self.losses("a")

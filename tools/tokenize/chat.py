@@ -47,6 +47,11 @@ def answer_span(tokenizer: ModelTokenizer, of: Conversation, index: int, whole: 
     prompt = render(tokenizer, of, index, then_answer=True)
     is_last = index + 1 == len(of.messages)
     through = whole if is_last else render(tokenizer, of, index + 1, then_answer=False)
+    if of.messages[index].get("tool_calls"):
+        plain = {key: value for key, value in of.messages[index].items() if key != "tool_calls"}
+        without = of._replace(messages=[*of.messages[:index], plain])
+        if render(tokenizer, without, index + 1, then_answer=False) == through:
+            raise InputError(f"{of.where}: the model's chat template leaves out tool_calls")
     if whole.startswith(prompt) and through.startswith(prompt):
         # Qwen3's template drops the reasoning that opens a turn, once another question follows.
         ending = of.messages[index]["content"].strip()[-1:]
@@ -55,8 +60,9 @@ def answer_span(tokenizer: ModelTokenizer, of: Conversation, index: int, whole: 
                 return len(prompt), len(prompt) + len(kept)
     raise InputError(
         f"{of.where}: the chat template rewrites message {index + 1}, or what precedes it, as the"
-        " conversation goes on, so its tokens cannot be told apart. Mistral's template does that"
-        " to a system message: make it a part of the first user message"
+        " conversation goes on, so its tokens cannot be told apart. Templates may move a system"
+        " message, which can join the first question instead, or drop the reasoning between tool"
+        " calls, which can be left out"
     )
 
 

@@ -1,6 +1,7 @@
 """Makes a conversation of a record with `messages`, or with `prompt` and `completion`."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 from messages import InputError
@@ -19,6 +20,15 @@ class Conversation(NamedTuple):
     tools: list[Any] | None = None
 
 
+def holds_messages(field: str, value: object) -> bool:
+    """Whether the value of --field is a conversation. A column "messages" may also hold prose."""
+    if field == "messages" and isinstance(value, str):
+        return bool(re.match(r'\s*\[\s*(\{\s*"|\]\s*$)', value))
+    return isinstance(value, list) and (
+        isinstance(value[0], dict) if value else field == "messages"
+    )
+
+
 def as_list(where: str, field: str, value: object) -> list[Any]:
     """A table's cell holds its list as JSON."""
     if isinstance(value, str):
@@ -34,7 +44,6 @@ def as_list(where: str, field: str, value: object) -> list[Any]:
 def read_message(where: str, value: object) -> Message:
     if not isinstance(value, dict) or not isinstance(value.get("role"), str):
         raise InputError(f'{where} must be an object with a "role" and a "content"')
-    # Parquet gives every message all the keys that any has.
     message = {key: each for key, each in value.items() if each is not None}
     content = message.get("content", "" if message.get("tool_calls") else None)
     if isinstance(content, list):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import formats
 import records
-from conversations import Conversation, read_conversation
+from conversations import Conversation, holds_messages, read_conversation
 from messages import InputError, refuse_lfs_pointer
 from text_file import BLOCK_CHARS, TextFile
 
@@ -98,10 +98,9 @@ def read_documents(path: Path, field: str, as_text: bool) -> Iterator[Document |
                 raise InputError(f"{name} is {kind}; convert it to JSON Lines. {records.AS_TEXT}")
             values = TEXT_READERS[kind](file, field)
         for where, record in values:
-            value = record.get(field)
-            if isinstance(value, list) and value and isinstance(value[0], dict):
-                yield read_conversation(where, record | {"messages": value})
-            elif field in record:
-                yield record_document(where, value, field)
-            else:
+            if field not in record:
                 yield read_conversation(where, record)
+            elif holds_messages(field, record[field]):
+                yield read_conversation(where, record | {"messages": record[field]})
+            else:
+                yield record_document(where, record[field], field)

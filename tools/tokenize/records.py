@@ -158,6 +158,15 @@ def read_csv(file: TextFile, field: str) -> Records:
         raise InputError(f"{where} is not valid CSV: {error}. {AS_TEXT}") from error
 
 
+def without_nulls(value: object) -> object:
+    """A column gives each of its objects, such as a tool's arguments, the keys that any has."""
+    if isinstance(value, list):
+        return [without_nulls(each) for each in value]
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return value
+
+
 def read_columns(name: str, stream: io.BufferedReader, kind: str, field: str) -> Records:
     """`kind` is "Parquet", "Arrow" or "Arrow stream". Rows count from 1."""
     import pyarrow.ipc
@@ -185,8 +194,8 @@ def read_columns(name: str, stream: io.BufferedReader, kind: str, field: str) ->
             columns = batch.select(chosen)
             columns.validate(full=True)  # Reading trusts a damaged file's offsets.
             for values in zip(*columns.columns, strict=True):
-                record = {key: value.as_py() for key, value in zip(chosen, values, strict=True)}
-                yield f"{name}, row {row}", record
+                cells = (without_nulls(value.as_py()) for value in values)
+                yield f"{name}, row {row}", dict(zip(chosen, cells, strict=True))
                 row += 1
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{name} cannot be read as {kind} from row {row} on: {error}") from error

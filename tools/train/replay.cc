@@ -50,6 +50,11 @@ FlagValues FlagsOf(const nlohmann::json& phase, const Options& overrides) {
   }
   // `steps` has what the epochs came to, and the one flag replaces the other.
   if (overrides.given.contains("steps")) flags.erase("epochs");
+  if (overrides.given.contains("lora_rank")) flags.erase("adapter");
+  if (!overrides.adapter.empty() ||
+      (overrides.given.contains("lora_rank") && overrides.lora_rank == 0)) {
+    for (const char* name : {"lora_rank", "lora_alpha", "lora_targets"}) flags.erase(name);
+  }
   if (!Trains(overrides)) {
     // The model and the data are the run's. What to do with them, and on which ranks, is not.
     for (const char* name : {"export", "export_dtype", "prompt", "trace", "fp8_stats", "ranks",

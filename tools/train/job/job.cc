@@ -113,7 +113,12 @@ absl::Status ChooseWhatTrains(const Options& options, Model& model) {
     return !Trains(options) || (model.lora.has_value() && !models::IsAdapter(name));
   };
   models::Freeze(is_frozen, model.units);
-  if (!Trains(options) || model.units.back().needs_backward()) return absl::OkStatus();
+  // A new B is zero, and until it changes A has no gradient.
+  const auto learns = [&](const fsdp::ParamSpec& param) {
+    return param.trainable && (options.lora_rank == 0 || param.name.ends_with(models::kLoraB));
+  };
+  const auto has_such = [&](const auto& unit) { return std::ranges::any_of(unit.params, learns); };
+  if (!Trains(options) || std::ranges::any_of(model.units, has_such)) return absl::OkStatus();
   return absl::InvalidArgumentError("--freeze leaves nothing to train");
 }
 

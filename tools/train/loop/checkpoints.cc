@@ -1,7 +1,5 @@
 #include "tools/train/loop/checkpoints.h"
 
-#include <algorithm>
-#include <array>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -12,116 +10,15 @@
 #include "fsdp/checkpoint/folder.h"
 #include "io/json.h"
 #include "io/output_file.h"
-#include "models/hugging_face/config.h"
 #include "nlohmann/json.hpp"
 #include "tools/program/installation.h"
-#include "tools/train/output/run_record.h"
+#include "tools/train/loop/saved_state.h"
 
 namespace shard8::train {
 namespace {
 
 using io::Member;
 using nlohmann::json;
-
-// Keys of a config that may change, since the same weights still compute the same.
-constexpr std::array<std::string_view, 4> kHarmlessKeys = {
-    "initializer_range", "max_position_embeddings", "bos_token_id", "eos_token_id"};
-
-json SettingsOf(const Job& job) {
-  json settings = json::object();
-  for (const auto& [name, value] : FactsOf(job)) settings[name] = value;
-  settings.erase("--resume");
-  return settings;
-}
-
-std::string StateText(const Job& job, int64_t sequences, double elapsed_s, const Health& health,
-                      const std::string& record) {
-  return json({{"model", json::parse(models::ConfigText(job.model.config))},
-               {"tokens", sequences * job.options.seq_len},
-               {"sequences", sequences},
-               {"elapsed_s", elapsed_s},
-               {"settings", SettingsOf(job)},
-               {"smoothed_loss", health.smoothed},
-               {"best_loss", health.best},
-               {"record", record}})
-      .dump();
-}
-
-// Shapes have matched already, but a config says more, such as how heads divide a matrix.
-absl::Status CheckSameModel(const json& saved, const models::LlamaConfig& config,
-                            std::string_view source) {
-  // By way of the parser, so that a key which is younger than the checkpoint gets its default.
-  const absl::StatusOr<models::LlamaConfig> parsed = models::ParseConfig(saved.dump());
-  if (!parsed.ok()) {
-    return absl::FailedPreconditionError(
-        absl::StrCat(source, " has no usable config: ", parsed.status().message()));
-  }
-  const json before = json::parse(models::ConfigText(*parsed));
-  const json now = json::parse(models::ConfigText(config));
-  for (const json* either : {&before, &now}) {
-    for (const auto& [key, value] : either->items()) {
-      if (Member(before, key) == Member(now, key) || std::ranges::count(kHarmlessKeys, key) > 0) {
-        continue;
-      }
-      return absl::FailedPreconditionError(absl::StrCat(
-          source, " is of a different model: ", key, " is ", Member(before, key).dump(),
-          " there and ", Member(now, key).dump(), " in --model"));
-    }
-  }
-  return absl::OkStatus();
-}
-
-void NoteChanges(const json& saved, const Job& job, std::vector<std::string>& notes) {
-  const json settings = SettingsOf(job);
-  for (const auto& [name, now] : settings.items()) {
-    const json& before = Member(saved, name);
-    if (!before.is_string() || before == now) continue;
-    if (before.get<std::string>().starts_with('{') || now.get<std::string>().starts_with('{')) {
-      notes.push_back(absl::StrCat("Note: ", name, " has changed; run.json has both"));
-      continue;
-    }
-    notes.push_back(absl::StrCat("Note: ", name, " was ", before.get<std::string>(), " and is now ",
-                                 now.get<std::string>()));
-  }
-}
-
-void NoteForgottenFlags(const json& record, const Options& options,
-                        std::vector<std::string>& notes) {
-  if (options.given.contains("config")) return;
-  std::string flags;
-  for (const auto& [name, value] : Member(record, "given").items()) {
-    const bool is_replaced = (name == "steps" && options.given.contains("epochs")) ||
-                             (name == "epochs" && options.given.contains("steps"));
-    if (options.given.contains(name) || name == "out" || is_replaced) continue;
-    absl::StrAppend(&flags, " --", name);
-  }
-  if (flags.empty()) return;
-  notes.push_back(absl::StrCat("Warning: the saved run was given", flags, ", and this one is not. ",
-                               "To resume with a run's own flags, pass its run.json as --config"));
-}
-
-// A checkpoint that carries none has only the folder's first phase to go by.
-json RecordOf(const json& state, const std::filesystem::path& out) {
-  const json& text = Member(state, "record");
-  if (text.is_string()) return ParseRunRecord(text.get<std::string>(), "").value_or(json());
-  json record = ReadRunRecord(out / kRunFile).value_or(json());
-  if (record.is_null()) return record;
-  const json first = record["phases"][0];
-  for (const char* key : {"version", "given"}) record.erase(key);
-  record.update(first);
-  record.erase("first_step");
-  return record;
-}
-
-absl::Status CheckDataIsGiven(const json& record, const Options& options, std::string_view source) {
-  const json& data = Member(Member(record, "options"), "data");
-  if (!options.data.empty() || !data.is_string() || data.get<std::string>().empty()) {
-    return absl::OkStatus();
-  }
-  return absl::FailedPreconditionError(absl::StrCat(
-      source, " was trained with --data=", program::ShellQuoted(data.get<std::string>()),
-      "; pass that again, or the run would go on with shard8's own docs"));
-}
 
 std::string DamageNote(const absl::Status& damage) {
   return absl::StrCat("Warning: passing over a damaged checkpoint: ", damage.message());
@@ -151,12 +48,7 @@ absl::StatusOr<json> Checkpoints::Accept(const fsdp::Progress& progress) {
   ABSL_ASSIGN_OR_RETURN(json state,
                         io::ParseJsonObject(progress.caller_state, "the run's state in " + source));
   ABSL_RETURN_IF_ERROR(CheckSameModel(Member(state, "model"), job_.model.config, source));
-  const std::string base(kBaseHashFact);
-  if (Member(Member(state, "settings"), base) != Member(SettingsOf(job_), base)) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        source, " holds only adapters, which were trained on other weights than those of --model=",
-        program::ShellQuoted(job_.options.model), "; pass the base that the run started from"));
-  }
+  ABSL_RETURN_IF_ERROR(CheckSameLora(state, job_, source));
   // A run that trains no more is evaluated as it ended.
   ABSL_RETURN_IF_ERROR(trainer_.UseRecipesOf(progress.step));
   announced_ = newest_ = progress.step;
@@ -201,8 +93,10 @@ absl::StatusOr<int64_t> Checkpoints::LoadChosen() {
 }
 
 absl::StatusOr<Resumption> Checkpoints::Resume() {
-  ABSL_ASSIGN_OR_RETURN(const fsdp::LoadResult loaded,
-                        checkpointer_->Load(trainer_.stream(), {trainer_.Part()}));
+  const absl::StatusOr<fsdp::LoadResult> result =
+      checkpointer_->Load(trainer_.stream(), {trainer_.Part()});
+  ABSL_RETURN_IF_ERROR(WithLoraAdvice(result.status(), job_, folder_.parent_path()));
+  const fsdp::LoadResult& loaded = *result;
   if (!loaded.progress.has_value()) {
     return Resumption{
         .notes = {"No checkpoint in " + folder_.string() + " yet; starting from step 1"}};
@@ -217,6 +111,7 @@ absl::StatusOr<Resumption> Checkpoints::Resume() {
   }
   resumption.record = RecordOf(state, folder_.parent_path());
   ABSL_RETURN_IF_ERROR(CheckDataIsGiven(resumption.record, job_.options, source));
+  ABSL_RETURN_IF_ERROR(CheckKeepsAsMany(resumption.record, job_.options));
   if (const json& elapsed = Member(state, "elapsed_s"); elapsed.is_number()) {
     trainer_.SetElapsed(elapsed.get<double>());
   }

@@ -27,6 +27,13 @@ absl::StatusOr<Exporter> Exporter::Create(const Job& job, bool is_first_rank) {
   Exporter exporter(job);
   if (!is_first_rank) return exporter;
   const std::string& model = job.options.model;
+  std::error_code ignored;
+  if (job.model.lora.has_value() && Trains(job.options) && !job.options.out.empty() &&
+      fs::equivalent(model, fs::path(job.options.out) / kModelFolder, ignored)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("--export would replace ", model,
+                     ", which the adapters need as their base; choose another --out"));
+  }
   ABSL_ASSIGN_OR_RETURN(
       exporter.files_,
       models::ReadModelFiles(job.model.config, models::NamedConfig(model) ? "" : model));

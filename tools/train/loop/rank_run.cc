@@ -305,6 +305,8 @@ absl::Status RankRun::Inspect(std::string_view placement) {
     ABSL_ASSIGN_OR_RETURN(path_, ranks_.BroadcastText(options_.out, comm::Rank(0), "--out"));
     ABSL_RETURN_IF_ERROR(OpenCheckpoints());
     ABSL_ASSIGN_OR_RETURN(steps_done_, checkpoints_->LoadChosen());
+  } else if (options_.given.contains("config")) {
+    Say("Note: --config brings no trained weights; --out with --checkpoint does");
   }
   if (options_.eval_only) {
     const Dataset& data = job_.held_out();

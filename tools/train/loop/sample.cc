@@ -65,10 +65,10 @@ std::string SampleText(const Job& job, absl::Span<const uint32_t> tokens) {
   if (!HasTokenizer(model)) {
     return absl::StrJoin(tokens, " ") + "\nThese are token ids; --model has no tokenizer.";
   }
-  if (!job.prompt.empty()) {
-    if (const absl::StatusOr<std::string> text = Decode(model, tokens); text.ok()) return *text;
-  }
-  return "To see it as text, run\n  " + DecodeCommand(model, tokens);
+  if (job.prompt.empty()) return "To see it as text, run\n  " + DecodeCommand(model, tokens);
+  // That the model chose a token which has no text is no failure of the run.
+  const absl::StatusOr<std::string> text = Decode(model, tokens);
+  return text.ok() ? *text : std::string(text.status().message());
 }
 
 }  // namespace shard8::train

@@ -81,8 +81,9 @@ absl::Status CheckCompanions(const Options& options) {
       {options.checkpoint.has_value() &&
            (options.out.empty() || !(options.eval_only || options.export_model)),
        "--checkpoint needs --out, the run's folder, and --eval_only or --export"},
-      {options.eval_only && options.export_model && !InspectsCheckpoint(options),
-       "--eval_only exports only a checkpoint; choose one with --out and --checkpoint"},
+      {options.eval_only && (options.export_model || given("out")) && !InspectsCheckpoint(options),
+       "with --eval_only, --out and --export are for a checkpoint; choose one with "
+       "--checkpoint=STEP, or the newest with --resume"},
       {!Trains(options) && options.trace, "--trace needs a run that trains"}};
   for (const auto& [is_fault, message] : faults) {
     if (is_fault) return absl::InvalidArgumentError(message);
