@@ -15,7 +15,7 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from chat import ChatStream, render
 from conversations import Conversation
@@ -25,6 +25,8 @@ from model_tokenizer import ModelTokenizer, load_tokenizer
 from records import DEFAULT_FIELD
 from shards import MAX_SHARD_TOKENS, write_conversations, write_shards
 from token_stream import TokenStream
+
+T = TypeVar("T", Document, Conversation)
 
 
 class Parser(argparse.ArgumentParser):
@@ -70,7 +72,7 @@ def encode_prompt(flags: argparse.Namespace) -> str:
     return " ".join(map(str, begin + tokenizer.encode([text])[0]))
 
 
-def all_of[T](kind: type[T], records: Iterable[Document | Conversation]) -> Iterator[T]:
+def all_of(kind: type[T], records: Iterable[Document | Conversation]) -> Iterator[T]:
     for record in records:
         if not isinstance(record, kind):
             found = "a conversation" if isinstance(record, Conversation) else "plain text"

@@ -128,10 +128,9 @@ absl::StatusOr<std::vector<ReplayPhase>> ReadReplay(const std::string& path,
       std::filesystem::is_directory(path, ignored) ? absl::StrCat(path, "/", kRunFile) : path;
   ABSL_ASSIGN_OR_RETURN(const nlohmann::json record, ReadRunRecord(file));
   ABSL_ASSIGN_OR_RETURN(const int64_t done, StepsDone(overrides));
-  for (const std::string_view input : {kModelFolder, kAdapterFolder}) {
-    if (done > 0 || InspectsCheckpoint(overrides) || overrides.given.contains(std::string(input)))
-      continue;
-    ABSL_RETURN_IF_ERROR(CheckIsIntact(Member(record, "options"), std::string(input)));
+  for (const std::string& input : {std::string(kModelFolder), std::string(kAdapterFolder)}) {
+    if (done > 0 || InspectsCheckpoint(overrides) || overrides.given.contains(input)) continue;
+    ABSL_RETURN_IF_ERROR(CheckIsIntact(Member(record, "options"), input));
   }
   const nlohmann::json& all = record["phases"];
   if (const auto first = all[0]["first_step"].get<int64_t>(); first > done + 1) {

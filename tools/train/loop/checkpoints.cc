@@ -59,8 +59,9 @@ absl::StatusOr<json> Checkpoints::Accept(const fsdp::Progress& progress) {
 absl::Status Checkpoints::SeekInData(const json& state, int64_t step) {
   const Options& options = job_.options;
   const std::optional<int64_t> tokens = io::ToCount(Member(state, "tokens"));
-  if (!tokens.has_value())
+  if (!tokens.has_value()) {
     return absl::DataLossError(NameOf(step) + " has no position in the data");
+  }
   int64_t position = CeilDiv(*tokens, options.seq_len);
   // A conversation is one sequence at any --seq_len.
   if (job_.data.is_chat()) position = io::ToCount(Member(state, "sequences")).value_or(position);

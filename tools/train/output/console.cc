@@ -26,8 +26,8 @@ std::string Mebibytes(int64_t bytes) {
 std::set<std::string> LayersNotInFp8(const Job& job) {
   std::set<std::string> layers;
   for (const fsdp::ParamSpec& param : job.model.units[1].params) {
-    if (param.group != models::kMatrixGroup || fp8::SupportsWeight(param.shape[0], param.shape[1]))
-      continue;
+    if (param.group != models::kMatrixGroup) continue;
+    if (fp8::SupportsWeight(param.shape[0], param.shape[1])) continue;
     const std::vector<std::string_view> parts = absl::StrSplit(param.name, '.');
     layers.insert(
         absl::StrCat(parts[parts.size() - 2], " [", absl::StrJoin(param.shape, ", "), "]"));

@@ -28,8 +28,9 @@ fsdp::MuonOptions OptimizerOf(const Options& options) {
                                       .clip_norm = options.clip_norm}};
   muon.adamw.groups.assign(models::kGroupCount, {.weight_decay = options.weight_decay});
   muon.adamw.groups[models::kVectorGroup].weight_decay = 0;
-  if (options.optimizer == "muon")
+  if (options.optimizer == "muon") {
     muon.matrix_groups = {models::kMatrixGroup, models::kAdapterGroup};
+  }
   return muon;
 }
 
