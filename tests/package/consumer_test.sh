@@ -32,10 +32,15 @@ git -C "$repository" add --all
 git -C "$repository" -c user.name=test -c user.email= -c commit.gpgsign=false commit -qm snapshot
 git -C "$repository" archive --output="$scratch/shard8.tar.gz" HEAD
 
-"$checkout/tests/package/offline_modules.sh" "$scratch/modules" \
-  "$(cd "$checkout" && tools/bazel info install_base 2>/dev/null)" >"$scratch/bazelrc"
-cat "$(dirname "$bazel_prefix")/bazelrc" >>"$scratch/bazelrc" # For the checkout's disk cache.
-grep -e --copt=--param "$checkout/.bazelrc" >>"$scratch/bazelrc" # Only makes GCC quicker.
+cache=$(dirname "$bazel_prefix")
+{
+  "$checkout/tests/package/offline_modules.sh" "$scratch/modules" \
+    "$(cd "$checkout" && tools/bazel info install_base 2>/dev/null)"
+  cat "$cache/bazelrc" # For the checkout's disk cache.
+  # The sandbox has a /tmp of its own, which would hide the precompiled headers of a cache there.
+  echo "build '--sandbox_add_mount_pair=$cache'"
+  grep -e --copt=--param "$checkout/.bazelrc" # Only makes GCC quicker.
+} >"$scratch/bazelrc"
 for mode in workspace bzlmod; do
   cp -r "$checkout/examples/consumer" "$scratch/$mode"
   cp -r "$checkout/tests/release/examples/consumer" "$scratch/$mode/release"
