@@ -125,7 +125,7 @@ int Freeze(absl::FunctionRef<bool(const std::string&)> is_frozen,
 int FindParam(const fsdp::UnitSpec& unit, std::string_view layer, std::string_view kind) {
   const std::string ending = absl::StrCat(".", layer, ".", kind);
   const auto has_name = [&](const fsdp::ParamSpec& param) {
-    return ("." + param.name).ends_with(ending);
+    return param.name.ends_with(ending) || param.name == std::string_view(ending).substr(1);
   };
   const auto found = std::ranges::find_if(unit.params, has_name);
   return found == unit.params.end() ? kNoParam : static_cast<int>(found - unit.params.begin());
