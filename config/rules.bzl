@@ -53,10 +53,9 @@ _joined = rule(
 
 def _precompiled(kind, values):
     """Selects `values(name)`, for the header in //third_party/precompiled that suits this kind."""
-    optimised, sanitized = ("kernels", "tests") if kind == "library" else (kind, kind)
     return select({
-        Label(":with_precompiled_headers"): values(optimised),
-        Label(":with_precompiled_headers_and_sanitizers"): values(sanitized),
+        Label(":with_precompiled_headers"): values("tests" if kind == "tests" else "kernels"),
+        Label(":with_precompiled_headers_and_sanitizers"): values("kernels" if kind == "kernels" else "sanitized"),
         "//conditions:default": [],
     })
 
