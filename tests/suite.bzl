@@ -26,7 +26,8 @@ def suite(name, srcs, back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
     Args:
       name: Its tests are `<name>_test` on the CPU, and `<name>_<back end>_test` elsewhere.
       srcs: Catch2 tests that reach a device only through //tests/support, and their helpers. Only
-        the CPU runs those tagged [cpu], which need more ranks or time than GPUs have.
+        the CPU runs those tagged [cpu], which need more ranks or time than GPUs have. The sanitizers
+        leave out those tagged [unsanitized], which are slow and reach no code that others do not.
       back_ends: "cpu"; "sim", for simulated GPUs and NCCL; "shared_sim", for ranks on one of those;
         "exact_sim", for ones whose FP8 products sum as exactly as the CPU's;
         "mpi"; "mpi_in_pieces", which takes the paths for counts that an `int` cannot hold.
@@ -41,8 +42,14 @@ def suite(name, srcs, back_ends = ["cpu", "sim"], tags = [], sim_tags = []):
 def _declare_test(suite, back_end, program):
     binary, env, left_out = _BACK_ENDS[back_end]
     files = [src.removesuffix(".cc") for src in suite.srcs if src.endswith("_test.cc")]
-    choice = ",".join(["[#%s]~[.]%s" % (file, left_out) for file in files])
-    args = ["--filenames-as-tags", choice]
+
+    def cases(without):
+        return ["--filenames-as-tags", ",".join(["[#%s]~[.]%s" % (file, without) for file in files])]
+
+    args = select({
+        "//config:sanitized": cases(left_out + "~[unsanitized]"),
+        "//conditions:default": cases(left_out),
+    })
     under_mpi = binary == "mpi"
     native.sh_test(
         name = suite.name + ("_test" if back_end == "cpu" else "_%s_test" % back_end),

@@ -32,7 +32,8 @@ TEST_CASE("Generators give the usual orders") {
         "0F0,1F0,0F1,1B0,1F1,0I0,1I1,0I1,0W0,1W1,0W1\n");
 }
 
-TEST_CASE("Generators are valid for any counts, and place stages in a round or a V") {
+TEST_CASE("Generators are valid for any counts, and place stages in a round or a V",
+          "[unsanitized]") {
   for (const std::string_view name : kScheduleNames) {
     for (int ranks = 1; ranks <= 9; ++ranks) {
       for (int microbatches = 1; microbatches <= 3 * ranks + 2; ++microbatches) {
@@ -89,7 +90,8 @@ TEST_CASE("Generators reach the textbook idle shares and live microbatches") {
 // The forms of PyTorch 2.14's ScheduleZBVZeroBubble and ScheduleDualPipeV were measured with
 // //tools/schedule, on up to 16 ranks. They have the same peaks, and take max(6m+p-1, 4m+4p-2)
 // units of time. Its DualPipeV needs m >= 2p.
-TEST_CASE("The V schedules are no longer than PyTorch's, and hold no more microbatches") {
+TEST_CASE("The V schedules are no longer than PyTorch's, and hold no more microbatches",
+          "[unsanitized]") {
   for (const bool paired : {false, true}) {
     for (const int p : {1, 2, 3, 4, 5, 6, 7, 8, 16}) {
       for (int m = 1; m <= 3 * p + 2; ++m) {

@@ -56,7 +56,7 @@ TEST_CASE("If all of a run's checkpoints have diverged, its advice leads to the 
   ExpectSameCurve(resumed.Lines(), Run(options).Lines(), 0, 0);
 }
 
-TEST_CASE("A run that diverges later goes back to its last sound checkpoint") {
+TEST_CASE("A run that diverges later goes back to its last sound checkpoint", "[unsanitized]") {
   const TempFolder out;
   const TempFolder unbroken;
   train::Options options = Small(out, 1e-3, 2);

@@ -31,7 +31,7 @@ TEST_CASE("Biases, norms of heads and layers without RoPE match in a split backw
 }
 
 // The tolerances are those of Llama's test, and so are the 192 tokens of a step.
-TEST_CASE("Each family stays near FP32 in BF16 and FP8") {
+TEST_CASE("Each family stays near FP32 in BF16 and FP8", "[unsanitized]") {
   const std::string name = GENERATE("qwen2", "qwen3", "smollm3");
   train::Options options = FixtureOptions(name);
   options.microbatch_size = 8;

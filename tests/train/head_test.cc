@@ -76,7 +76,7 @@ TEST_CASE("An FP8 head stays near PyTorch's FP32, and has slots of its own") {
   CHECK(slots == 3 * options.steps);
 }
 
-TEST_CASE("An FP8 head trains alike in a pipeline, and resumes there") {
+TEST_CASE("An FP8 head trains alike in a pipeline, and resumes there", "[unsanitized]") {
   const TempFolder folder, out;
   train::Options options = WithFp8Head(GENERATE("even", "tied"), folder);
   options.ranks = 1;

@@ -33,7 +33,7 @@ TEST_CASE("LoRA matches PEFT, sharded, recomputed and in a pipeline") {
 }
 
 // The tolerances are those of Llama's test, and a step counts about as many tokens as there.
-TEST_CASE("LoRA stays near FP32 over a base in every FP8 recipe") {
+TEST_CASE("LoRA stays near FP32 over a base in every FP8 recipe", "[unsanitized]") {
   const TempFolder folder;
   train::Options options = FineTuningOptions("qwen2", "lora");
   options.microbatch_size = 12;

@@ -27,7 +27,7 @@ train::Options Phased(const TempFolder& inputs, const json& config, int64_t step
   return options;
 }
 
-TEST_CASE("A phase gives the bits of a run that is resumed with its recipe") {
+TEST_CASE("A phase gives the bits of a run that is resumed with its recipe", "[unsanitized]") {
   const auto [first, second] = GENERATE(table<json, json>(
       {{json{{"recipe", "delayed"}}, json{{"recipe", "nvfp4"}}},
        {json{{"recipe", "mxfp4"}}, json{{"recipe", "blockwise"}}},

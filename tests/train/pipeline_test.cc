@@ -82,7 +82,8 @@ TEST_CASE("Every generator trains to the unpipelined loss and norm") {
 
 // One of the two pipelines has no microbatch in the last round.
 TEST_CASE(
-    "Every generator trains to the unpipelined loss and norm when it reduces every microbatch") {
+    "Every generator trains to the unpipelined loss and norm when it reduces every microbatch",
+    "[unsanitized]") {
   const TempFolder folder;
   train::Options options = Plain(folder, /*tied=*/GENERATE(false, true));
   options.reduce = "every_microbatch";
@@ -132,7 +133,7 @@ TEST_CASE("FP8 under 1F1B and zero-bubble records the amaxes of all stages") {
   }
 }
 
-TEST_CASE("Splitting a backward changes no bit, under any recipe", "[cpu]") {
+TEST_CASE("Splitting a backward changes no bit, under any recipe", "[cpu][unsanitized]") {
   const TempFolder folder;
   for (const json& config : Fp8Configs()) {
     CAPTURE(config.dump());
@@ -147,13 +148,16 @@ TEST_CASE("Splitting a backward changes no bit, under any recipe", "[cpu]") {
 TEST_CASE("Freezing, recomputing, replicas, validation and odd placements keep the result",
           "[cpu]") {
   const TempFolder folder;
-  train::Options options = Plain(folder, /*tied=*/GENERATE(false, true));
+  const bool tied = GENERATE(false, true);
+  train::Options options = Plain(folder, tied);
   options.freeze = GENERATE("", "embed|layers.[012]", "norm|q_proj|layers.3");
-  if (!InFull() && options.freeze.empty()) return;
+  options.reduce = GENERATE("once_per_step", "every_microbatch");
+  const bool is_sample = options.freeze.starts_with(tied ? "norm" : "embed") &&
+                         tied == (options.reduce == "once_per_step");
+  if (kSanitized && !is_sample) return;
   options.steps = InFull() ? 3 : 2;
   options.global_batch = 3;
   options.val_data = options.data;
-  options.reduce = GENERATE("once_per_step", "every_microbatch");
   const Run plain(options);
   std::vector<train::Options> variants = {Piped(options, folder.Write("vee.csv", kVee), 2, 2),
                                           Piped(options, "zero_bubble", 1),

@@ -205,6 +205,7 @@ TEST_CASE("A pipeline that reduces every microbatch allocates and sends what its
   const TempFolder folder;
   const std::string vee = folder.Write("vee.csv", kVee);
   const int variant = GENERATE(range(0, 6));
+  if (kSanitized && variant != 1 && variant != 4) return;  // Frozen layers, and the V.
   CAPTURE(variant);
   train::Options options = Fp8Options("even", folder, nlohmann::json::object());
   nlohmann::json config = nlohmann::json::parse(ReadFile(options.model + "/config.json"));
@@ -245,8 +246,8 @@ TEST_CASE("A pipeline that reduces every microbatch allocates and sends what its
   });
 }
 
-TEST_CASE(
-    "Llama 3 70B on 8 x 8 GPUs needs at most 64 GiB if the pipeline reduces every microbatch") {
+TEST_CASE("Llama 3 70B on 8 x 8 GPUs needs at most 64 GiB if the pipeline reduces every microbatch",
+          "[unsanitized]") {
   const TempFolder folder;
   train::Options options;
   options.model = folder.Write("config.json", kLlama70b);

@@ -115,7 +115,8 @@ void ExpectSameFp8Curve(const std::vector<json>& actual, const std::vector<json>
 }
 
 TEST_CASE(
-    "Every recipe, and a mix of them, follows its emulation in PyTorch and reports every slot") {
+    "Every recipe, and a mix of them, follows its emulation in PyTorch and reports every slot",
+    "[unsanitized]") {
   const TempFolder folder;
   const json emulated = json::parse(ReadFile("tests/train/parity/even/recipes.json"));
   const size_t index = GENERATE_COPY(range(size_t{0}, emulated.size()));

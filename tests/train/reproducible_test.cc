@@ -68,7 +68,8 @@ TEST_CASE("Reproducible mode gives the same bits at any rank count") {
   }
 }
 
-TEST_CASE("Reproducible mode holds under every recipe, and with stochastic rounding") {
+TEST_CASE("Reproducible mode holds under every recipe, and with stochastic rounding",
+          "[unsanitized]") {
   const TempFolder folder;
   const nlohmann::json config = GENERATE(from_range(Fp8Configs()));
   CAPTURE(config.dump());
@@ -80,7 +81,8 @@ TEST_CASE("Reproducible mode holds under every recipe, and with stochastic round
   CHECK((Train(options, 3) == alone));
 }
 
-TEST_CASE("Reproducible mode holds on 1, 3 and 5 ranks under each of the optimizer's flags") {
+TEST_CASE("Reproducible mode holds on 1, 3 and 5 ranks under each of the optimizer's flags",
+          "[unsanitized]") {
   const int mode = GENERATE(range(0, static_cast<int>(OptimizerModes({}).size())));
   CAPTURE(mode);
   // The first has shards that would cut blocks of 256, and the second FP8 and frozen weights.

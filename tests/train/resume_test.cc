@@ -68,6 +68,7 @@ TEST_CASE("In FP8, a run saved on 2 ranks and resumed on 3 continues bit for bit
 TEST_CASE(
     "Under each of the optimizer's flags, a run saved on 2 ranks continues on 3 bit for bit") {
   const size_t mode = GENERATE(range<size_t>(0, OptimizerModes({}).size()));
+  if (kSanitized && mode + 1 < OptimizerModes({}).size()) return;  // The last has every flag.
   CAPTURE(mode);
   const TempFolder whole, broken;
   train::Options options = Quick(whole, 4);

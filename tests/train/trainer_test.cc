@@ -23,7 +23,7 @@ train::Options Quick(std::string_view precision = "fp8") {
   return options;
 }
 
-TEST_CASE("From random weights, FP8 learns a text and then writes its words") {
+TEST_CASE("From random weights, FP8 learns a text and then writes its words", "[unsanitized]") {
   train::Options options = Quick();
   options.model += "/config.json";
   options.steps = 150;
@@ -89,7 +89,7 @@ TEST_CASE("Layers that FP8 cannot take run in BF16, and the run says so") {
   ExpectSameCurve(run.Lines(), Run(options).Lines(), 2e-3, 5e-2);
 }
 
-TEST_CASE("Validation gives the loss that training would, and changes nothing") {
+TEST_CASE("Validation gives the loss that training would, and changes nothing", "[unsanitized]") {
   const TempFolder folder;
   train::Options options = FixtureOptions("odd");
   options.val_data = folder.Write("val.txt", ReadFile(options.data).substr(0, 15 * 37 + 1));

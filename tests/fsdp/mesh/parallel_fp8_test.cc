@@ -74,6 +74,7 @@ TEST_CASE("The parts of a weight are cast as the whole is") {
                fp8::Scaling::kMxfp8, fp8::Scaling::kNvfp4);
   const bool keep_bf16 = GENERATE(false, true);
   const int dim = GENERATE(0, 1);
+  if (kSanitized && keep_bf16 == (dim == 1)) return;
   OnRanks(4, [&](Rank& rank) {
     Floats values = Uneven(256, 256, 1);
     values.back() = 1000;
