@@ -111,5 +111,8 @@ absl::StatusOr<std::vector<std::unique_ptr<comm::Communicator>>> Connect(
 
 // Threads share an error by a reference count, whose atomic decrement is in the packaged Abseil.
 // ThreadSanitizer cannot see it there, and would take the last owner's `delete` for a race.
+// Where the function is inlined, its frame has only the short name.
 // NOLINTNEXTLINE(clang-diagnostic-reserved-identifier)
-extern "C" const char* __tsan_default_suppressions() { return "race:absl::*::Status*::Unref\n"; }
+extern "C" const char* __tsan_default_suppressions() {
+  return "race:absl::*::Status*::Unref\nrace:^Unref$\n";
+}
