@@ -5,6 +5,7 @@
 #include "device/cpu/gemm.h"
 
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -36,6 +37,11 @@ struct Target {
   // Optional. They take the place of `alpha`.
   const float* row_scales = nullptr;
   const float* col_scales = nullptr;
+
+  HWY_INLINE Target From(int64_t col) const {
+    return {out + col,  addend == nullptr ? nullptr : addend + col,        stride, alpha,
+            row_scales, row_scales == nullptr ? nullptr : col_scales + col};
+  }
 
   HWY_INLINE void Put(int64_t row, int64_t col, Floats sums, int64_t lanes) const {
     const int64_t first = row * stride;
@@ -80,7 +86,24 @@ auto TileFunction(int64_t rows) {
   return rows <= 4 ? MultiplyTile<4, kPairs> : MultiplyTile<kTileRows, kPairs>;
 }
 
-// Adds the product of the packed strip and block to the step's rows from `first_row` on.
+// Rounds a row of sums, with an optional addend, to a narrow type.
+template <typename T>
+HWY_INLINE void NarrowRow(const float* sums, const T* addend, T* out, int64_t count) {
+  const auto total = [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+    return addend == nullptr ? Load(sums + i, n) : hn::Add(Load(sums + i, n), Load(addend + i, n));
+  };
+  int64_t done = 0;
+  if constexpr (std::is_same_v<T, Bf16>) {
+    for (; done + 2 * kLanes <= count; done += 2 * kLanes) {
+      StoreTwo(total(done, kLanes), total(done + kLanes, kLanes), out + done);
+    }
+  }
+  ForVectors(count - done, [=](int64_t i, int64_t n)
+                               SHARD8_LAMBDA { Store(total(done + i, n), out + done + i, n); });
+}
+
+// Adds the product of the packed strip and block to the step's rows from `first_row` on. It works
+// in bands, which are as high as a tile and as wide as the step.
 class StripProduct {
  public:
   StripProduct(const Gemm& gemm, const GemmSteps& steps, const GemmStep& step, int64_t first_row,
@@ -94,32 +117,8 @@ class StripProduct {
         scratch_(scratch) {}
 
   void RunInRegisters(Lookahead& lookahead) const {
-    const int shift = gemm_.pairs() ? 1 : 0;  // From terms to words, without a division.
-    ForTiles([&](const Block& tile) SHARD8_LAMBDA {
-      const auto multiply =
-          gemm_.pairs() ? TileFunction<true>(tile.rows) : TileFunction<false>(tile.rows);
-      const float* a = scratch_.strip.data() + tile.row * kStripStride;
-      const float* b = scratch_.block.data() + tile.col * (steps_.depth >> shift);
-      Target to = TargetOf(tile);
-      lookahead.tile = narrows() ? Prefetcher(gemm_.out.as<Bf16>() + OffsetOf(tile), n_, tile)
-                                 : Prefetcher(to.out, to.stride, tile);
-      for (int64_t done = 0; done < step_.depth; done += steps_.run) {
-        const int64_t words = (std::min(steps_.run, step_.depth - done) + shift) >> shift;
-        if (tile.rows % 2 == 0 && tile.cols == kTileCols) {
-          multiply(a, b, words, to, lookahead);
-        } else {
-          multiply(a, b, words, {.out = scratch_.unscaled.data(), .stride = kTileCols}, lookahead);
-          PutTile(scratch_.unscaled.data(), kTileCols, tile, to);
-        }
-        if (!steps_.scales_sums) break;
-        a += words;
-        b += words * kTileCols;
-        to.addend = to.out;
-        to.row_scales += steps_.strip_rows;
-        to.col_scales += steps_.cols;
-      }
-      NarrowIfDone(tile, to);
-    });
+    ForBands([&](int64_t row, int64_t rows, const Target& to)
+                 SHARD8_LAMBDA { MultiplyBand(row, rows, to, lookahead); });
   }
 
   absl::Status RunOnAmx() const {
@@ -127,21 +126,53 @@ class StripProduct {
     ABSL_RETURN_IF_ERROR(
         gemm_.unit.tiles({steps_.strip_rows, steps_.cols, steps_.words(), kTileCols,
                           scratch_.strip.data(), scratch_.block.data(), unscaled}));
-    ForTiles([&](const Block& tile) SHARD8_LAMBDA {
-      const Target to = TargetOf(tile);
-      PutTile(unscaled + tile.row * steps_.cols + tile.col, steps_.cols, tile, to);
-      NarrowIfDone(tile, to);
+    ForBands([&](int64_t row, int64_t rows, const Target& to) SHARD8_LAMBDA {
+      PutSums(unscaled + row * steps_.cols, steps_.cols, rows, step_.out.cols, to);
     });
     return absl::OkStatus();
   }
 
  private:
   template <typename Body>
-  HWY_INLINE void ForTiles(const Body& body) const {
+  HWY_INLINE void ForBands(const Body& body) const {
     for (int64_t row = 0; row < rows_; row += kTileRows) {
-      for (int64_t col = 0; col < step_.out.cols; col += kTileCols) {
-        body({row, std::min<int64_t>(kTileRows, rows_ - row), col,
-              std::min(kTileCols, step_.out.cols - col)});
+      const int64_t rows = std::min<int64_t>(kTileRows, rows_ - row);
+      const Target to = TargetOf(row);
+      body(row, rows, to);
+      if (narrows()) Narrow(row, rows, to);
+    }
+  }
+
+  HWY_INLINE void MultiplyBand(int64_t row, int64_t rows, const Target band,
+                               Lookahead& lookahead) const {
+    const auto multiply = gemm_.pairs() ? TileFunction<true>(rows) : TileFunction<false>(rows);
+    const int64_t words = CeilDiv(step_.depth, steps_.terms_per_word);
+    const int64_t run = steps_.run / steps_.terms_per_word;
+    const int64_t panel = steps_.words();
+    const int64_t width = step_.out.cols;
+    const float* const a = scratch_.strip.data() + row * kStripStride;
+    const View result =
+        narrows() ? gemm_.out.Slice(OffsetOf(row), width) : View{band.out, DType::kF32, width};
+    Prefetcher tile(result, narrows() ? n_ : band.stride, {.rows = rows, .cols = kTileCols});
+    for (int64_t col = 0; col < width; col += kTileCols) {
+      const float* const b = scratch_.block.data() + col * panel;
+      Target to = band.From(col);
+      lookahead.tile = std::exchange(tile, tile.ToTheRight());
+      for (int64_t done = 0;;) {
+        const int64_t count = std::min(run, words - done);
+        if (rows % 2 == 0 && col + kTileCols <= width) {
+          multiply(a + done, b + done * kTileCols, count, to, lookahead);
+        } else {
+          float* const sums = scratch_.unscaled.data();
+          multiply(a + done, b + done * kTileCols, count, {.out = sums, .stride = kTileCols},
+                   lookahead);
+          PutSums(sums, kTileCols, rows, std::min(kTileCols, width - col), to);
+        }
+        done += count;
+        if (done == words) break;
+        to.addend = to.out;
+        to.row_scales += steps_.strip_rows;
+        to.col_scales += steps_.cols;
       }
     }
   }
@@ -150,50 +181,45 @@ class StripProduct {
     return gemm_.out.dtype != DType::kF32 && step_.done + step_.depth == steps_.k;
   }
 
-  // Of a tile in `out` and `addend`.
-  int64_t OffsetOf(const Block& tile) const {
-    return (step_.out.row + first_row_ + tile.row) * n_ + step_.out.col + tile.col;
+  // Of a band in `out` and `addend`.
+  int64_t OffsetOf(int64_t row) const {
+    return (step_.out.row + first_row_ + row) * n_ + step_.out.col;
   }
 
-  HWY_INLINE Target TargetOf(const Block& tile) const {
+  HWY_INLINE Target TargetOf(int64_t row) const {
     Target to = {.alpha = gemm_.alpha};
     if (gemm_.out.dtype == DType::kF32) {
-      to.out = gemm_.out.as<float>() + OffsetOf(tile);
-      to.addend = gemm_.addend.empty() ? nullptr : gemm_.addend.as<float>() + OffsetOf(tile);
+      to.out = gemm_.out.as<float>() + OffsetOf(row);
+      to.addend = gemm_.addend.empty() ? nullptr : gemm_.addend.as<float>() + OffsetOf(row);
       to.stride = n_;
-    } else if (steps_.k > steps_.depth) {
-      to.out = scratch_.sums.data() + (first_row_ + tile.row) * steps_.cols + tile.col;
-      to.stride = steps_.cols;
     } else {
-      to.out = scratch_.sums.data();
-      to.stride = kTileCols;
+      const bool kept = steps_.k > steps_.depth;
+      to.out = scratch_.sums.data() + (kept ? (first_row_ + row) * steps_.cols : 0);
+      to.stride = steps_.cols;
     }
     if (step_.done > 0) to.addend = to.out;
     if (steps_.scales_sums) {
-      to.row_scales = scratch_.strip_scales.data() + tile.row;
-      to.col_scales = scratch_.block_scales.data() + tile.col;
+      to.row_scales = scratch_.strip_scales.data() + row;
+      to.col_scales = scratch_.block_scales.data();
     }
     return to;
   }
 
-  static HWY_INLINE void PutTile(const float* sums, int64_t stride, Block tile, Target to) {
-    for (int64_t row = 0; row < tile.rows; ++row, sums += stride) {
-      ForVectors(tile.cols,
+  static HWY_NOINLINE void PutSums(const float* sums, int64_t stride, int64_t rows, int64_t cols,
+                                   Target to) {
+    for (int64_t row = 0; row < rows; ++row, sums += stride) {
+      ForVectors(cols,
                  [=](int64_t i, int64_t n) SHARD8_LAMBDA { to.Put(row, i, Load(sums + i, n), n); });
     }
   }
 
-  HWY_INLINE void NarrowIfDone(const Block& tile, const Target& from) const {
-    if (!narrows()) return;
+  HWY_NOINLINE void Narrow(int64_t row, int64_t rows, const Target& from) const {
     const auto narrow = [&]<typename T>(T) SHARD8_LAMBDA {
-      for (int64_t row = 0, at = OffsetOf(tile); row < tile.rows; ++row, at += n_) {
-        const float* sums = from.out + row * from.stride;
-        const T* addend = gemm_.addend.empty() ? nullptr : gemm_.addend.as<T>() + at;
-        ForVectors(
-            tile.cols, [=, out = gemm_.out.as<T>() + at](int64_t i, int64_t n) SHARD8_LAMBDA {
-              const Floats value = Load(sums + i, n);
-              Store(addend == nullptr ? value : hn::Add(value, Load(addend + i, n)), out + i, n);
-            });
+      for (int64_t i = 0; i < rows; ++i) {
+        const int64_t at = OffsetOf(row + i);
+        NarrowRow(from.out + i * from.stride,
+                  gemm_.addend.empty() ? nullptr : gemm_.addend.as<T>() + at,
+                  gemm_.out.as<T>() + at, step_.out.cols);
       }
     };
     gemm_.out.dtype == DType::kBF16 ? narrow(Bf16{}) : narrow(F16{});
@@ -211,7 +237,7 @@ class StripProduct {
 absl::Status RunStep(const Gemm& gemm, const GemmSteps& steps, const GemmStep& step,
                      const GemmStep& next, GemmScratch& scratch) {
   const auto prefetcher = [](const Operand& from, const Block& logical) {
-    return Prefetcher(from.matrix, AsStored(from.matrix, logical));
+    return Prefetcher(from.matrix.view, from.matrix.cols, AsStored(from.matrix, logical));
   };
   PackBlock(gemm, steps, step.block(), scratch);
   Prefetcher next_block = prefetcher(gemm.b, next.block());
@@ -255,9 +281,7 @@ namespace shard8::cpu {
 
 HWY_EXPORT(RunSteps);
 
-int64_t GemmRowGrain(const Gemm& gemm) {
-  return GemmSteps(gemm, {.rows = 1, .cols = 1}, kGemmColGrain).strip_rows;
-}
+int64_t GemmRowGrain(const Gemm& gemm) { return GemmSteps::StripRows(gemm); }
 
 absl::Status RunGemm(const Gemm& gemm, const Block& part, float* scratch) {
   return HWY_DYNAMIC_DISPATCH(RunSteps)(gemm, part, scratch);

@@ -26,7 +26,8 @@ struct GemmSteps {
       : part(part),
         k(gemm.a.matrix.logical_cols()),
         terms_per_word(gemm.pairs() ? 2 : 1),
-        scales_sums(gemm.pairs() && gemm.a.scales.data != nullptr && !gemm.a.scales_exactly()) {
+        scales_sums(gemm.pairs() && gemm.a.scales.data != nullptr && !gemm.a.scales_exactly()),
+        strip_rows(StripRows(gemm)) {
     const bool amx = gemm.unit.tiles != nullptr;
     const int64_t grain = PairProduct::kWordMultiple * terms_per_word;
     const ScaleMode mode = gemm.a.scales.mode;
@@ -38,8 +39,6 @@ struct GemmSteps {
                                  : std::min(RoundUp(k, grain), GemmScratch::kDepth);
     }
     if (amx) {
-      strip_rows = Evenly(gemm.a.matrix.logical_rows(), GemmScratch::kAmxStripRows,
-                          PairProduct::kRowMultiple);
       cols = Evenly(gemm.b.matrix.logical_cols(), GemmScratch::kBlockCols, tile_cols);
     } else {
       // A shallow block has room for more columns, and so `a` is packed less often.
@@ -77,6 +76,12 @@ struct GemmSteps {
   // The depth of packed operands.
   int64_t words() const { return depth / terms_per_word; }
 
+  static int64_t StripRows(const Gemm& gemm) {
+    if (gemm.unit.tiles == nullptr) return GemmScratch::kStripRows;
+    return Evenly(gemm.a.matrix.logical_rows(), GemmScratch::kAmxStripRows,
+                  PairProduct::kRowMultiple);
+  }
+
   // The size of the fewest equal pieces, of at most `most`, that are multiples of `grain`.
   static int64_t Evenly(int64_t total, int64_t most, int64_t grain) {
     return RoundUp(CeilDiv(total, CeilDiv(total, most)), grain);
@@ -90,7 +95,7 @@ struct GemmSteps {
   int64_t rows = part.rows;
   int64_t cols = 0;
   int64_t depth = 0;
-  int64_t strip_rows = GemmScratch::kStripRows;
+  int64_t strip_rows;
   int64_t run = 0;  // Terms of a step that are summed before they are scaled.
 };
 

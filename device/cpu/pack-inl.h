@@ -91,18 +91,6 @@ inline int64_t PackedWords(const Gemm& gemm, const GemmSteps& steps, int64_t dep
   return RoundUp(CeilDiv(depth, steps.terms_per_word), kLanes);
 }
 
-// Writes the scales of each run of a stored block's rows, `stride` after those of the last run.
-inline void PackScales(const Operand& from, const Block& block, int64_t run, float* to,
-                       int64_t stride) {
-  const ScaleLayout layout = from.layout();
-  for (int64_t row = 0; row < block.rows; ++row) {
-    float* place = to + row;
-    for (int64_t col = 0; col < block.cols; col += run, place += stride) {
-      *place = layout.Read(from.scales.data, block.row + row, block.col + col);
-    }
-  }
-}
-
 // Packs a strip of `a` into rows. A tile takes an even number of them.
 inline void PackStrip(const Gemm& gemm, const GemmSteps& steps, const Block& logical,
                       GemmScratch& scratch) {
@@ -111,7 +99,7 @@ inline void PackStrip(const Gemm& gemm, const GemmSteps& steps, const Block& log
   const int64_t words = PackedWords(gemm, steps, logical.cols);
   float* const strip = scratch.strip.data();
   if (steps.scales_sums) {
-    PackScales(gemm.a, logical, steps.run, scratch.strip_scales.data(), steps.strip_rows);
+    PackScales(gemm.a, logical, scratch.strip_scales.data(), steps.strip_rows);
   }
   if (!transposed) {
     block.CopyTo({0, RoundUp(logical.rows, 2), 0, words}, strip, kStripStride);
@@ -134,8 +122,7 @@ inline void PackBlock(const Gemm& gemm, const GemmSteps& steps, const Block& log
     return scratch.block.data() + (col / kTileCols * height + word) * kTileCols + col % kTileCols;
   };
   if (steps.scales_sums) {
-    PackScales(gemm.b, AsStored(gemm.b.matrix, logical), steps.run, scratch.block_scales.data(),
-               steps.cols);
+    PackScales(gemm.b, AsStored(gemm.b.matrix, logical), scratch.block_scales.data(), steps.cols);
   }
   if (transposed) {
     for (int64_t col = 0; col < cols; col += kLanes) {

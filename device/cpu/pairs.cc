@@ -60,13 +60,9 @@ HWY_INLINE void PairEachRow(D d, const Matrix& from, Block block, float* to, int
   const int64_t from_stride = from.cols;
   const auto* row = from.view.as<hn::TFromD<D>>() + block.row * from_stride + block.col;
   for (int64_t done = 0; done < block.rows; ++done, row += from_stride, to += stride) {
-    int64_t col = 0;
-    for (; col + 2 * kLanes <= block.cols; col += 2 * kLanes) {
-      Store(hn::BitCast(kF, terms(hn::LoadU(d, row + col))), to + col / 2, kLanes);
-    }
-    if (const int64_t rest = block.cols - col; rest > 0) {
-      Store(hn::BitCast(kF, terms(hn::LoadN(d, row + col, rest))), to + col / 2, CeilDiv(rest, 2));
-    }
+    ForVectors<2 * kLanes>(block.cols, [&](int64_t col, int64_t n) SHARD8_LAMBDA {
+      Store(hn::BitCast(kF, terms(LoadLanes(d, row + col, n))), to + col / 2, CeilDiv(n, 2));
+    });
   }
 }
 

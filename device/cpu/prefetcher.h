@@ -14,18 +14,19 @@ namespace shard8::cpu {
 class Prefetcher {
  public:
   Prefetcher() = default;
-  Prefetcher(const Matrix& matrix, const Block& block)
-      : row_(matrix.view.as<std::byte>() + BytesOf(matrix, block.row * matrix.cols + block.col)),
-        stride_(BytesOf(matrix, matrix.cols)),
-        row_bytes_(BytesOf(matrix, block.cols)),
+  // Rows start at `first`, and are `stride` values apart.
+  Prefetcher(View first, int64_t stride, const Block& block)
+      : row_(first.as<std::byte>() + BytesOf(first.dtype, block.row * stride + block.col)),
+        stride_(BytesOf(first.dtype, stride)),
+        row_bytes_(BytesOf(first.dtype, block.cols)),
         rows_(block.rows) {}
-  // For the size of `block`, from `first` on.
-  template <typename T>
-  Prefetcher(const T* first, int64_t stride, const Block& block)
-      : row_(reinterpret_cast<const std::byte*>(first)),
-        stride_(stride * sizeof(T)),
-        row_bytes_(block.cols * sizeof(T)),
-        rows_(block.rows) {}
+
+  // For the next block of the same size. This one must not have advanced.
+  Prefetcher ToTheRight() const {
+    Prefetcher next = *this;
+    next.row_ += row_bytes_;
+    return next;
+  }
 
   // How many calls of `Advance` it takes.
   int64_t turns() const { return rows_ * CeilDiv(row_bytes_, kBytesPerTurn); }
@@ -46,8 +47,8 @@ class Prefetcher {
  private:
   static constexpr int64_t kBytesPerTurn = 4 * kCacheLine;
 
-  static int64_t BytesOf(const Matrix& matrix, int64_t values) {
-    return ElementsFor(matrix.view.dtype, values) * SizeOf(matrix.view.dtype);
+  static int64_t BytesOf(DType dtype, int64_t values) {
+    return ElementsFor(dtype, values) * SizeOf(dtype);
   }
 
   const std::byte* row_ = nullptr;

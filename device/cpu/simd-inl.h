@@ -8,6 +8,8 @@
 #define SHARD8_DEVICE_CPU_SIMD_INL_H_
 #endif
 
+#include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -43,10 +45,10 @@ HWY_INLINE Words SplatBits(uint32_t value) { return hn::Set(kU, value); }
 
 // Calls `body(index, lanes)` for each vector of [0, count). The last one may be partial, and runs
 // the same instructions, so an element's result does not depend on its position.
-template <typename Body>
+template <int64_t kStep = kLanes, typename Body>
 HWY_INLINE void ForVectors(int64_t count, const Body& body) {
   int64_t index = 0;
-  for (; index + kLanes <= count; index += kLanes) body(index, kLanes);
+  for (; index + kStep <= count; index += kStep) body(index, kStep);
   if (index < count) body(index, count - index);
 }
 
@@ -60,27 +62,32 @@ HWY_INLINE void ForElements(Stream& stream, int64_t count, const Body& body) {
   });
 }
 
+template <int64_t kCount, typename T>
+HWY_INLINE void Prefetch(const T* from) {
+  HWY_UNROLL(4)
+  for (size_t byte = 0; byte < kCount * sizeof(T); byte += kCacheLine) {
+    PrefetchToL2(reinterpret_cast<const std::byte*>(from) + byte);
+  }
+}
+
 // For a loop that reads `kCount` elements in each turn, and does too much with them for the
 // processor's own prefetcher, which stops at the end of a page, to keep ahead.
 template <int64_t kCount, typename T>
 HWY_INLINE void PrefetchNextPage(const T* from) {
-  HWY_UNROLL(4)
-  for (size_t byte = 0; byte < kCount * sizeof(T); byte += kCacheLine) {
-    PrefetchToL2(reinterpret_cast<const std::byte*>(from) + 4096 + byte);
-  }
+  Prefetch<kCount>(from + 4096 / sizeof(T));
 }
 
 // Lanes past `lanes` load as zero and are not stored.
 template <typename D>
 HWY_INLINE hn::Vec<D> LoadLanes(D d, const void* from, int64_t lanes) {
   const auto* typed = static_cast<const hn::TFromD<D>*>(from);
-  return lanes == kLanes ? hn::LoadU(d, typed) : hn::LoadN(d, typed, lanes);
+  return lanes == int64_t{hn::MaxLanes(D())} ? hn::LoadU(d, typed) : hn::LoadN(d, typed, lanes);
 }
 
 template <typename D>
 HWY_INLINE void StoreLanes(hn::Vec<D> values, D d, void* to, int64_t lanes) {
   auto* typed = static_cast<hn::TFromD<D>*>(to);
-  if (lanes == kLanes) {
+  if (lanes == int64_t{hn::MaxLanes(D())}) {
     hn::StoreU(values, d, typed);
   } else {
     hn::StoreN(values, d, typed, lanes);
@@ -161,6 +168,44 @@ HWY_INLINE void Store(Floats values, F16* to, int64_t lanes) {
   const Words bits =
       hn::IfThenElse(hn::RebindMask(kU, hn::IsNaN(values)), SplatBits(0x7FFF), hn::Or(code, sign));
   StoreLanes(hn::TruncateTo(kU16, bits), kU16, to, lanes);
+}
+
+// `Store` of two whole vectors, with half as many moves between lanes.
+HWY_INLINE void StoreTwo(Floats first, Floats second, Bf16* to) {
+  const hn::ScalableTag<int32_t> i32;
+  const hn::ScalableTag<int16_t> i16;
+  const auto bits = [&](Floats values) SHARD8_LAMBDA {
+    return hn::ShiftRight<16>(hn::BitCast(i32, RoundUpperHalves(values)));
+  };
+  StoreLanes(hn::OrderedDemote2To(i16, bits(first), bits(second)), i16, to, 2 * kLanes);
+}
+
+// Up to `2 * kLanes` neighbouring elements, for work that treats each alone. BF16 is split into
+// its even and its odd elements, which moves nothing between lanes.
+using Split = std::array<Floats, 2>;
+
+HWY_INLINE Split SplitPairs(Words pairs) {
+  return {hn::BitCast(kF, hn::ShiftLeft<16>(pairs)),
+          hn::BitCast(kF, hn::And(pairs, SplatBits(~0xFFFFU)))};
+}
+
+HWY_INLINE Split LoadSplit(const Bf16* from, int64_t count) {
+  return SplitPairs(hn::BitCast(kU, LoadLanes(hn::ScalableTag<uint16_t>(), from, count)));
+}
+
+HWY_INLINE Split LoadSplit(const float* from, int64_t count) {
+  if (count <= kLanes) return {Load(from, count), hn::Zero(kF)};
+  return {Load(from, kLanes), Load(from + kLanes, count - kLanes)};
+}
+
+HWY_INLINE void StoreSplit(const Split& values, Bf16* to, int64_t count) {
+  const hn::ScalableTag<uint16_t> u16;
+  StoreLanes(hn::BitCast(u16, RoundToPairs(values[0], values[1])), u16, to, count);
+}
+
+HWY_INLINE void StoreSplit(const Split& values, float* to, int64_t count) {
+  Store(values[0], to, std::min(count, kLanes));
+  if (count > kLanes) Store(values[1], to + kLanes, count - kLanes);
 }
 
 // Writes words of two rows' neighbouring elements. A null `second` stands for zeros.

@@ -27,11 +27,8 @@ HWY_INLINE Floats AddProducts(Floats a, Floats b, Floats sums) {
   return Floats{raw};
 #else
   // The same sum, so that tests can multiply pairs on any processor.
-  const Floats upper = hn::BitCast(kF, SplatBits(0xFFFF0000));
-  const auto lower = [](Floats pairs) SHARD8_LAMBDA {
-    return hn::BitCast(kF, hn::ShiftLeft<16>(hn::BitCast(kU, pairs)));
-  };
-  return hn::MulAdd(lower(a), lower(b), hn::MulAdd(hn::And(a, upper), hn::And(b, upper), sums));
+  const Split left = SplitPairs(hn::BitCast(kU, a)), right = SplitPairs(hn::BitCast(kU, b));
+  return hn::MulAdd(left[0], right[0], hn::MulAdd(left[1], right[1], sums));
 #endif
 }
 

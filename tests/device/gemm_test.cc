@@ -89,7 +89,8 @@ TEST_CASE("No recipe's smallest codes or scales are flushed to zero") {
   Bench bench;
   constexpr int64_t kM = 7, kN = 16, kK = 160;
   for (const auto& [a_mode, b_mode] : kModes) {
-    for (const auto& [a_exponent, b_exponent] : {std::pair(-127, 100), {100, -127}, {-50, -50}}) {
+    for (const auto& [a_exponent, b_exponent] :
+         {std::pair(-127, 100), {100, -127}, {-127, 125}, {-50, -50}}) {
       CAPTURE(a_mode, b_mode, a_exponent);
       const auto a = WithScales(bench, DType::kE5M2, Scaled(Integers(kM * kK, 1), 0x1p-16F), kK,
                                 a_mode, a_exponent);
