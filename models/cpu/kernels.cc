@@ -36,9 +36,9 @@ HWY_INLINE void ForEachRow(Stream& stream, DType dtype, int64_t rows, int64_t co
   });
 }
 
-template <typename... T>
+template <int64_t kCount = kLanes, typename... T>
 HWY_INLINE void PrefetchNextPages(int64_t index, const T*... arrays) {
-  (PrefetchNextPage<kLanes>(arrays + index), ...);
+  (PrefetchNextPage<kCount>(arrays + index), ...);
 }
 
 template <typename T>
@@ -98,24 +98,33 @@ HWY_INLINE Floats Sigmoid(Floats x) {
 
 template <typename T>
 HWY_INLINE void SwiGluRow(const T* gate, const T* up, T* y, int64_t width) {
-  ForVectors(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
-    PrefetchNextPages(i, gate, up, y);
-    const Floats g = Load(gate + i, n);
-    Store(hn::Mul(hn::Mul(g, Sigmoid(g)), Load(up + i, n)), y + i, n);
+  ForVectors<2 * kLanes>(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+    PrefetchNextPages<2 * kLanes>(i, gate, up, y);
+    const Split g = LoadSplit(gate + i, n), u = LoadSplit(up + i, n);
+    const auto value = [&](int half) SHARD8_LAMBDA {
+      return hn::Mul(hn::Mul(g[half], Sigmoid(g[half])), u[half]);
+    };
+    StoreSplit({value(0), value(1)}, y + i, n);
   });
 }
 
 template <typename T>
 HWY_INLINE void SwiGluRowBackward(const T* dy, const T* gate, const T* up, T* dgate, T* dup,
                                   int64_t width) {
-  ForVectors(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
-    PrefetchNextPages(i, gate, up, dy);
-    const Floats g = Load(gate + i, n);
-    const Floats sigmoid = Sigmoid(g);
-    const Floats scaled = hn::Mul(Load(dy + i, n), sigmoid);
-    const Floats slope = hn::MulAdd(g, hn::Sub(Splat(1), sigmoid), Splat(1));
-    Store(hn::Mul(hn::Mul(scaled, Load(up + i, n)), slope), dgate + i, n);
-    Store(hn::Mul(scaled, g), dup + i, n);
+  ForVectors<2 * kLanes>(width, [=](int64_t i, int64_t n) SHARD8_LAMBDA {
+    PrefetchNextPages<2 * kLanes>(i, gate, up, dy);
+    const Split g = LoadSplit(gate + i, n), u = LoadSplit(up + i, n), d = LoadSplit(dy + i, n);
+    Split of_gate, of_up;
+    HWY_UNROLL(2)
+    for (int half = 0; half < 2; ++half) {
+      const Floats sigmoid = Sigmoid(g[half]);
+      const Floats scaled = hn::Mul(d[half], sigmoid);
+      const Floats slope = hn::MulAdd(g[half], hn::Sub(Splat(1), sigmoid), Splat(1));
+      of_gate[half] = hn::Mul(hn::Mul(scaled, u[half]), slope);
+      of_up[half] = hn::Mul(scaled, g[half]);
+    }
+    StoreSplit(of_gate, dgate + i, n);
+    StoreSplit(of_up, dup + i, n);
   });
 }
 

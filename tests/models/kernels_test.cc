@@ -273,13 +273,15 @@ TEST_CASE("cuDNN's attention, with queries, keys and values in one buffer or apa
 }
 
 TEST_CASE("SwiGLU") {
-  Problem problem({2077, 2077}, [](const auto& in) {
+  // Rows end in the first of two vectors, or in the second.
+  const int64_t width = GENERATE(67, 95);
+  Problem problem({31 * width, 31 * width}, [](const auto& in) {
     Doubles y = in[1];
     for (size_t i = 0; i < y.size(); ++i) y[i] *= in[0][i] / (1 + std::exp(-in[0][i]));
     return y;
   });
   const View y = problem.NewOutput();
-  const auto rows = [](View view) { return models::Rows::Of(view, 31, 67); };
+  const auto rows = [&](View view) { return models::Rows::Of(view, 31, width); };
   const models::Rows gate = rows(problem.input(0)), up = rows(problem.input(1));
   Must(problem.kernels().SwiGlu(problem.stream(), gate, up, {rows(y)}));
   problem.ExpectOutput(y);
