@@ -3,9 +3,11 @@ load("//config:rules.bzl", "shard8_library")
 shard8_library(
     name = "cpu",
     srcs = [
+        "amax-inl.h",
         "blocks.cc",
         "blocks.h",
-        "caster-inl.h",
+        "caster.cc",
+        "caster.h",
         "fp4.cc",
         "kernels.cc",
         "tally-inl.h",

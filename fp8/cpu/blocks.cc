@@ -3,112 +3,280 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cmath>
+#include <mutex>
 
+#include "device/cpu/convert.h"
 #include "device/cpu/targets.h"
 #include "device/cpu/workers.h"
+#include "fp8/cpu/caster.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "fp8/cpu/blocks.cc"
 #include "hwy/foreach_target.h"
 // Per-target headers come after foreach_target.h.
-#include "fp8/cpu/caster-inl.h"
+#include "fp8/cpu/amax-inl.h"
+#include "fp8/cpu/rounding-inl.h"
+#include "fp8/cpu/tally-inl.h"
 #include "fp8/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shard8::fp8::HWY_NAMESPACE {
 namespace {
 
+using cpu::Block;
 using cpu::Range;
 
 constexpr int64_t kSquare = 128;
-// Columns whose scales are found together, and then stay in cache.
-constexpr int64_t kStrip = 128;
+constexpr int64_t kMxBlock = 32;
+constexpr int64_t kTileCols = 256;
 
-// A `ScaleRule` gives positive and finite scales, or NaN for a block that has a NaN.
-bool IsPlain(float scale) { return !std::isnan(scale); }
+// Under scales along one dimension, the source is cut into tiles that stay in cache while they are
+// measured and cast in both orientations. A tile holds whole blocks, or else parts of whole lines.
+struct Tiling {
+  explicit Tiling(const Tensor& to)
+      : to(to),
+        height(to.scale_mode == ScaleMode::kVector128 ? kSquare : kPanel),
+        across(CeilDiv(to.cols, kTileCols)) {}
 
-template <typename AnyCaster>
-void CastRow(AnyCaster& caster, const Tensor& to, int64_t row) {
-  const ScaleLayout layout = to.layout();
-  const int64_t width = layout.block_cols();
-  void* const stored = to.block_scales.data;
-  uint8_t* const bytes = to.bytes.as<uint8_t>();
-  const auto scale_at = [&](int64_t col) SHARD8_LAMBDA {
-    const int64_t count = std::min(width, layout.cols - col);
-    const float scale =
-        caster.ScaleOfBlock(AmaxOf(caster.source() + row * layout.cols + col, count));
-    WriteScale(layout, stored, row, col, scale);
-    return scale;
-  };
-  if (layout.mode == ScaleMode::kRow) {
-    return caster.Cast(row * width, width, bytes + row * width, scale_at(0));
-  }
-  // Finding several blocks' scales before casting them hides how long each takes.
-  const int shift = std::countr_zero(static_cast<uint64_t>(width));
-  std::array<float, 16> scales = {};
-  for (int64_t col = 0; col < layout.cols; col += std::ssize(scales) * width) {
-    const int64_t count = std::min(std::ssize(scales) * width, layout.cols - col);
-    bool plain = true;
-    for (int64_t at = 0; at < count; at += width) {
-      scales[at >> shift] = scale_at(col + at);
-      plain &= IsPlain(scales[at >> shift]);
-    }
-    const int64_t first = row * layout.cols + col;
-    caster.Cast(first, count, bytes + first, plain,
-                [&](int64_t i) SHARD8_LAMBDA { return Splat(scales[i >> shift]); });
-  }
-}
+  int64_t count() const { return CeilDiv(to.rows, height) * across; }
+  int64_t grain() const { return CeilDiv(cpu::kGrain, height * std::min(kTileCols, to.cols)); }
 
-// The scales of one block of each column of a strip.
-struct StripScales {
-  template <typename T, DType kFormat, bool kExtras>
-  HWY_INLINE void Find(Caster<T, kFormat, kExtras>& caster, const Tensor& to, int64_t top,
-                       int64_t left) {
-    using M = Magnitudes<T>;
-    const ScaleLayout layout = to.transposed_layout();
-    const int64_t bottom = std::min(to.rows, top + layout.block_cols());
-    const int64_t cols = to.cols;
-    const int64_t width = std::min(kStrip, cols - left);
-    std::array<typename M::Bits, kStrip> amaxes = {};
-    const T* from = caster.source() + top * cols + left;
-    for (int64_t row = top; row < bottom; ++row, from += cols) {
-      M::ForEach(from, width, [&](int64_t i, auto some) SHARD8_LAMBDA {
-        hn::StoreU(hn::Max(hn::LoadU(M::kD, &amaxes[i]), some), M::kD, &amaxes[i]);
-      });
-    }
-    void* const stored = to.transposed_block_scales.data;
-    plain = true;
-    for (int64_t i = 0; i < width; ++i) {
-      scales[i] = caster.ScaleOfBlock(M::AsFloatBits(amaxes[i]));
-      plain &= IsPlain(scales[i]);
-      WriteScale(layout, stored, left + i, top, scales[i]);
-    }
+  Block operator[](int64_t index) const {
+    const int64_t row = index / across * height, col = index % across * kTileCols;
+    return {row, std::min(height, to.rows - row), col, std::min(kTileCols, to.cols - col)};
   }
 
-  std::array<float, kStrip> scales = {};
-  bool plain = true;
+  const Tensor& to;
+  int64_t height;
+  int64_t across;
 };
 
-// Casts the rows [top, bottom) of a strip, which are whole blocks, into the transpose.
-template <typename AnyCaster>
-void CastStrip(AnyCaster& caster, const Tensor& to, int64_t top, int64_t bottom, int64_t left) {
-  const ScaleLayout layout = to.transposed_layout();
-  const int64_t width = std::min(kStrip, to.cols - left);
-  StripScales block;
-  std::array<uint8_t, kPanel * kStrip> bytes;
-  for (int64_t panel = top, next_block = top; panel < bottom; panel += kPanel) {
-    const int64_t rows = std::min(kPanel, bottom - panel);
-    for (int64_t row = panel; row < panel + rows; ++row) {
-      if (row == next_block) {
-        block.Find(caster, to, row, left);
-        next_block += layout.block_cols();
+// The rows of a tile, or its columns, with a float for each block of each: its amax, and later its
+// scale.
+class TileLines {
+ public:
+  // `part` is the tile in the orientation that `layout` describes.
+  TileLines(const ScaleLayout& layout, View stored, const Block& part)
+      : layout_(layout),
+        stored_(stored),
+        part_(part),
+        span_(layout.mode == ScaleMode::kRow ? kTileCols : layout.block_cols()),
+        blocks_(CeilDiv(part.cols, span_)) {}
+
+  template <typename T>
+  HWY_INLINE void MeasureRows(const T* tile, int64_t stride, int64_t ahead) {
+    const auto measure = [&](int64_t row, int64_t block, int64_t col, int64_t count) SHARD8_LAMBDA {
+      values_[block][row] = FromBits(AmaxOf(tile + row * stride + col, count));
+    };
+    const Block part = part_;
+    const int64_t span = span_;
+    for (int64_t row = 0; row < part.rows; ++row) {
+      if (ahead != 0) Prefetch<kTileCols>(tile + row * stride + ahead);
+      int64_t block = 0, col = 0;
+      // So short a block needs its loop unrolled.
+      for (; span == kMxBlock && col + span <= part.cols; col += span) {
+        measure(row, block++, col, kMxBlock);
       }
-      caster.Cast(row * to.cols + left, width, &bytes[(row - panel) * kStrip], block.plain,
-                  [&](int64_t i) SHARD8_LAMBDA { return hn::LoadU(kF, &block.scales[i]); });
+      for (; col < part.cols; col += span) {
+        measure(row, block++, col, std::min(span, part.cols - col));
+      }
     }
-    TransposePanel(bytes.data(), kStrip, rows, width,
-                   to.transposed.as<uint8_t>() + left * layout.cols + panel, layout.cols);
+  }
+
+  template <typename T>
+  HWY_INLINE void MeasureColumns(const T* tile, int64_t stride) {
+    using M = Magnitudes<T>;
+    for (int64_t block = 0; block < blocks_; ++block) {
+      const T* const top = tile + block * span_ * stride;
+      const int64_t height = std::min(span_, part_.cols - block * span_);
+      ForVectors<M::kCount>(part_.rows, [&](int64_t col, int64_t n) SHARD8_LAMBDA {
+        auto largest = hn::Zero(M::kD);
+        HWY_UNROLL(4)
+        for (int64_t row = 0; row < height; ++row) {
+          largest = hn::Max(largest, M::Read(top + row * stride + col, n));
+        }
+        std::array<T, M::kCount> lanes;
+        StoreLanes(largest, M::kD, lanes.data(), M::kCount);
+        for (int64_t i = 0; i < M::kCount; i += kLanes) {
+          Store(Load(&lanes[i], kLanes), &values_[block][col + i], kLanes);
+        }
+      });
+    }
+  }
+
+  // Under `kRow`, a line spans tiles. Its amax is collected in the place of its stored scale.
+  HWY_INLINE void RaiseWholeAmaxes() const {
+    ForVectors(part_.rows, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+      uint32_t* const whole = stored_.as<uint32_t>() + part_.row + i;
+      StoreLanes(hn::Max(LoadLanes(kU, whole, n), LoadLanes(kU, &values_[0][i], n)), kU, whole, n);
+    });
+  }
+
+  void LoadWholeAmaxes() {
+    std::copy_n(stored_.as<float>() + part_.row, part_.rows, values_[0].data());
+  }
+
+  // Turns the amaxes into scales.
+  void FindScales(const CastArgs& args, TensorState& seen) {
+    const ScaleRule rule = args.scale.rule;
+    Tally tally;
+    for (int64_t block = 0; block < blocks_; ++block) {
+      float* const values = values_[block].data();
+      for (int64_t i = 0; args.count && i < part_.rows; ++i) {
+        if (IsUsable(ToBits(values[i]))) tally.NoteScale(rule.For(ToBits(values[i])));
+      }
+      ForVectors(part_.rows, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+        Store(ScalesFor(rule, Load(values + i, n)), values + i, kLanes);
+      });
+    }
+    if (args.count) tally.AddTo(seen);
+  }
+
+  // `WriteScale` of each.
+  void WriteScales() const {
+    for (int64_t block = 0; block < blocks_; ++block) {
+      const int64_t col = part_.col + block * span_;
+      ForVectors(part_.rows, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+        const Floats scales = Load(&values_[block][i], kLanes);
+        const int64_t place = layout_.Index(part_.row + i, col);
+        if (layout_.mode != ScaleMode::kVector32) {
+          return Store(hn::Div(Splat(1), scales), stored_.as<float>() + place, n);
+        }
+        std::array<uint32_t, kLanes> codes;  // NaN's wraps around to 255.
+        hn::StoreU(hn::Sub(SplatBits(254), hn::ShiftRight<23>(hn::BitCast(kU, scales))), kU,
+                   codes.data());
+        // The scales of 32 lines lie evenly apart.
+        constexpr int64_t kStep = ScaleLayout{ScaleMode::kVector32}.Index(1, 0);
+        uint8_t* const to = stored_.as<uint8_t>() + place;
+        HWY_UNROLL(16)
+        for (int64_t line = 0; line < n; ++line) to[line * kStep] = codes[line];
+      });
+    }
+  }
+
+  int64_t span() const { return span_; }
+  PartScales AsRows() const {
+    return {values_[0].data(), 1, kTileCols, std::countr_zero(static_cast<uint64_t>(span_))};
+  }
+  PartScales AsColumns(int64_t row) const { return {values_[row / span_].data(), 0, 1, 0}; }
+
+ private:
+  const ScaleLayout layout_;
+  const View stored_;
+  const Block part_;
+  const int64_t span_;  // Elements in a block.
+  const int64_t blocks_;
+  std::array<std::array<float, kTileCols>, kTileCols / kMxBlock> values_;
+};
+
+class TileCaster {
+ public:
+  TileCaster(const CastArgs& args, const Tiling& tiling, int64_t index)
+      : args_(args),
+        to_(args.to),
+        tile_(tiling[index]),
+        first_(tile_.row * to_.cols + tile_.col),
+        ahead_(tiling[index + 1].row * to_.cols + tiling[index + 1].col - first_),
+        rows_(to_.layout(), to_.block_scales, tile_),
+        columns_(to_.transposed_layout(), to_.transposed_block_scales,
+                 {tile_.col, tile_.cols, tile_.row, tile_.rows}) {}
+
+  void RaiseWholeAmaxes(std::mutex& mutex) {
+    Measure(/*prefetch=*/true);
+    const std::lock_guard lock(mutex);
+    rows_.RaiseWholeAmaxes();
+    if (transposes()) columns_.RaiseWholeAmaxes();
+  }
+
+  void Cast(TensorState& seen) {
+    const bool whole_lines = to_.scale_mode == ScaleMode::kRow;
+    if (!whole_lines) Measure(/*prefetch=*/false);
+    for (TileLines* lines : {&rows_, &columns_}) {
+      if (whole_lines) lines->LoadWholeAmaxes();
+      lines->FindScales(args_, seen);
+      if (!whole_lines) lines->WriteScales();
+      if (!transposes()) break;
+    }
+    CastOnCpu(args_,
+              {.first = first_,
+               .rows = tile_.rows,
+               .cols = tile_.cols,
+               .scales = rows_.AsRows(),
+               .to = to_.bytes.as<uint8_t>() + first_,
+               .to_stride = to_.cols,
+               .ahead = ahead_},
+              seen);
+    if (transposes()) CastColumns(seen);
+  }
+
+ private:
+  bool transposes() const { return !to_.transposed.empty(); }
+
+  void CastColumns(TensorState& seen) const {
+    alignas(64) std::array<uint8_t, kPanel * kTileCols> bytes;
+    const int64_t height = std::min(kPanel, columns_.span());
+    for (int64_t top = 0; top < tile_.rows; top += kPanel) {
+      const int64_t bottom = std::min(tile_.rows, top + kPanel);
+      for (int64_t row = top; row < bottom; row += height) {
+        CastOnCpu(args_,
+                  {.first = first_ + row * to_.cols,
+                   .rows = std::min(height, bottom - row),
+                   .cols = tile_.cols,
+                   .scales = columns_.AsColumns(row),
+                   .to = &bytes[(row - top) * kTileCols],
+                   .to_stride = kTileCols},
+                  seen);
+      }
+      TransposePanel(bytes.data(), kTileCols, bottom - top, tile_.cols,
+                     to_.transposed.as<uint8_t>() + tile_.col * to_.padded_rows() + tile_.row + top,
+                     to_.padded_rows());
+    }
+  }
+
+  // If nothing is cast in between, it has to prefetch the next tile itself.
+  HWY_NOINLINE void Measure(bool prefetch) {
+    WithActivationType(args_.source.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
+      rows_.MeasureRows(args_.source.as<T>() + first_, to_.cols, prefetch ? ahead_ : 0);
+      if (transposes()) columns_.MeasureColumns(args_.source.as<T>() + first_, to_.cols);
+    });
+  }
+
+  const CastArgs& args_;
+  const Tensor& to_;
+  const Block tile_;
+  const int64_t first_;  // In the source.
+  const int64_t ahead_;  // From there to the next tile.
+  TileLines rows_, columns_;
+};
+
+void CastAllVectors(Stream& stream, const CastArgs& args) {
+  const Tensor& to = args.to;
+  const Tiling tiling(to);
+  const auto cast_tiles = [&] {
+    CastInParallel(stream, args, tiling.count(), tiling.grain(),
+                   [&](Range range, TensorState& seen) HWY_ATTR {
+                     for (int64_t i = range.begin; i < range.end; ++i) {
+                       TileCaster(args, tiling, i).Cast(seen);
+                     }
+                   });
+  };
+  if (to.scale_mode != ScaleMode::kRow) return cast_tiles();
+
+  const std::array wholes = {to.block_scales.First(to.rows),
+                             to.transposed_block_scales.First(to.transposed.empty() ? 0 : to.cols)};
+  for (const View amaxes : wholes) std::fill_n(amaxes.as<float>(), amaxes.count, 0);
+  std::mutex mutex;
+  cpu::Workers::Of(stream).For(tiling.count(), tiling.grain(), [&](Range range) HWY_ATTR {
+    for (int64_t i = range.begin; i < range.end; ++i) {
+      TileCaster(args, tiling, i).RaiseWholeAmaxes(mutex);
+    }
+  });
+  cast_tiles();
+  for (const View amaxes : wholes) {
+    ForVectors(amaxes.count, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+      float* const place = amaxes.as<float>() + i;
+      Store(hn::Div(Splat(1), ScalesFor(args.scale.rule, Load(place, n))), place, n);
+    });
   }
 }
 
@@ -129,25 +297,6 @@ HWY_INLINE void ForSquareRows(const ScaleLayout& layout, int64_t begin, int64_t 
       ++row;
     }
   }
-}
-
-void CastAllVectors(Stream& stream, const CastArgs& args) {
-  const Tensor& to = args.to;
-  CastInParallel(stream, args, to.rows, CeilDiv(cpu::kGrain, to.cols),
-                 [&](auto& caster, Range rows) HWY_ATTR {
-                   for (int64_t row = rows.begin; row < rows.end; ++row) CastRow(caster, to, row);
-                 });
-  if (to.transposed.empty()) return;
-  const int64_t height = std::max(kPanel, to.transposed_layout().block_cols());
-  const int64_t strips = CeilDiv(to.cols, kStrip);
-  CastInParallel(stream, args, CeilDiv(to.rows, height) * strips,
-                 CeilDiv(cpu::kGrain, height * kStrip), [&](auto& caster, Range range) HWY_ATTR {
-                   for (int64_t i = range.begin; i < range.end; ++i) {
-                     const int64_t top = i / strips * height;
-                     CastStrip(caster, to, top, std::min(to.rows, top + height),
-                               i % strips * kStrip);
-                   }
-                 });
 }
 
 void FindSquareAmaxes(Stream& stream, View source, int64_t first, const ScaleLayout& layout,
@@ -178,14 +327,22 @@ void CastAllSquares(Stream& stream, const CastArgs& args, int64_t first) {
     }
   }
   if (args.source.empty()) return;
-  CastInParallel(
-      stream, args, args.source.count, cpu::kGrain, [&](auto& caster, Range range) HWY_ATTR {
-        ForSquareRows(layout, first + range.begin, first + range.end,
-                      [&](int64_t place, int64_t begin, int64_t count) SHARD8_LAMBDA {
-                        caster.Cast(begin - first, count, to.bytes.as<uint8_t>() + (begin - first),
-                                    caster.ScaleOfBlock(amaxes[place]));
-                      });
-      });
+  CastInParallel(stream, args, args.source.count, cpu::kGrain,
+                 [&](Range range, TensorState& seen) HWY_ATTR {
+                   Tally tally;
+                   ForSquareRows(layout, first + range.begin, first + range.end,
+                                 [&](int64_t place, int64_t begin, int64_t count) SHARD8_LAMBDA {
+                                   const float scale = args.scale.rule.For(amaxes[place]);
+                                   if (CountsForRange(args, amaxes[place])) tally.NoteScale(scale);
+                                   CastOnCpu(args,
+                                             {.first = begin - first,
+                                              .cols = count,
+                                              .scales = {&scale},
+                                              .to = to.bytes.as<uint8_t>() + (begin - first)},
+                                             seen);
+                                 });
+                   tally.AddTo(seen);
+                 });
 }
 
 }  // namespace

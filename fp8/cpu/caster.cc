@@ -1,6 +1,6 @@
 #include "fp8/cpu/caster.h"
 
-#include <array>
+#include <algorithm>
 #include <cmath>
 #include <mutex>
 #include <type_traits>
@@ -24,12 +24,10 @@ constexpr hn::ScalableTag<int16_t> kI16;
 constexpr hn::ScalableTag<uint8_t> kBytes;
 using Shorts = hn::Vec<decltype(kI16)>;
 
-// The codes of a run fill a vector. Each half of a run is two vectors of floats.
+// The codes of a run fill a vector. Each half of a run is a `Split`.
 constexpr int64_t kHalf = 2 * kLanes;
 constexpr int64_t kRun = 2 * kHalf;
-using Half = std::array<Floats, 2>;
 
-// BF16 widens fastest into its even and its odd elements, which moves nothing between lanes.
 template <typename T>
 constexpr bool kEvenAndOdd = std::is_same_v<T, Bf16>;
 
@@ -41,13 +39,13 @@ class RunCaster {
   HWY_INLINE RunCaster() : amax_(hn::Zero(M::kD)) {}
 
   // The scales of neighbouring elements, in the order that `Cast` takes.
-  static HWY_INLINE Half LoadScales(const float* scales) {
+  static HWY_INLINE Split LoadScales(const float* scales) {
     const Floats low = hn::LoadU(kF, scales), high = hn::LoadU(kF, scales + kLanes);
     if constexpr (!kEvenAndOdd<T>) return {low, high};
     return {hn::ConcatEven(kF, high, low), hn::ConcatOdd(kF, high, low)};
   }
 
-  HWY_INLINE void Cast(const T* from, const Half& first_scales, const Half& second_scales,
+  HWY_INLINE void Cast(const T* from, const Split& first_scales, const Split& second_scales,
                        uint8_t* to) {
     const auto codes =
         hn::OrderedDemote2To(kBytes, Codes(from, first_scales), Codes(from + kHalf, second_scales));
@@ -76,8 +74,8 @@ class RunCaster {
 
   // The sum's upper half is its exponent times 128, and its lower half counts the format's steps.
   // What this makes of them is at most 2^15.
-  static HWY_INLINE auto Place(Words magnitude, Floats scale) {
-    const Floats scaled = hn::Mul(hn::BitCast(kF, magnitude), scale);
+  static HWY_INLINE auto Place(Floats magnitude, Floats scale) {
+    const Floats scaled = hn::Mul(magnitude, scale);
     const Words binade = hn::Max(hn::And(hn::BitCast(kU, scaled), SplatBits(kExponentBits)),
                                  SplatBits(kLeastExponent << 23));
     const Floats sum = hn::MulAdd(hn::BitCast(kF, binade), Splat(1 << kDropped), scaled);
@@ -86,21 +84,22 @@ class RunCaster {
   }
 
   // Without their signs, and not yet saturated.
-  HWY_INLINE Shorts Codes(const T* from, const Half& scales) {
+  HWY_INLINE Shorts Codes(const T* from, const Split& scales) {
     const auto some = M::Read(from);
     amax_ = hn::Max(amax_, some);
     Shorts places;
     if constexpr (kEvenAndOdd<T>) {
-      const Words pairs = hn::BitCast(kU, some);
-      const auto even = Place(hn::ShiftLeft<16>(pairs), scales[0]);
-      const auto odd = Place(hn::And(pairs, SplatBits(~0xFFFFU)), scales[1]);
-      places = hn::BitCast(kI16, hn::Or(even, hn::ShiftLeft<16>(odd)));
+      const auto [even, odd] = SplitPairs(hn::BitCast(kU, some));
+      places = hn::BitCast(
+          kI16, hn::Or(Place(even, scales[0]), hn::ShiftLeft<16>(Place(odd, scales[1]))));
     } else {
       const Words more = M::Read(from + kLanes);
       amax_ = hn::Max(amax_, more);
-      places = hn::OrderedDemote2To(kI16, Place(some, scales[0]), Place(more, scales[1]));
+      places = hn::OrderedDemote2To(kI16, Place(hn::BitCast(kF, some), scales[0]),
+                                    Place(hn::BitCast(kF, more), scales[1]));
     }
-    const auto steps = hn::ShiftRight<7 - kMantissa>(hn::BitCast(hn::ScalableTag<uint16_t>(), places));
+    const auto steps =
+        hn::ShiftRight<7 - kMantissa>(hn::BitCast(hn::ScalableTag<uint16_t>(), places));
     return hn::Sub(hn::BitCast(kI16, steps),
                    hn::Set(kI16, (kLeastExponent + kDropped) << kMantissa));
   }
@@ -116,8 +115,8 @@ HWY_INLINE uint32_t CastRuns(const CastArgs& args, const CastPart part, int64_t 
   RunCaster<T, kFormat> caster;
   if (part.scales.block_shift == 0) {
     for (int64_t col = 0; col < cols; col += kRun) {
-      const Half first = caster.LoadScales(part.scales.At(0, col));
-      const Half second = caster.LoadScales(part.scales.At(0, col + kHalf));
+      const Split first = caster.LoadScales(part.scales.At(0, col));
+      const Split second = caster.LoadScales(part.scales.At(0, col + kHalf));
       for (int64_t row = 0; row < part.rows; ++row) {
         caster.Cast(source + row * stride + col, first, second,
                     part.to + row * part.to_stride + col);
@@ -129,8 +128,10 @@ HWY_INLINE uint32_t CastRuns(const CastArgs& args, const CastPart part, int64_t 
     for (int64_t col = 0; col < cols; col += kRun) {
       const T* from = source + row * stride + col;
       Prefetch<kRun>(from + part.ahead);
+      Prefetch<kRun>(part.to + row * part.to_stride + col + part.ahead);
       const Floats first = Splat(*part.scales.At(row, col));
-      const Floats second = kRun > 32 ? Splat(*part.scales.At(row, col + kHalf)) : first;
+      const Floats second =
+          kRun > PartScales::kMinBlock ? Splat(*part.scales.At(row, col + kHalf)) : first;
       caster.Cast(from, {first, first}, {second, second}, part.to + row * part.to_stride + col);
     }
   }
@@ -175,7 +176,9 @@ template <typename T, DType kFormat>
 HWY_NOINLINE void CastAs(const CastArgs& args, const CastPart& part, TensorState& seen) {
   int64_t done = 0;
   if (!args.count && !args.dither.on && *part.scales.data > 0 && std::isfinite(*part.scales.data)) {
-    done = part.cols / kRun * kRun;
+    // The runs end with a block, so that their amax shows every NaN that has spoilt their scales.
+    constexpr int64_t kGrain = std::max(kRun, PartScales::kMinBlock);
+    done = part.cols / kGrain * kGrain;
     const uint32_t amax = CastRuns<T, kFormat>(args, part, done);
     seen.amax = Larger(seen.amax, amax);
     if (std::isnan(FromBits(amax))) done = 0;

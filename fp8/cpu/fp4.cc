@@ -17,7 +17,9 @@
 #include "hwy/foreach_target.h"
 // Per-target headers come after foreach_target.h.
 #include "device/cpu/tile-inl.h"
-#include "fp8/cpu/caster-inl.h"
+#include "fp8/cpu/amax-inl.h"
+#include "fp8/cpu/rounding-inl.h"
+#include "fp8/cpu/tally-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shard8::fp8::HWY_NAMESPACE {

@@ -6,12 +6,13 @@
 #include "device/cpu/targets.h"
 #include "device/cpu/workers.h"
 #include "fp8/cpu/blocks.h"
+#include "fp8/cpu/caster.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "fp8/cpu/kernels.cc"
 #include "hwy/foreach_target.h"
 // Per-target headers come after foreach_target.h.
-#include "fp8/cpu/caster-inl.h"
+#include "fp8/cpu/amax-inl.h"
 #include "fp8/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -54,11 +55,15 @@ class VectorKernels final : public Kernels {
     const int64_t cols = flat ? 1 : to.cols;
     const int64_t panel = flat ? args.source.count : kPanel;
     CastInParallel(stream, args, args.source.count / cols, flat ? cpu::kGrain : RowGrain(to),
-                   [&](auto& caster, Range rows) HWY_ATTR {
+                   [&](Range rows, TensorState& seen) HWY_ATTR {
                      for (int64_t row = rows.begin; row < rows.end; row += panel) {
                        const int64_t end = std::min(rows.end, row + panel);
-                       caster.Cast(row * cols, (end - row) * cols,
-                                   to.bytes.as<uint8_t>() + row * cols, scale);
+                       CastOnCpu(args,
+                                 {.first = row * cols,
+                                  .cols = (end - row) * cols,
+                                  .scales = {&scale},
+                                  .to = to.bytes.as<uint8_t>() + row * cols},
+                                 seen);
                        if (!flat) TransposeRows(to, row, end);
                      }
                    });

@@ -33,15 +33,25 @@ inline Floats EdgeValues(DType format) {
   return values;
 }
 
-// The library's cast of a vector, with a scale of 1.
+// The library's cast of a vector, with a scale of 1. On a CPU, one NaN sends all values down a
+// slower path, so the others must give the same bytes without it.
 inline std::vector<uint8_t> CastBytes(Bench& bench, const Floats& values, DType source,
                                       DType format) {
   const auto buffer =
       Must(fp8::TensorBuffer::Create(bench.device(), format, 1, std::ssize(values)));
   fp8::Tensor tensor = buffer.tensor();
   tensor.transposed = {};
-  Must(fp8::Cast(bench.stream(), bench.Put(values, source), bench.Put({1}).as<float>(), tensor));
-  return bench.GetRaw<uint8_t>(tensor.bytes);
+  const auto cast = [&](const Floats& some) {
+    Must(fp8::Cast(bench.stream(), bench.Put(some, source), bench.Put({1}).as<float>(), tensor));
+    return bench.GetRaw<uint8_t>(tensor.bytes);
+  };
+  std::vector<uint8_t> bytes = cast(values), expected = bytes;
+  Floats numbers = values;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (std::isnan(values[i])) numbers[i] = expected[i] = 0;
+  }
+  Expect(cast(numbers) == expected);
+  return bytes;
 }
 
 inline fp8::TensorState StateOf(const Bench& bench, const fp8::Tensor& tensor) {

@@ -27,8 +27,12 @@ TEST_CASE("Each recipe's bytes and scales equal the reference, also in partial b
   const Scaling scaling = GENERATE(from_range(kScalings));
   Lab lab(bench, RecipeOn(bench.device(), scaling));
   int turn = 0;
-  for (const auto& [rows, cols] :
-       {std::pair<int64_t, int64_t>(1, 1), {17, 5}, {33, 656}, {261, 139}, {128, 128}}) {
+  for (const auto& [rows, cols] : {std::pair<int64_t, int64_t>(1, 1),
+                                   {17, 5},
+                                   {33, 656},
+                                   {261, 139},
+                                   {130, 300},
+                                   {128, 128}}) {
     for (const Role role : {Role::kWeight, ++turn % 2 == 0 ? Role::kInput : Role::kGradOutput}) {
       const DType source = (turn + static_cast<int>(role)) % 2 == 0 ? DType::kF32 : DType::kBF16;
       CAPTURE(Name(scaling), rows, cols, Name(role), Name(source));
@@ -77,13 +81,29 @@ TEST_CASE("Tiny, huge and all-zero tensors, rows and blocks get finite scales") 
   }
 }
 
+TEST_CASE("Blocks get the reference's scales at every exponent, on both sides of a step") {
+  Bench bench;
+  // In the transpose of a row, each element has a block of its own. 448 is 1.75 times 2^8.
+  Floats amaxes;
+  for (uint32_t exponent = 0; exponent < 256; ++exponent) {
+    for (const uint32_t fraction : {0U, 0x5FFFFFU, 0x600000U, 0x600001U}) {
+      amaxes.push_back(std::bit_cast<float>(exponent << 23 | fraction));
+    }
+  }
+  for (const Scaling scaling : {Scaling::kRowwise, Scaling::kBlockwise, Scaling::kMxfp8}) {
+    CAPTURE(Name(scaling));
+    Lab lab(bench, RecipeOn(bench.device(), scaling));
+    ExpectCast(bench, lab.Cast(amaxes), amaxes, scaling, Role::kInput);
+  }
+}
+
 TEST_CASE("A NaN at any place in a block reaches its bytes, every rank and no history") {
   const Scaling scaling = GENERATE(from_range(kScalings));
   OnRanks(2, [&](Rank& rank) {
     Lab lab(rank, RecipeOn(rank.device(), scaling));
     const fp8::ScalerState clean = Must(lab.scaler().SaveState(rank.stream()));
-    for (int place = 0; place < 130; place += kSanitized ? 3 : 1) {
-      Floats values(130, 2);
+    for (int place = 0; place < 146; place += kSanitized ? 3 : 1) {
+      Floats values(146, 2);
       values[place] = NAN;
       if (place % 2 == rank.index()) {
         ExpectCast(rank, lab.Record(values), values, scaling, Role::kInput);
