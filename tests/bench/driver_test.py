@@ -94,6 +94,16 @@ class Targets(unittest.TestCase):
             self.assertEqual(found["wide: FP8 over PyTorch's BF16"], Spread(3, 3, 3))
             self.assertEqual(found["wide: FP8 over PyTorch's fastest"].median, expected)
 
+    def test_fp8_recipes_are_held_against_fp32_and_fp4_against_fp8(self) -> None:
+        samples = Samples()
+        for precision, rate in {"fp32": 100, "fp8": 200, "mxfp8": 90, "mxfp4": 120}.items():
+            samples.tokens_per_s[Run("tiny", precision)] = [rate]
+        found = [*results("recipes", samples), *results("fp4", samples)]
+        self.assertEqual(
+            [(result.name, result.spread.median, result.met) for result in found if result.spread],
+            [("tiny: mxfp8 over FP32", 0.9, False), ("tiny: mxfp4 over FP8", 0.6, True)],
+        )
+
     def test_memory_is_an_upper_bound(self) -> None:
         samples = Samples()
         for mib, met in ((1200, True), (1201, False)):

@@ -15,7 +15,7 @@ from typing import Any
 
 from . import children
 from .children import BenchError
-from .workloads import FP4_RECIPES, RANKS, WARM_UP_STEPS, WORKLOADS, Run
+from .workloads import FP4_RECIPES, FP8_RECIPES, RANKS, WARM_UP_STEPS, WORKLOADS, Run
 
 # Both sides train with these.
 _OPTIMIZER = {"lr": 1e-3, "weight_decay": 0.1, "clip_norm": 1.0}
@@ -118,7 +118,7 @@ class Runner(contextlib.ExitStack):
                 "precision": run.precision,
                 **_OPTIMIZER,
             }
-            if run.precision in FP4_RECIPES:
+            if run.precision in FP8_RECIPES + FP4_RECIPES:
                 options |= {"precision": "fp8", "fp8_recipe": run.precision}
             mib = self._train_peer(run, options) if run.is_peer else self._train(run, options)
             lines = Path(out, "metrics.jsonl").read_text().splitlines()

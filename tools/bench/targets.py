@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from .processor import Bf16Unit
 from .samples import Samples, Spread, ratios
-from .workloads import FP4_RECIPES, Run
+from .workloads import FP4_RECIPES, FP8_RECIPES, Run
 
 # "Flat" and "linear" allow this much growth over a hundredfold size, for what leaves the caches.
 # Anything quadratic is far beyond it.
@@ -84,18 +84,17 @@ def _over_torchao() -> Group:
     return Group(results, (run, *_peers(run)))
 
 
-def _fp4_over_fp8() -> Group:
+def _recipes_over(precision: str, recipes: tuple[str, ...], at_least: float) -> Group:
     pairs = [
-        (Run(workload, recipe), Run(workload, "fp8"))
+        (Run(workload, recipe), Run(workload, precision))
         for workload in ("tiny", "small", "wide")
-        for recipe in FP4_RECIPES
+        for recipe in recipes
     ]
 
     def results(samples: Samples) -> Iterator[Result]:
-        for run, fp8 in pairs:
-            yield Result(
-                f"{run.workload}: {run.precision} over FP8", _ratio(samples, run, [fp8]), 0.5
-            )
+        for run, other in pairs:
+            name = f"{run.workload}: {run.precision} over {precision.upper()}"
+            yield Result(name, _ratio(samples, run, [other]), at_least)
 
     return Group(results, tuple(run for pair in pairs for run in pair))
 
@@ -144,7 +143,8 @@ GROUPS = {
     "wide": _over_peer("wide", 2.2, 3.2),
     "135m": _over_peer("135m", None, 2.2),
     "fp8": _over_torchao(),
-    "fp4": _fp4_over_fp8(),
+    "recipes": _recipes_over("fp32", FP8_RECIPES, 0.95),
+    "fp4": _recipes_over("fp8", FP4_RECIPES, 0.5),
     "bf16": _faster("small: BF16 over FP32", Run("small", "bf16"), [Run("small")], 0.9),
     "memory": Group(_memory, (Run("wide"), Run("wide", side="eager"))),
     "ranks": _faster(

@@ -58,6 +58,7 @@ WORKLOADS = {
     ),
 }
 
+FP8_RECIPES = ("current", "rowwise", "blockwise", "mxfp8")  # But for the default.
 FP4_RECIPES = ("nvfp4", "mxfp4")
 
 # The ways to train, in the order in which they take turns. The last two are the peer's.
@@ -67,7 +68,7 @@ SIDES = ("threads", "one_rank", "mpi", "eager", "compiled")
 @dataclass(frozen=True)
 class Run:
     workload: str
-    precision: str = "fp32"  # Or one of `FP4_RECIPES`.
+    precision: str = "fp32"  # Or a recipe.
     side: str = "threads"
 
     @property
