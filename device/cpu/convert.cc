@@ -31,7 +31,7 @@ HWY_INLINE Floats PromoteHalves(Halves bits) {
 template <DType kFormat>
 constexpr float kShortfall = kFormat == DType::kE4M3 ? 256 : 1;
 
-// Decodes two vectors of codes at a time, but for `kShortfall`.
+// Decodes two vectors of codes at a time. The values are too small by `kShortfall`.
 template <DType kFormat>
 HWY_INLINE std::array<Floats, 2> DecodeTwice(const uint8_t* bytes, int64_t count) {
   const hn::ScalableTag<int16_t> i16;

@@ -34,8 +34,8 @@ struct Operand {
 // block of FP4 has whole runs of 16.
 void WidenBlock(const Operand& from, const Block& block, float* to, int64_t stride);
 
-// Writes the scales of a block of FP8 or MXFP4: the first of each row, and `stride` further on the
-// next of each.
+// For a block of FP8 or MXFP4 that starts where a scale does. Scale `j` of its row `r` goes to
+// `to[r + j * stride]`.
 void PackScales(const Operand& from, const Block& block, float* to, int64_t stride);
 
 // Highway's bit for the vector instructions that kernels use, such as `HWY_AVX2`.

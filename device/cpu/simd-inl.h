@@ -43,8 +43,8 @@ using Words = hn::Vec<hn::ScalableTag<uint32_t>>;
 HWY_INLINE Floats Splat(float value) { return hn::Set(kF, value); }
 HWY_INLINE Words SplatBits(uint32_t value) { return hn::Set(kU, value); }
 
-// Calls `body(index, lanes)` for each vector of [0, count). The last one may be partial, and runs
-// the same instructions, so an element's result does not depend on its position.
+// Calls `body(index, lanes)` for each `kStep` elements of [0, count). The last call may have fewer,
+// and runs the same instructions, so an element's result does not depend on its position.
 template <int64_t kStep = kLanes, typename Body>
 HWY_INLINE void ForVectors(int64_t count, const Body& body) {
   int64_t index = 0;

@@ -27,7 +27,7 @@ using cpu::Block;
 using cpu::Range;
 
 constexpr int64_t kSquare = 128;
-constexpr int64_t kMxBlock = 32;
+constexpr int64_t kMxBlock = PartScales::kMinBlock;
 constexpr int64_t kTileCols = 256;
 
 // Under scales along one dimension, the source is cut into tiles that stay in cache while they are
@@ -40,6 +40,11 @@ struct Tiling {
 
   int64_t count() const { return CeilDiv(to.rows, height) * across; }
   int64_t grain() const { return CeilDiv(cpu::kGrain, height * std::min(kTileCols, to.cols)); }
+
+  // Of a tile's corner in the source. The tile past the last has one too.
+  int64_t FirstOf(int64_t index) const {
+    return index / across * height * to.cols + index % across * kTileCols;
+  }
 
   Block operator[](int64_t index) const {
     const int64_t row = index / across * height, col = index % across * kTileCols;
@@ -66,7 +71,7 @@ class TileLines {
   template <typename T>
   HWY_INLINE void MeasureRows(const T* tile, int64_t stride, int64_t ahead) {
     const auto measure = [&](int64_t row, int64_t block, int64_t col, int64_t count) SHARD8_LAMBDA {
-      values_[block][row] = FromBits(AmaxOf(tile + row * stride + col, count));
+      values_[block * kTileCols + row] = FromBits(AmaxOf(tile + row * stride + col, count));
     };
     const Block part = part_;
     const int64_t span = span_;
@@ -98,7 +103,7 @@ class TileLines {
         std::array<T, M::kCount> lanes;
         StoreLanes(largest, M::kD, lanes.data(), M::kCount);
         for (int64_t i = 0; i < M::kCount; i += kLanes) {
-          Store(Load(&lanes[i], kLanes), &values_[block][col + i], kLanes);
+          Store(Load(&lanes[i], kLanes), &values_[block * kTileCols + col + i], kLanes);
         }
       });
     }
@@ -108,12 +113,12 @@ class TileLines {
   HWY_INLINE void RaiseWholeAmaxes() const {
     ForVectors(part_.rows, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
       uint32_t* const whole = stored_.as<uint32_t>() + part_.row + i;
-      StoreLanes(hn::Max(LoadLanes(kU, whole, n), LoadLanes(kU, &values_[0][i], n)), kU, whole, n);
+      StoreLanes(hn::Max(LoadLanes(kU, whole, n), LoadLanes(kU, &values_[i], n)), kU, whole, n);
     });
   }
 
   void LoadWholeAmaxes() {
-    std::copy_n(stored_.as<float>() + part_.row, part_.rows, values_[0].data());
+    std::copy_n(stored_.as<float>() + part_.row, part_.rows, values_.data());
   }
 
   // Turns the amaxes into scales.
@@ -121,7 +126,7 @@ class TileLines {
     const ScaleRule rule = args.scale.rule;
     Tally tally;
     for (int64_t block = 0; block < blocks_; ++block) {
-      float* const values = values_[block].data();
+      float* const values = &values_[block * kTileCols];
       for (int64_t i = 0; args.count && i < part_.rows; ++i) {
         if (IsUsable(ToBits(values[i]))) tally.NoteScale(rule.For(ToBits(values[i])));
       }
@@ -137,12 +142,12 @@ class TileLines {
     for (int64_t block = 0; block < blocks_; ++block) {
       const int64_t col = part_.col + block * span_;
       ForVectors(part_.rows, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
-        const Floats scales = Load(&values_[block][i], kLanes);
+        const Floats scales = Load(&values_[block * kTileCols + i], kLanes);
         const int64_t place = layout_.Index(part_.row + i, col);
         if (layout_.mode != ScaleMode::kVector32) {
           return Store(hn::Div(Splat(1), scales), stored_.as<float>() + place, n);
         }
-        std::array<uint32_t, kLanes> codes;  // NaN's wraps around to 255.
+        std::array<uint32_t, kLanes> codes;  // The code of NaN wraps around to 255.
         hn::StoreU(hn::Sub(SplatBits(254), hn::ShiftRight<23>(hn::BitCast(kU, scales))), kU,
                    codes.data());
         // The scales of 32 lines lie evenly apart.
@@ -156,9 +161,9 @@ class TileLines {
 
   int64_t span() const { return span_; }
   PartScales AsRows() const {
-    return {values_[0].data(), 1, kTileCols, std::countr_zero(static_cast<uint64_t>(span_))};
+    return {values_.data(), 1, kTileCols, std::countr_zero(static_cast<uint64_t>(span_))};
   }
-  PartScales AsColumns(int64_t row) const { return {values_[row / span_].data(), 0, 1, 0}; }
+  PartScales AsColumns(int64_t row) const { return {&values_[row / span_ * kTileCols], 0, 1, 0}; }
 
  private:
   const ScaleLayout layout_;
@@ -166,7 +171,7 @@ class TileLines {
   const Block part_;
   const int64_t span_;  // Elements in a block.
   const int64_t blocks_;
-  std::array<std::array<float, kTileCols>, kTileCols / kMxBlock> values_;
+  std::array<float, kTileCols / kMxBlock * kTileCols> values_;  // By block, and then by line.
 };
 
 class TileCaster {
@@ -175,8 +180,8 @@ class TileCaster {
       : args_(args),
         to_(args.to),
         tile_(tiling[index]),
-        first_(tile_.row * to_.cols + tile_.col),
-        ahead_(tiling[index + 1].row * to_.cols + tiling[index + 1].col - first_),
+        first_(tiling.FirstOf(index)),
+        ahead_(tiling.FirstOf(index + 1) - first_),
         rows_(to_.layout(), to_.block_scales, tile_),
         columns_(to_.transposed_layout(), to_.transposed_block_scales,
                  {tile_.col, tile_.cols, tile_.row, tile_.rows}) {}
@@ -233,7 +238,7 @@ class TileCaster {
     }
   }
 
-  // If nothing is cast in between, it has to prefetch the next tile itself.
+  // A cast prefetches the next tile. Where no cast follows, `prefetch` does so here.
   HWY_NOINLINE void Measure(bool prefetch) {
     WithActivationType(args_.source.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
       rows_.MeasureRows(args_.source.as<T>() + first_, to_.cols, prefetch ? ahead_ : 0);

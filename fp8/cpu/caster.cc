@@ -31,8 +31,8 @@ constexpr int64_t kRun = 2 * kHalf;
 template <typename T>
 constexpr bool kEvenAndOdd = std::is_same_v<T, Bf16>;
 
-// Casts runs that have no NaN, under positive and finite scales. It rounds as `RoundToCode` does,
-// but leaves all that it can until the lanes are narrow.
+// Casts runs under positive and finite scales. If its amax ends as NaN, the bytes are wrong. It
+// rounds as `RoundToCode` does, but leaves all that it can until the lanes are narrow.
 template <typename T, DType kFormat>
 class RunCaster {
  public:
@@ -73,7 +73,7 @@ class RunCaster {
   }
 
   // The sum's upper half is its exponent times 128, and its lower half counts the format's steps.
-  // What this makes of them is at most 2^15.
+  // The result can reach 2^15, which only an unsigned 16-bit lane holds.
   static HWY_INLINE auto Place(Floats magnitude, Floats scale) {
     const Floats scaled = hn::Mul(magnitude, scale);
     const Words binade = hn::Max(hn::And(hn::BitCast(kU, scaled), SplatBits(kExponentBits)),
@@ -176,9 +176,9 @@ template <typename T, DType kFormat>
 HWY_NOINLINE void CastAs(const CastArgs& args, const CastPart& part, TensorState& seen) {
   int64_t done = 0;
   if (!args.count && !args.dither.on && *part.scales.data > 0 && std::isfinite(*part.scales.data)) {
-    // The runs end with a block, so that their amax shows every NaN that has spoilt their scales.
-    constexpr int64_t kGrain = std::max(kRun, PartScales::kMinBlock);
-    done = part.cols / kGrain * kGrain;
+    // Whole MXFP8 blocks, so that the amax shows every NaN that has spoilt one of their scales.
+    constexpr int64_t kMultiple = std::max(kRun, PartScales::kMinBlock);
+    done = part.cols / kMultiple * kMultiple;
     const uint32_t amax = CastRuns<T, kFormat>(args, part, done);
     seen.amax = Larger(seen.amax, amax);
     if (std::isnan(FromBits(amax))) done = 0;

@@ -12,10 +12,10 @@
 namespace shard8::fp8 {
 
 // The scales of a rectangle, whose rows consist of blocks of 2^`block_shift` columns. The defaults
-// give it one scale, which may be any float. Of several, each is positive and finite unless its
-// block has a NaN.
+// give it one scale, which may be any float. Several scales must be positive and finite, except
+// that MXFP8's is NaN for a block with a NaN. Such a block must lie wholly in the rectangle.
 struct PartScales {
-  // The least size of a block, unless each column is one. All rows then share their scales.
+  // MXFP8's block is the narrowest, apart from single columns, whose scales all rows share.
   static constexpr int64_t kMinBlock = 32;
 
   const float* At(int64_t row, int64_t col) const {

@@ -97,13 +97,22 @@ TEST_CASE("Blocks get the reference's scales at every exponent, on both sides of
   }
 }
 
+TEST_CASE("A NaN in the last, partial block of mxfp8 reaches that whole block and no other") {
+  Bench bench;
+  Lab lab(bench, RecipeOn(bench.device(), Scaling::kMxfp8));
+  Floats values = Random(2 * 82, 1);
+  values.back() = NAN;
+  ExpectCast(bench, lab.CastMatrix(bench.Put(values), 2, Role::kInput), values, Scaling::kMxfp8,
+             Role::kInput);
+}
+
 TEST_CASE("A NaN at any place in a block reaches its bytes, every rank and no history") {
   const Scaling scaling = GENERATE(from_range(kScalings));
   OnRanks(2, [&](Rank& rank) {
     Lab lab(rank, RecipeOn(rank.device(), scaling));
     const fp8::ScalerState clean = Must(lab.scaler().SaveState(rank.stream()));
-    for (int place = 0; place < 146; place += kSanitized ? 3 : 1) {
-      Floats values(146, 2);
+    for (int place = 0; place < 130; place += kSanitized ? 3 : 1) {
+      Floats values(130, 2);
       values[place] = NAN;
       if (place % 2 == rank.index()) {
         ExpectCast(rank, lab.Record(values), values, scaling, Role::kInput);

@@ -58,7 +58,7 @@ WORKLOADS = {
     ),
 }
 
-FP8_RECIPES = ("current", "rowwise", "blockwise", "mxfp8")  # But for the default.
+FP8_RECIPES = ("current", "rowwise", "blockwise", "mxfp8")  # All except the default, `delayed`.
 FP4_RECIPES = ("nvfp4", "mxfp4")
 
 # The ways to train, in the order in which they take turns. The last two are the peer's.
