@@ -29,7 +29,7 @@ HWY_INLINE Floats PromoteHalves(Halves bits) {
 
 // Read as FP16, an FP8 code is too small by this factor.
 template <DType kFormat>
-constexpr float kShortfall = kFormat == DType::kE4M3 ? 256 : 1;
+constexpr float kShortfall = kFormat == DType::kE4M3 ? 256.0F : 1.0F;
 
 // Decodes two vectors of codes at a time. The values are too small by `kShortfall`.
 template <DType kFormat>

@@ -74,7 +74,7 @@ HWY_INLINE void Prefetch(const T* from) {
 // processor's own prefetcher, which stops at the end of a page, to keep ahead.
 template <int64_t kCount, typename T>
 HWY_INLINE void PrefetchNextPage(const T* from) {
-  Prefetch<kCount>(from + 4096 / sizeof(T));
+  Prefetch<kCount * sizeof(T)>(reinterpret_cast<const std::byte*>(from) + 4096);
 }
 
 // Lanes past `lanes` load as zero and are not stored.
