@@ -28,10 +28,9 @@ HWY_INLINE Floats PromoteHalves(Halves bits) {
 }
 
 // Read as FP16, an FP8 code is too small by this factor.
-template <DType kFormat>
-constexpr float kShortfall = kFormat == DType::kE4M3 ? 256.0F : 1.0F;
+constexpr float ShortfallOf(DType format) { return format == DType::kE4M3 ? 256 : 1; }
 
-// Decodes two vectors of codes at a time. The values are too small by `kShortfall`.
+// Decodes two vectors of codes at a time. The values are too small by `ShortfallOf`.
 template <DType kFormat>
 HWY_INLINE std::array<Floats, 2> DecodeTwice(const uint8_t* bytes, int64_t count) {
   const hn::ScalableTag<int16_t> i16;
@@ -113,7 +112,7 @@ HWY_INLINE void WidenRows(const Matrix& from, Block block, float* to, int64_t st
 
 template <DType kFormat>
 HWY_NOINLINE void DecodeRows(const Operand from, Block block, float* to, int64_t stride) {
-  constexpr float kFactor = kShortfall<kFormat>;
+  constexpr float kFactor = ShortfallOf(kFormat);
   const auto exact = [](Floats value) SHARD8_LAMBDA {
     return kFactor == 1 ? value : hn::Mul(value, Splat(kFactor));
   };
