@@ -114,6 +114,8 @@ class StripProduct {
         first_row_(first_row),
         rows_(steps.Strip(step, first_row).rows),
         n_(gemm.b.matrix.logical_cols()),
+        words_(CeilDiv(step.depth, steps.terms_per_word)),
+        run_(steps.run / steps.terms_per_word),
         scratch_(scratch) {}
 
   void RunInRegisters(Lookahead& lookahead) const {
@@ -146,8 +148,6 @@ class StripProduct {
   HWY_INLINE void MultiplyBand(int64_t row, int64_t rows, const Target band,
                                Lookahead& lookahead) const {
     const auto multiply = gemm_.pairs() ? TileFunction<true>(rows) : TileFunction<false>(rows);
-    const int64_t words = CeilDiv(step_.depth, steps_.terms_per_word);
-    const int64_t run = steps_.run / steps_.terms_per_word;
     const int64_t panel = steps_.words();
     const int64_t width = step_.out.cols;
     const float* const a = scratch_.strip.data() + row * kStripStride;
@@ -156,24 +156,30 @@ class StripProduct {
     Prefetcher tile(result, narrows() ? n_ : band.stride, {.rows = rows, .cols = kTileCols});
     for (int64_t col = 0; col < width; col += kTileCols) {
       const float* const b = scratch_.block.data() + col * panel;
-      Target to = band.From(col);
       lookahead.tile = std::exchange(tile, tile.ToTheRight());
-      for (int64_t done = 0;;) {
-        const int64_t count = std::min(run, words - done);
+      ForRuns(band.From(col), [&](int64_t done, int64_t count, const Target& to) SHARD8_LAMBDA {
         if (rows % 2 == 0 && col + kTileCols <= width) {
-          multiply(a + done, b + done * kTileCols, count, to, lookahead);
-        } else {
-          float* const sums = scratch_.unscaled.data();
-          multiply(a + done, b + done * kTileCols, count, {.out = sums, .stride = kTileCols},
-                   lookahead);
-          PutSums(sums, kTileCols, rows, std::min(kTileCols, width - col), to);
+          return multiply(a + done, b + done * kTileCols, count, to, lookahead);
         }
-        done += count;
-        if (done == words) break;
-        to.addend = to.out;
-        to.row_scales += steps_.strip_rows;
-        to.col_scales += steps_.cols;
-      }
+        float* const sums = scratch_.unscaled.data();
+        multiply(a + done, b + done * kTileCols, count, {.out = sums, .stride = kTileCols},
+                 lookahead);
+        PutSums(sums, kTileCols, rows, std::min(kTileCols, width - col), to);
+      });
+    }
+  }
+
+  // Calls `body(done, count, to)` for each run of the step's words that has its own scales.
+  template <typename Body>
+  HWY_INLINE void ForRuns(Target to, const Body& body) const {
+    for (int64_t done = 0;;) {
+      const int64_t count = std::min(run_, words_ - done);
+      body(done, count, to);
+      done += count;
+      if (done == words_) return;
+      to.addend = to.out;
+      to.row_scales += steps_.strip_rows;
+      to.col_scales += steps_.cols;
     }
   }
 
@@ -231,6 +237,7 @@ class StripProduct {
   const int64_t first_row_;
   const int64_t rows_;
   const int64_t n_;
+  const int64_t words_, run_;  // In words: the step's depth, and that of a run.
   GemmScratch& scratch_;
 };
 
