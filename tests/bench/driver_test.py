@@ -104,6 +104,14 @@ class Targets(unittest.TestCase):
             [("tiny: mxfp8 over FP32", 0.9, False), ("tiny: mxfp4 over FP8", 0.6, True)],
         )
 
+    def test_with_a_bf16_unit_a_recipe_must_gain(self) -> None:
+        samples = Samples()
+        samples.tokens_per_s.update({Run("tiny"): [100], Run("tiny", "rowwise"): [97]})
+        for unit, met in ((Bf16Unit.EMULATED, True), (Bf16Unit.DOT_PRODUCTS, False)):
+            samples.bf16_unit = unit
+            found = [result.met for result in results("recipes", samples) if result.spread]
+            self.assertEqual(found, [met])
+
     def test_memory_is_an_upper_bound(self) -> None:
         samples = Samples()
         for mib, met in ((1200, True), (1201, False)):

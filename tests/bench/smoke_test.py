@@ -40,7 +40,11 @@ class Smoke(unittest.TestCase):
     def test_our_other_ways_to_train_run(self) -> None:
         programs = Programs.in_runfiles(Path(os.environ["RUNFILES_DIR"]))
         with Runner(programs, data=None, steps=3, avx2=True) as runner:
-            for run in (Run("tiny", "mxfp8", "mpi"), Run("tiny", "bf16", "one_rank")):
+            for run in (
+                Run("tiny", "fp8", "mpi"),
+                Run("tiny", "bf16", "one_rank"),
+                Run("tiny", "mxfp8"),
+            ):
                 rate, mib = runner.train(run)
                 self.assertGreater(rate, 0)
                 self.assertEqual(mib is None, run.side == "mpi")

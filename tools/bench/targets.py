@@ -84,7 +84,14 @@ def _over_torchao() -> Group:
     return Group(results, (run, *_peers(run)))
 
 
-def _recipes_over(precision: str, recipes: tuple[str, ...], at_least: float) -> Group:
+def _fp8_over_fp32(unit: Bf16Unit) -> float:
+    """With a BF16 unit, every recipe must gain."""
+    return 1.0 if unit in (Bf16Unit.AMX, Bf16Unit.DOT_PRODUCTS) else 0.95
+
+
+def _recipes_over(
+    precision: str, recipes: tuple[str, ...], at_least: Callable[[Bf16Unit], float]
+) -> Group:
     pairs = [
         (Run(workload, recipe), Run(workload, precision))
         for workload in ("tiny", "small", "wide")
@@ -94,7 +101,7 @@ def _recipes_over(precision: str, recipes: tuple[str, ...], at_least: float) -> 
     def results(samples: Samples) -> Iterator[Result]:
         for run, other in pairs:
             name = f"{run.workload}: {run.precision} over {precision.upper()}"
-            yield Result(name, _ratio(samples, run, [other]), at_least)
+            yield Result(name, _ratio(samples, run, [other]), at_least(samples.bf16_unit))
 
     return Group(results, tuple(run for pair in pairs for run in pair))
 
@@ -143,8 +150,8 @@ GROUPS = {
     "wide": _over_peer("wide", 2.2, 3.2),
     "135m": _over_peer("135m", None, 2.2),
     "fp8": _over_torchao(),
-    "recipes": _recipes_over("fp32", FP8_RECIPES, 0.95),
-    "fp4": _recipes_over("fp8", FP4_RECIPES, 0.5),
+    "recipes": _recipes_over("fp32", FP8_RECIPES, _fp8_over_fp32),
+    "fp4": _recipes_over("fp8", FP4_RECIPES, lambda _: 0.5),
     "bf16": _faster("small: BF16 over FP32", Run("small", "bf16"), [Run("small")], 0.9),
     "memory": Group(_memory, (Run("wide"), Run("wide", side="eager"))),
     "ranks": _faster(
