@@ -80,6 +80,7 @@ class Kernels {
   virtual absl::Status Transpose(Stream& stream, absl::Span<const Tensor> tensors) const = 0;
 
   // With scales along one dimension: each orientation from the source, by its own blocks' amaxes.
+  // It leaves out an orientation whose bytes are empty.
   virtual absl::Status CastVectors(Stream& stream, const CastArgs& args) const = 0;
 
   // The same for FP4. Under `kVector16`, each orientation has its amax by then.

@@ -204,14 +204,15 @@ absl::StatusOr<CastTarget> Scaler::CheckedTarget(Slot slot, const Tensor& to,
 
 absl::Status Scaler::Cast(Stream& stream, Slot slot, View source, const Tensor& to,
                           std::optional<int> microbatch) {
-  return CastPart(stream, slot, source, to, microbatch, /*whole_amax=*/{});
-}
-
-absl::Status Scaler::CastPart(Stream& stream, Slot slot, View source, const Tensor& to,
-                              std::optional<int> microbatch, View whole_amax) {
   ABSL_ASSIGN_OR_RETURN(const CastTarget target, CheckedTarget(slot, to, microbatch));
   ABSL_RETURN_IF_ERROR(CheckSource(source, to));
   ABSL_RETURN_IF_ERROR(ClearState(stream, to));
+  return CastPart(stream, slot, source, target, /*whole_amax=*/{});
+}
+
+absl::Status Scaler::CastPart(Stream& stream, Slot slot, View source, const CastTarget& target,
+                              View whole_amax) {
+  const Tensor& to = target.to;
   if (to.scale_mode != ScaleMode::kTensor) {
     const Recipe& recipe = products_[slot.product.value()].recipe;
     return CastByBlocks(*kernels_, stream, {target, source, Fp4OptionsOf(recipe, slot.role)},

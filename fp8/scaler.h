@@ -150,9 +150,9 @@ class Scaler {
   CastTarget TargetOf(int index, const Tensor& to, const uint32_t* amax) const;
   absl::StatusOr<CastTarget> CheckedTarget(Slot slot, const Tensor& to,
                                            std::optional<int> microbatch) const;
-  // `Cast` for a part of a tensor. `whole_amax` stands in for the part's, unless it is empty.
-  absl::Status CastPart(Stream& stream, Slot slot, View source, const Tensor& to,
-                        std::optional<int> microbatch, View whole_amax);
+  // Casts a part of a tensor. `whole_amax` stands in for the part's, unless it is empty.
+  absl::Status CastPart(Stream& stream, Slot slot, View source, const CastTarget& target,
+                        View whole_amax);
   absl::Status RecordRange(Stream& stream, int first, int count, const TensorState* states);
   SlotReport ReportOf(int index) const;
   void NoteFit(int index, const SlotReport& report);

@@ -57,7 +57,10 @@ class ShardedWeights {
   absl::Status CastPiece(Stream& stream, int weight, int64_t first, View masters);
 
   // For a recipe that does not gather FP8: casts the gathered weight, which is this rank's part.
-  absl::Status CastGathered(Stream& stream, ProductId product, View gathered, const Tensor& to);
+  // Unless `SharesScalesWithTranspose`, `to` may lack its bytes. A later call, which is not the
+  // `first`, can then add the other orientation and its statistics, and leaves this one untouched.
+  absl::Status CastGathered(Stream& stream, ProductId product, View gathered, const Tensor& to,
+                            bool first);
 
   // `Scaler::Record` for the latest cast of every weight.
   absl::Status Record(Stream& stream);

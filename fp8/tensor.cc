@@ -82,13 +82,16 @@ absl::Status FindNvfp4Amaxes(const Kernels& kernels, Stream& stream, const CastA
     return scales.Slice(layout.amax_offset(), sizeof(float));
   };
   const Tensor& to = args.to;
+  const auto find = [&](View amax) {
+    return whole_amax.empty() ? kernels.Amax(stream, args.source, amax.as<uint32_t>())
+                              : stream.Copy(whole_amax, amax);
+  };
   const View amax = place(to.block_scales, to.layout());
-  ABSL_RETURN_IF_ERROR(whole_amax.empty() ? kernels.Amax(stream, args.source, amax.as<uint32_t>())
-                                          : stream.Copy(whole_amax, amax));
+  ABSL_RETURN_IF_ERROR(to.bytes.empty() ? absl::OkStatus() : find(amax));
   if (to.transposed.empty()) return absl::OkStatus();
   const View transposed = place(to.transposed_block_scales, to.transposed_layout());
-  return args.fp4.hadamard ? kernels.HadamardAmax(stream, args, transposed.as<uint32_t>())
-                           : stream.Copy(amax, transposed);
+  if (args.fp4.hadamard) return kernels.HadamardAmax(stream, args, transposed.as<uint32_t>());
+  return to.bytes.empty() ? find(transposed) : stream.Copy(amax, transposed);
 }
 
 }  // namespace
@@ -160,7 +163,9 @@ absl::Status ClearState(Stream& stream, const Tensor& to) {
 absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args, View whole_amax) {
   Tensor& to = args.to;
   if (args.source.empty()) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(ClearPadding(stream, to.block_scales, to.layout()));
+  if (!to.bytes.empty()) {
+    ABSL_RETURN_IF_ERROR(ClearPadding(stream, to.block_scales, to.layout()));
+  }
   if (to.transposed.empty()) {
     to.transposed_block_scales = {};
   } else {
@@ -207,7 +212,7 @@ absl::Status TransposeAll(Stream& stream, absl::Span<const Tensor> tensors) {
     ABSL_RETURN_IF_ERROR(CheckViews(tensor));
     if (tensor.rows * tensor.cols == 0) continue;
     if (tensor.transposed.empty()) return Invalid(tensor, "it has no room for a transpose");
-    if (tensor.scale_mode != ScaleMode::kTensor && tensor.scale_mode != ScaleMode::kBlock128) {
+    if (!SharesScalesWithTranspose(tensor.scale_mode)) {
       return Invalid(tensor, "its transpose has other blocks, and must be cast from the source");
     }
     filled.push_back(tensor);

@@ -85,7 +85,7 @@ absl::Status GatherPool::Gather(int unit, std::optional<int> microbatch, Slot& s
   if (slot.unit != unit) gathered_bytes_ += layout_.units[unit].gathered_bytes;
   slot.unit = unit;
   slot.version = store_.version();
-  slot.cast = slot.transposed = false;
+  slot.derived = {};
   units_[unit].slot = &slot;
   return absl::OkStatus();
 }
@@ -143,35 +143,42 @@ absl::Status GatherPool::Prefetch(int unit, Sharding sharding, Direction directi
   return absl::OkStatus();
 }
 
-// A weight that travelled as BF16 is cast once per gather. One that travelled as FP8 is transposed
-// when a backward pass first needs it.
-absl::Status GatherPool::DeriveFp8(int unit, Direction direction, Stream& stream) {
+// After a gather, each orientation is made when a pass first reads it: by a transposition if the
+// weight travelled as FP8, and else by a cast.
+absl::Status GatherPool::DeriveFp8(int unit, Orientations reads, Stream& stream) {
   if (layout_.fp8_layers == 0) return absl::OkStatus();
   Slot& slot = *units_[unit].slot;
-  const bool cast = !std::exchange(slot.cast, true);
-  const bool transpose = direction == Direction::kBackward && !std::exchange(slot.transposed, true);
+  // A weight's statistics are those of its latest gather, and must cover the forward's bytes.
+  reads.plain |= options_.fp8.statistics;
+  const bool first = !slot.derived.plain && !slot.derived.transposed;
+  const Orientations missing = {reads.plain && !std::exchange(slot.derived.plain, true),
+                                reads.transposed && !std::exchange(slot.derived.transposed, true)};
   const UnitLayout& layout = layout_.units[unit];
   std::vector<fp8::Tensor> transposes;
   bool cast_any = false;
   for (int param = 0; param < std::ssize(layout.params); ++param) {
     const int layer = layout.params[param].fp8_layer;
     if (layer < 0 || !RecipeOf(layer).casts(fp8::Role::kWeight)) continue;
-    const bool gathers_fp8 = RecipeOf(layer).gathers_fp8();
-    if (gathers_fp8 && transpose) {
-      transposes.push_back(Fp8Param(unit, param));
-    } else if (!gathers_fp8 && cast) {
-      ABSL_RETURN_IF_ERROR(std::exchange(cast_any, true) ? absl::OkStatus() : casts_.Guard(stream));
-      ABSL_RETURN_IF_ERROR(store_.fp8_weights()->CastGathered(
-          stream, fp8::ProductId(layer), Gathered(unit, param), Fp8Param(unit, param)));
+    if (RecipeOf(layer).gathers_fp8()) {
+      if (missing.transposed) transposes.push_back(Fp8Param(unit, param, {true, true}));
+      continue;
     }
+    // Orientations that share their scales come from one cast.
+    const bool together =
+        fp8::SharesScalesWithTranspose(RecipeOf(layer).scale_mode(fp8::Role::kWeight));
+    const fp8::Tensor to = Fp8Param(unit, param, together ? Orientations{first, first} : missing);
+    if (to.bytes.empty() && to.transposed.empty()) continue;
+    ABSL_RETURN_IF_ERROR(std::exchange(cast_any, true) ? absl::OkStatus() : casts_.Guard(stream));
+    ABSL_RETURN_IF_ERROR(store_.fp8_weights()->CastGathered(stream, fp8::ProductId(layer),
+                                                            Gathered(unit, param), to, first));
   }
   ABSL_RETURN_IF_ERROR(cast_any ? casts_.Mark(stream) : absl::OkStatus());
   ABSL_RETURN_IF_ERROR(fp8::TransposeAll(stream, transposes));
   return cast_any || !transposes.empty() ? slot.ready.Mark(stream) : absl::OkStatus();
 }
 
-absl::Status GatherPool::Open(int unit, Direction direction, std::optional<int> microbatch,
-                              Stream& stream) {
+absl::Status GatherPool::Open(int unit, Direction direction, Orientations reads,
+                              std::optional<int> microbatch, Stream& stream) {
   Residency& residency = units_[unit];
   ABSL_RETURN_IF_ERROR(Require(unit, microbatch));
   // Other ranks need not run a pass on a unit that is held on request, so it may issue nothing.
@@ -185,7 +192,7 @@ absl::Status GatherPool::Open(int unit, Direction direction, std::optional<int> 
   }
   ABSL_RETURN_IF_ERROR(AwaitGathers(*residency.slot, stream));
   ABSL_RETURN_IF_ERROR(residency.slot->ready.Guard(stream));
-  ABSL_RETURN_IF_ERROR(DeriveFp8(unit, direction, stream));
+  ABSL_RETURN_IF_ERROR(DeriveFp8(unit, reads, stream));
   const UnitSpec& spec = layout_.units[unit].spec;
   residency.keeps =
       direction == Direction::kForward ? !spec.reshard_after_forward : !spec.reshard_after_backward;
@@ -264,13 +271,13 @@ View GatherPool::Gathered(int unit, int param) const {
   return whole.Slice(place.offset, place.count);
 }
 
-View GatherPool::Param(int unit, int param) const {
+View GatherPool::Param(int unit, int param, Orientations reads) const {
   const int layer = layout_.units[unit].params[param].fp8_layer;
-  return layer >= 0 && !RecipeOf(layer).offers_bf16() ? Fp8Param(unit, param).bytes
+  return layer >= 0 && !RecipeOf(layer).offers_bf16() ? Fp8Param(unit, param, reads).bytes
                                                       : Gathered(unit, param);
 }
 
-fp8::Tensor GatherPool::Fp8Param(int unit, int param) const {
+fp8::Tensor GatherPool::Fp8Param(int unit, int param, Orientations reads) const {
   const ParamLayout& place = layout_.units[unit].params[param];
   const fp8::Recipe& recipe = RecipeOf(place.fp8_layer);
   const View derived = Place(units_[unit].slot->buffer, place.cast_offset,
@@ -280,13 +287,15 @@ fp8::Tensor GatherPool::Fp8Param(int unit, int param) const {
   if (recipe.gathers_fp8()) {
     tensor.bytes = Gathered(unit, param);
     tensor.transposed = derived;
-    return tensor;
+  } else {
+    fp8::TensorState* const state = tensor.state;
+    tensor = fp8::Tensor::Place(derived.data, derived.dtype, tensor.rows, tensor.cols,
+                                tensor.scale_mode);
+    tensor.state = state;
   }
-  fp8::Tensor cast =
-      fp8::Tensor::Place(derived.data, derived.dtype, tensor.rows, tensor.cols, tensor.scale_mode);
-  cast.state = tensor.state;
-  if (recipe.bf16.input_gradient) cast.transposed = {};
-  return cast;
+  if (!reads.plain) tensor.bytes.count = 0;
+  if (!reads.transposed || recipe.bf16.input_gradient) tensor.transposed = {};
+  return tensor;
 }
 
 }  // namespace shard8::fsdp

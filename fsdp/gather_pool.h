@@ -19,6 +19,12 @@ namespace shard8::fsdp {
 
 enum class Direction : uint8_t { kForward, kBackward };
 
+// The orientations of a unit's quantised weights.
+struct Orientations {
+  bool plain = false;  // `fp8::Tensor::bytes`, for forward products.
+  bool transposed = false;
+};
+
 // The buffers of gathered weights, and which unit is in which. Where nothing is sharded, a buffer
 // holds only what is derived from the weights.
 //
@@ -36,7 +42,8 @@ class GatherPool {
   absl::Status Start() { return tracer_.Attach(options_.trace, gather_stream(), "gathers"); }
 
   // Holds the unit, with its weights ready on `stream`, and prefetches the next units.
-  absl::Status Open(int unit, Direction direction, std::optional<int> microbatch, Stream& stream);
+  absl::Status Open(int unit, Direction direction, Orientations reads,
+                    std::optional<int> microbatch, Stream& stream);
   // Each `Open` is followed by one `Release`, and then one `Close`.
   absl::Status Release(int unit, Stream& stream);
   void Close(int unit);
@@ -57,8 +64,8 @@ class GatherPool {
   absl::Status Drain(Stream& stream);
 
   // For a unit that is open.
-  View Param(int unit, int param) const;
-  fp8::Tensor Fp8Param(int unit, int param) const;
+  View Param(int unit, int param, Orientations reads) const;
+  fp8::Tensor Fp8Param(int unit, int param, Orientations reads) const;
   fp8::Scaler* scaler() const { return store_.scaler(); }
 
  private:
@@ -67,8 +74,7 @@ class GatherPool {
     int unit = -1;
     int64_t version = 0;  // The store's, when the weights were gathered.
     // What has been made of the gathered weights since, on the streams of passes.
-    bool cast = false;
-    bool transposed = false;
+    Orientations derived;
     Fence ready;  // After that, and after the casts of weights that are used where they lie.
     Fence readers;
     std::vector<comm::Future> gathers;
@@ -97,7 +103,7 @@ class GatherPool {
   absl::Status AwaitGathers(Slot& slot, Stream& stream);
   absl::Status Prefetch(int unit, Sharding sharding, Direction direction,
                         std::optional<int> microbatch);
-  absl::Status DeriveFp8(int unit, Direction direction, Stream& stream);
+  absl::Status DeriveFp8(int unit, Orientations reads, Stream& stream);
   View Gathered(int unit, int param) const;
   void VacateIfUnheld(int unit);
 

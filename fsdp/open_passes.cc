@@ -62,11 +62,9 @@ OpenPasses::~OpenPasses() {
 }
 
 Fp8Weight OpenPasses::Fp8Param(const PassState& pass, int index) const {
-  Fp8Weight weight = {pool_.Fp8Param(pass.unit, index), pool_.scaler(),
-                      fp8::ProductId(pass.layout->params[index].fp8_layer),
-                      pass.microbatch_number().value_or(0)};
-  if (!pass.trigger.has_value()) weight.tensor.transposed = {};
-  return weight;
+  return {pool_.Fp8Param(pass.unit, index, pass.reads), pool_.scaler(),
+          fp8::ProductId(pass.layout->params[index].fp8_layer),
+          pass.microbatch_number().value_or(0)};
 }
 
 // `max_open_passes` applies to each tied unit, and to the other units of a sharding together.
@@ -89,7 +87,8 @@ absl::Status OpenPasses::CheckLimit(int unit) const {
 
 OpenPasses::Opened OpenPasses::Open(UnitId unit, std::optional<MicrobatchId> microbatch,
                                     Stream& stream, std::optional<ReshardTrigger>&& trigger,
-                                    bool paused) {
+                                    const BackwardOptions& options) {
+  const bool paused = options.paused;
   if (const UnitLayout& layout = layout_.units[unit.value()]; !layout.held) {
     return absl::InvalidArgumentError(absl::StrCat(
         "unit \"", layout.spec.name, "\" is on expert rank ", layout.spec.expert_rank.value_or(0),
@@ -99,9 +98,10 @@ OpenPasses::Opened OpenPasses::Open(UnitId unit, std::optional<MicrobatchId> mic
   auto pass = std::make_shared<PassState>(this, &layout_.units[unit.value()], unit.value(),
                                           microbatch, &stream, std::move(trigger));
   const bool backward = pass->trigger.has_value();
+  pass->reads = {.plain = !backward || options.recomputes, .transposed = backward};
   ABSL_RETURN_IF_ERROR(
       ledger_.Explain(pool_.Open(pass->unit, backward ? Direction::kBackward : Direction::kForward,
-                                 pass->microbatch_number(), stream)));
+                                 pass->reads, pass->microbatch_number(), stream)));
   open_.push_back(pass);
   pass->profiler_range = stream.device().BeginRange(pass->layout->spec.name.c_str());
   TraceGatheredBytes(stream);
@@ -160,7 +160,7 @@ OpenPasses::Opened OpenPasses::OpenBackward(UnitId unit, MicrobatchId microbatch
   ABSL_ASSIGN_OR_RETURN(auto pass, Open(unit, microbatch, stream,
                                         idle ? ExpectingNothing(layout)
                                              : ReshardTrigger(layout, options.uses, inputs),
-                                        options.paused));
+                                        options));
   ledger_.NoteBackward(unit.value(), microbatch);
   return pass;
 }

@@ -34,6 +34,7 @@ struct PassState {
   Stream* stream = nullptr;
   std::optional<ReshardTrigger> trigger;  // For a backward pass.
   GradientBuffer* gradients = nullptr;
+  Orientations reads;
   bool paused = false;
   bool released = false;
   uint64_t profiler_range = 0;
@@ -61,7 +62,9 @@ class OpenPasses {
   // Opens and closes a pass on every unit, as an idle round does.
   absl::Status RunEmpty(Direction direction, Stream& stream);
 
-  View Param(const PassState& pass, int index) const { return pool_.Param(pass.unit, index); }
+  View Param(const PassState& pass, int index) const {
+    return pool_.Param(pass.unit, index, pass.reads);
+  }
   Fp8Weight Fp8Param(const PassState& pass, int index) const;
   absl::Status Resume(PassState& pass);
   absl::Status NoteArrival(PassState& pass);
@@ -73,7 +76,7 @@ class OpenPasses {
 
  private:
   Opened Open(UnitId unit, std::optional<MicrobatchId> microbatch, Stream& stream,
-              std::optional<ReshardTrigger>&& trigger, bool paused = false);
+              std::optional<ReshardTrigger>&& trigger, const BackwardOptions& options = {});
   absl::Status CheckLimit(int unit) const;
   absl::Status TakeGradients(PassState& pass);
   absl::Status Release(PassState& pass);

@@ -122,6 +122,9 @@ struct BackwardOptions {
   // For input gradients now and weight gradients later. Until `Pass::Resume`, the pass holds the
   // weights but has no gradient buffer, and does not count towards `max_open_passes`.
   bool paused = false;
+  // Whether the pass may run forward products. If not, it gets only the transposes of quantised
+  // weights, which spares it half of their casts under `kRowwise`, `kMxfp8` and the FP4 recipes.
+  bool recomputes = true;
 };
 
 }  // namespace shard8::fsdp

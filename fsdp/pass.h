@@ -14,8 +14,9 @@ struct PassState;
 
 // A gathered weight of type E4M3.
 struct Fp8Weight {
-  fp8::Tensor tensor;  // It has a transpose in backward passes only, and no bytes unless its recipe
-                       // `casts` it.
+  // It has a transpose in backward passes only. It has no bytes unless its recipe `casts` it, nor
+  // in a backward pass without `BackwardOptions::recomputes`.
+  fp8::Tensor tensor;
   // Cast and record the layer's input and gradient here. The manager looks after the weight.
   fp8::Scaler* scaler = nullptr;
   fp8::ProductId product;
@@ -49,8 +50,8 @@ class Pass {
   ~Pass();
 
   // The whole parameter, or this rank's part of one that is cut, in its declared type. A quantised
-  // weight comes in its recipe's format, or in BF16 if the recipe `offers_bf16`. Do not write to
-  // it.
+  // weight comes in BF16 if its recipe `offers_bf16`, and else as `fp8_weight`'s bytes. Do not
+  // write to it.
   View param(int index) const;
   Fp8Weight fp8_weight(int index) const;
   Gradient grad(int index) const;

@@ -65,7 +65,7 @@ Stage::Stage(Workspace& space, const StepData& data, absl::Span<const fsdp::Unit
       const fsdp::UnitSpec& unit = units[index];
       Turn& turn = slot.emplace_back();
       turn.embeds = index == 0;
-      turn.can_pause = !turn.embeds && &unit != &units.back();
+      turn.is_block = !turn.embeds && &unit != &units.back();
       turn.uses_table = table != nullptr && (turn.embeds || &unit == &units.back());
       if (&unit != table) turn.unit = local.units[index - range.first];
       turn.needs_backward = turn.embeds ? unit.params[0].trainable : unit.needs_backward();
@@ -139,16 +139,17 @@ absl::Status Stage::Propagate(fsdp::Step& step, Stream& stream, const pipeline::
       stream.Copy(work.output_gradient, gradient.First(work.output_gradient.count)));
   for (Turn& turn : slots_[work.slot] | std::views::reverse) {
     if (!turn.needs_backward) break;
-    // The embedding has no input gradient to wait for.
+    auto& [layer, owner] = *turn.activations;
+    // The embedding has no input gradient to wait for, and the head computes its logits only now.
     const fsdp::BackwardOptions options = {.inputs = turn.embeds ? 0 : 1,
-                                           .paused = pause && turn.can_pause};
+                                           .paused = pause && turn.is_block,
+                                           .recomputes = !turn.is_block || owner != &turn};
     ABSL_RETURN_IF_ERROR(Open(turn, [&](fsdp::UnitId unit) {
       return step.Backward(unit, work.microbatch, stream, options);
     }));
     if (!work.idle) {
       Call call = turn.On(CallFor(stream, work, Phase::kBackward));
       call.paused = options.paused;
-      auto& [layer, owner] = *turn.activations;
       if (std::exchange(owner, nullptr) != &turn) {
         ABSL_RETURN_IF_ERROR(layer->Forward(call, turn.input, /*y=*/{}).status());
       }

@@ -60,7 +60,7 @@ class Stage final : public pipeline::Stage {
     std::optional<fsdp::UnitId> unit;  // None for a tied embedding, which has only the table.
     bool uses_table = false;
     bool embeds = false;
-    bool can_pause = false;
+    bool is_block = false;
     bool needs_backward = true;
     Activations* activations = nullptr;
     View input;

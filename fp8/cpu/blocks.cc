@@ -117,26 +117,34 @@ class TileLines {
     });
   }
 
-  void LoadWholeAmaxes() {
-    std::copy_n(stored_.as<float>() + part_.row, part_.rows, values_.data());
-  }
-
-  // Turns the amaxes into scales.
-  void FindScales(const CastArgs& args, TensorState& seen) {
+  // Turns the amaxes into scales, and stores those unless a line spans tiles.
+  void SettleScales(const CastArgs& args, TensorState& seen) {
+    const bool whole_lines = layout_.mode == ScaleMode::kRow;
+    if (whole_lines) std::copy_n(stored_.as<float>() + part_.row, part_.rows, values_.data());
     const ScaleRule rule = args.scale.rule;
     Tally tally;
     for (int64_t block = 0; block < blocks_; ++block) {
       float* const values = &values_[block * kTileCols];
-      for (int64_t i = 0; args.count && i < part_.rows; ++i) {
-        if (IsUsable(ToBits(values[i]))) tally.NoteScale(rule.For(ToBits(values[i])));
-      }
       ForVectors(part_.rows, [&](int64_t i, int64_t n) SHARD8_LAMBDA {
+        std::array<uint32_t, kLanes> amaxes;
+        hn::StoreU(LoadLanes(kU, values + i, n), kU, amaxes.data());
         Store(ScalesFor(rule, Load(values + i, n)), values + i, kLanes);
+        for (int64_t lane = 0; args.count && lane < n; ++lane) {
+          if (CountsForRange(args, amaxes[lane])) tally.NoteScale(values[i + lane]);
+        }
       });
     }
     if (args.count) tally.AddTo(seen);
+    if (!whole_lines) WriteScales();
   }
 
+  int64_t span() const { return span_; }
+  PartScales AsRows() const {
+    return {values_.data(), 1, kTileCols, std::countr_zero(static_cast<uint64_t>(span_))};
+  }
+  PartScales AsColumns(int64_t row) const { return {&values_[row / span_ * kTileCols], 0, 1, 0}; }
+
+ private:
   // `WriteScale` of each.
   void WriteScales() const {
     for (int64_t block = 0; block < blocks_; ++block) {
@@ -159,13 +167,6 @@ class TileLines {
     }
   }
 
-  int64_t span() const { return span_; }
-  PartScales AsRows() const {
-    return {values_.data(), 1, kTileCols, std::countr_zero(static_cast<uint64_t>(span_))};
-  }
-  PartScales AsColumns(int64_t row) const { return {&values_[row / span_ * kTileCols], 0, 1, 0}; }
-
- private:
   const ScaleLayout layout_;
   const View stored_;
   const Block part_;
@@ -189,19 +190,22 @@ class TileCaster {
   void RaiseWholeAmaxes(std::mutex& mutex) {
     Measure(/*prefetch=*/true);
     const std::lock_guard lock(mutex);
-    rows_.RaiseWholeAmaxes();
+    if (has_rows()) rows_.RaiseWholeAmaxes();
     if (transposes()) columns_.RaiseWholeAmaxes();
   }
 
   void Cast(TensorState& seen) {
-    const bool whole_lines = to_.scale_mode == ScaleMode::kRow;
-    if (!whole_lines) Measure(/*prefetch=*/false);
-    for (TileLines* lines : {&rows_, &columns_}) {
-      if (whole_lines) lines->LoadWholeAmaxes();
-      lines->FindScales(args_, seen);
-      if (!whole_lines) lines->WriteScales();
-      if (!transposes()) break;
-    }
+    if (to_.scale_mode != ScaleMode::kRow) Measure(/*prefetch=*/false);
+    if (has_rows()) CastRows(seen);
+    if (transposes()) CastColumns(seen);
+  }
+
+ private:
+  bool has_rows() const { return !to_.bytes.empty(); }
+  bool transposes() const { return !to_.transposed.empty(); }
+
+  void CastRows(TensorState& seen) {
+    rows_.SettleScales(args_, seen);
     CastOnCpu(args_,
               {.first = first_,
                .rows = tile_.rows,
@@ -211,13 +215,10 @@ class TileCaster {
                .to_stride = to_.cols,
                .ahead = ahead_},
               seen);
-    if (transposes()) CastColumns(seen);
   }
 
- private:
-  bool transposes() const { return !to_.transposed.empty(); }
-
-  void CastColumns(TensorState& seen) const {
+  void CastColumns(TensorState& seen) {
+    columns_.SettleScales(args_, seen);
     alignas(64) std::array<uint8_t, kPanel * kTileCols> bytes;
     const int64_t height = std::min(kPanel, columns_.span());
     for (int64_t top = 0; top < tile_.rows; top += kPanel) {
@@ -241,8 +242,9 @@ class TileCaster {
   // A cast prefetches the next tile. Where no cast follows, `prefetch` does so here.
   HWY_NOINLINE void Measure(bool prefetch) {
     WithActivationType(args_.source.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
-      rows_.MeasureRows(args_.source.as<T>() + first_, to_.cols, prefetch ? ahead_ : 0);
-      if (transposes()) columns_.MeasureColumns(args_.source.as<T>() + first_, to_.cols);
+      const T* const tile = args_.source.as<T>() + first_;
+      if (has_rows()) rows_.MeasureRows(tile, to_.cols, prefetch ? ahead_ : 0);
+      if (transposes()) columns_.MeasureColumns(tile, to_.cols);
     });
   }
 
@@ -267,7 +269,7 @@ void CastAllVectors(Stream& stream, const CastArgs& args) {
   };
   if (to.scale_mode != ScaleMode::kRow) return cast_tiles();
 
-  const std::array wholes = {to.block_scales.First(to.rows),
+  const std::array wholes = {to.block_scales.First(to.bytes.empty() ? 0 : to.rows),
                              to.transposed_block_scales.First(to.transposed.empty() ? 0 : to.cols)};
   for (const View amaxes : wholes) std::fill_n(amaxes.as<float>(), amaxes.count, 0);
   std::mutex mutex;

@@ -253,20 +253,23 @@ void ShareSquares(Stream& stream, const CastArgs& args, const Work& work) {
 
 void CastFp4Squares(Stream& stream, const CastArgs& args) {
   const Tensor& to = args.to;
-  const bool transposes = !to.transposed.empty();
+  const bool has_rows = !to.bytes.empty(), transposes = !to.transposed.empty();
   std::mutex mutex;
   ShareSquares(stream, args, [&](const auto& for_squares) HWY_ATTR {
-    Fp4Encoder rows(args, /*transposed=*/false), columns(args, transposes);
+    // An encoder reads its orientation's amax, so one that stays unused takes the other's.
+    Fp4Encoder rows(args, /*transposed=*/!has_rows), columns(args, transposes);
     for_squares([&](FloatSquare& square, int64_t top, int64_t left) SHARD8_LAMBDA {
-      FloatSquare flipped;
-      flipped.ReadTransposed(square);
-      rows.Encode(flipped, top, left);
+      if (has_rows) {
+        FloatSquare flipped;
+        flipped.ReadTransposed(square);
+        rows.Encode(flipped, top, left);
+      }
       if (!transposes) return;
       if (args.fp4.hadamard) square.ApplyHadamard();
       columns.Encode(square, left, top);
     });
     const std::lock_guard lock(mutex);
-    to.state->amax = Larger(to.state->amax, rows.amax());
+    to.state->amax = Larger(to.state->amax, (has_rows ? rows : columns).amax());
     rows.tally().AddTo(*to.state);
     columns.tally().AddTo(*to.state);
   });

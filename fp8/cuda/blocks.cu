@@ -33,6 +33,7 @@ struct TileBlocks {
 template <typename T, bool kPacked>
 struct CastTileVectors {
   __device__ int span() const { return args.to.scale_mode == ScaleMode::kVector32 ? 32 : kSide; }
+  __device__ bool has_rows() const { return args.to.bytes.count > 0; }
   __device__ bool transposes() const { return args.to.transposed.count > 0; }
 
   __device__ Pack<T, kRun> Read(const Square& tile, int i) const {
@@ -70,7 +71,7 @@ struct CastTileVectors {
     void* scales = column ? to.transposed_block_scales.data : to.block_scales.data;
     const int64_t row = (column ? tile.left() : tile.top()) + line;
     int64_t col = column ? tile.top() : tile.left();
-    if (row >= layout.rows || (column && !transposes())) return;
+    if (row >= layout.rows || !(column ? transposes() : has_rows())) return;
     for (int block = 0; block < kSide / span() && col < layout.cols; ++block, col += span()) {
       uint32_t& word = blocks.At(column, line, block);
       if (line_amaxes != nullptr) {
@@ -95,7 +96,7 @@ struct CastTileVectors {
     Encoder encoder(args);
     __shared__ TileBytes<kSide> by_columns;
 #pragma unroll 1
-    for (int i = 0; i < Square::kRows && tile.Valid(i) > 0; ++i) {
+    for (int i = 0; i < Square::kRows && tile.Valid(i) > 0 && has_rows(); ++i) {
       const float scale = FromBits(blocks.At(false, Square::row() + i, Square::col() / span()));
       StoreRun<kPacked>(Encode(encoder, Read(tile, i), tile.Offset(i), scale),
                         static_cast<uint8_t*>(args.to.bytes.data) + tile.Offset(i), tile.Valid(i));
@@ -109,7 +110,7 @@ struct CastTileVectors {
     }
     __syncthreads();
     if (transposes()) by_columns.StoreTransposed(args.to, tile.top(), tile.left());
-    encoder.Publish((transposes() ? 2 : 1) * args.source.count, /*scale=*/0);
+    encoder.Publish((has_rows() && transposes() ? 2 : 1) * args.source.count, /*scale=*/0);
   }
 
   CastArgs args;

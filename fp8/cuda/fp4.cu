@@ -129,7 +129,7 @@ absl::Status CastFp4(Stream& stream, const CastArgs& args) {
       return Launch(stream, source.BlocksFor(to.layout.block_cols()),
                     CastFp4Blocks<T>{args, source, to});
     };
-    const absl::Status status = launch(false);
+    const absl::Status status = args.to.bytes.empty() ? absl::OkStatus() : launch(false);
     return status.ok() && !args.to.transposed.empty() ? launch(true) : status;
   });
 }

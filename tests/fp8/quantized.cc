@@ -112,7 +112,10 @@ void ExpectCast(const Bench& bench, const fp8::Tensor& tensor, const Floats& val
     ExpectEqual(actual.inverse_scales, expected.inverse_scales, where);
     ExpectEqual(actual.codes, expected.codes, where);
   };
-  expect_same(Read(bench, tensor), Quantize(values, tensor.rows, scaling, role));
+  Expect(!tensor.bytes.empty() || !tensor.transposed.empty(), where);
+  if (!tensor.bytes.empty()) {
+    expect_same(Read(bench, tensor), Quantize(values, tensor.rows, scaling, role));
+  }
   if (tensor.transposed.empty()) return;
   expect_same(ReadTransposed(bench, tensor),
               QuantizeTransposed(values, tensor.rows, scaling, role));

@@ -28,7 +28,7 @@ Quantized QuantizeTransposed(Floats values, int64_t rows, fp8::Scaling scaling, 
 Quantized Read(const Bench& bench, const fp8::Tensor& tensor);
 Quantized ReadTransposed(const Bench& bench, const fp8::Tensor& tensor);
 
-// Holds a cast of `values` to the reference, and its transpose if it has one.
+// Holds a cast of `values` to the reference, in each orientation that it has.
 void ExpectCast(const Bench& bench, const fp8::Tensor& tensor, const Floats& values,
                 fp8::Scaling scaling, fp8::Role role, Where where = Where::current());
 

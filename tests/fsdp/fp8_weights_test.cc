@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <string>
 
@@ -7,6 +8,7 @@
 #include "catch2/generators/catch_generators_range.hpp"
 #include "fp8/linear.h"
 #include "fsdp/adamw.h"
+#include "tests/fp8/fp4_reference.h"
 #include "tests/fp8/lab.h"
 #include "tests/fp8/probes.h"
 #include "tests/fp8/quantized.h"
@@ -114,7 +116,7 @@ TEST_CASE("A cached cast keeps its scale, and new weights get a new cast and tra
       fsdp::Step step = toy.Begin();
       const fsdp::Pass pass = toy.Backward(step, 0);
       const fp8::Tensor tensor = pass.fp8_weight(0).tensor;
-      Expect(!tensor.transposed.empty());
+      Expect(!tensor.bytes.empty() && !tensor.transposed.empty());
       ExpectCast(rank, tensor, AsGathered(values, recipe), scaling, Role::kWeight);
       toy.Finish(step);
     };
@@ -130,6 +132,97 @@ TEST_CASE("A cached cast keeps its scale, and new weights get a new cast and tra
     const fsdp::Pass pass = Must(toy.shards().Evaluate(UnitId(0), rank.stream()));
     ExpectEqual(rank.Get(pass.param(0)), small);
     Expect(StateOf(rank, pass.fp8_weight(0).tensor).scale == 1);
+  });
+}
+
+// Holds the orientations that a weight has to the reference.
+void ExpectWeight(const Bench& bench, const fsdp::Fp8Weight& weight, const Floats& masters) {
+  const fp8::Recipe& recipe = weight.recipe();
+  const fp8::Tensor& tensor = weight.tensor;
+  const Floats values = AsGathered(masters, recipe);
+  if (!recipe.is_fp4()) return ExpectCast(bench, tensor, values, recipe.scaling, Role::kWeight);
+  Expect(tensor.bytes.empty() ||
+         ReadFp4(bench, tensor, false) == QuantizeFp4(values, tensor.rows, recipe, Role::kWeight));
+  Expect(tensor.transposed.empty() ||
+         ReadFp4(bench, tensor, true) ==
+             QuantizeFp4(Fp4Transpose(values, tensor.rows, recipe, Role::kWeight), tensor.cols,
+                         recipe, Role::kWeight));
+}
+
+// Each letter is a pass: forward, backward, or backward with recomputation.
+TEST_CASE("Passes that share a gather get the orientations that they read, in any order") {
+  const Scaling scaling = GENERATE(from_range(kScalings), Scaling::kNvfp4, Scaling::kMxfp4);
+  const std::string order = GENERATE("fb", "bf", "br");
+  const bool keep_bf16 = GENERATE(false, true);
+  CAPTURE(Name(scaling), order, keep_bf16);
+  OnRanks(1, [&](Rank& rank) {
+    Floats values = Uneven(144, 48, 1);
+    values[5] = -100;
+    fp8::Recipe recipe = RecipeOn(rank.device(), scaling);
+    recipe.keep_bf16 = keep_bf16;
+    const Toy toy(rank, Holding(values, recipe, 48), {.max_open_passes = 2, .allow_unused = true});
+    fsdp::Step step = toy.Begin(2);
+    std::vector<fsdp::Pass> passes;
+    for (int round = 0; round < 2; ++round) {
+      const char kind = order[round];
+      passes.push_back(kind == 'f' ? toy.Forward(step, 0, round)
+                                   : toy.Backward(step, 0, round, {.recomputes = kind == 'r'}));
+      const fp8::Tensor tensor = passes.back().fp8_weight(0).tensor;
+      Expect(tensor.bytes.empty() == (kind == 'b') && tensor.transposed.empty() == (kind == 'f'));
+      Expect(passes.back().param(0).empty() == (kind == 'b' && !keep_bf16));
+      Expect(std::bit_cast<float>(StateOf(rank, tensor).amax) == 100);
+      for (const fsdp::Pass& pass : passes) ExpectWeight(rank, pass.fp8_weight(0), values);
+    }
+    toy.Finish(step);
+  });
+}
+
+TEST_CASE("A pass neither casts nor disturbs the orientation that it does not read") {
+  const Scaling scaling =
+      GENERATE(Scaling::kRowwise, Scaling::kMxfp8, Scaling::kNvfp4, Scaling::kMxfp4);
+  OnRanks(1, [&](Rank& rank) {
+    const Floats first = Uneven(48, 16, 1), second = Scaled(Uneven(48, 16, 2), 8);
+    const Toy toy(rank, Holding(first, RecipeOn(rank.device(), scaling)), {.allow_unused = true});
+    // The unit has one buffer, so these views go on showing what is in it.
+    const auto backward = [&](bool recomputes) {
+      fsdp::Step step = toy.Begin();
+      const fsdp::Fp8Weight weight =
+          toy.Backward(step, 0, 0, {.recomputes = recomputes}).fp8_weight(0);
+      toy.Finish(step);
+      return weight;
+    };
+    fsdp::Fp8Weight plain = backward(true);
+    plain.tensor.transposed = {};
+    Overwrite(rank, toy, second);
+    const fsdp::Fp8Weight transposed = backward(false);
+    ExpectWeight(rank, plain, first);
+    Overwrite(rank, toy, Scaled(first, 3));
+    Must(toy.shards().Evaluate(UnitId(0), rank.stream()).status());
+    ExpectWeight(rank, transposed, second);
+  });
+}
+
+TEST_CASE("A weight's statistics are those of one whole cast, however its passes divide that") {
+  const Scaling scaling = GENERATE(Scaling::kRowwise, Scaling::kNvfp4);
+  const bool keeps = GENERATE(false, true);
+  OnRanks(1, [&](Rank& rank) {
+    const Floats values = Round(DType::kBF16, Uneven(144, 304, 1));
+    const fp8::Recipe recipe = RecipeOn(rank.device(), scaling);
+    Lab lab(rank, recipe, {.statistics = true});
+    const fp8::TensorState whole =
+        StateOf(rank, lab.CastMatrix(rank.Put(values), 144, Role::kWeight));
+    std::vector<fsdp::UnitSpec> units = Holding(values, recipe, 304);
+    units[0].reshard_after_forward = !keeps;
+    const Toy toy(rank, units, {.allow_unused = true, .fp8 = {.statistics = true}});
+    fsdp::Step step = toy.Begin();
+    Must(toy.Forward(step, 0).Close());
+    const fp8::TensorState state =
+        StateOf(rank, toy.Backward(step, 0, 0, {.recomputes = false}).fp8_weight(0).tensor);
+    toy.Finish(step);
+    Expect(state.elements == 2 * values.size() && state.underflowed == whole.underflowed &&
+           state.scale_max == whole.scale_max &&
+           state.inverted_scale_min == whole.inverted_scale_min);
+    Expect(std::abs(state.error.Total() / whole.error.Total() - 1) < 1e-5);
   });
 }
 
