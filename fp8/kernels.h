@@ -25,6 +25,12 @@ struct CastArgs : CastTarget {
 // As many transposes as one launch takes.
 inline constexpr int kMaxTransposes = 8;
 
+// Whether a tensor's transpose has the same bytes and scales in another order. Otherwise its blocks
+// run along the other dimension, and it is cast from the source.
+constexpr bool SharesScalesWithTranspose(ScaleMode mode) {
+  return mode == ScaleMode::kTensor || mode == ScaleMode::kBlock128;
+}
+
 // Whether a block's scale counts for the range in its tensor's state.
 SHARD8_HOST_DEVICE inline bool CountsForRange(const CastArgs& args, uint32_t amax) {
   return args.count && IsUsable(amax);
@@ -116,7 +122,8 @@ absl::Status CheckDestination(const Tensor& to);
 absl::Status CheckSource(View source, const Tensor& to);
 absl::Status ClearState(Stream& stream, const Tensor& to);
 
-// After those three, casts a whole tensor of any mode but `kTensor`. Unless `whole_amax` is empty,
+// Casts to a valid tensor of any mode but `kTensor`, and adds to its state. Unless the mode
+// `SharesScalesWithTranspose`, the tensor may have only a transpose. Unless `whole_amax` is empty,
 // NVFP4 takes it for the amax of the source.
 absl::Status CastByBlocks(const Kernels& kernels, Stream& stream, CastArgs args, View whole_amax);
 

@@ -62,6 +62,9 @@ class ShardedWeights {
   absl::Status CastGathered(Stream& stream, ProductId product, View gathered, const Tensor& to,
                             bool first);
 
+  // Whether casts take statistics, which a custom recipe can ask for too.
+  bool takes_statistics() const { return scaler_.options_.statistics; }
+
   // `Scaler::Record` for the latest cast of every weight.
   absl::Status Record(Stream& stream);
 

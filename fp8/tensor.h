@@ -20,12 +20,6 @@ constexpr float MaxValue(DType format) {
   return format == DType::kE4M3 ? 448.0F : 57344.0F;
 }
 
-// Whether a tensor's transpose has the same bytes and scales in another order. Otherwise its blocks
-// run along the other dimension, and it is cast from the source.
-constexpr bool SharesScalesWithTranspose(ScaleMode mode) {
-  return mode == ScaleMode::kTensor || mode == ScaleMode::kBlock128;
-}
-
 // What a cast leaves in device memory beside the bytes.
 struct alignas(16) TensorState {
   float inverse_scale;  // Under `ScaleMode::kTensor`, a byte's value times this is the element.

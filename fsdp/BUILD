@@ -47,6 +47,7 @@ shard8_library(
         "//device:trace",
         "//device:within",
         "//fp8",
+        "//fp8:kernels",
         "//fp8:sharded_weights",
         "//third_party:absl",
     ] + if_cpu([

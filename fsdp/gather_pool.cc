@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "fp8/kernels.h"
 
 namespace shard8::fsdp {
 namespace {
@@ -149,10 +150,10 @@ absl::Status GatherPool::DeriveFp8(int unit, Orientations reads, Stream& stream)
   if (layout_.fp8_layers == 0) return absl::OkStatus();
   Slot& slot = *units_[unit].slot;
   // A weight's statistics are those of its latest gather, and must cover the forward's bytes.
-  reads.plain |= options_.fp8.statistics;
+  reads.plain |= store_.fp8_weights()->takes_statistics();
   const bool first = !slot.derived.plain && !slot.derived.transposed;
-  const Orientations missing = {reads.plain && !std::exchange(slot.derived.plain, true),
-                                reads.transposed && !std::exchange(slot.derived.transposed, true)};
+  const Orientations missing = {reads.plain && !slot.derived.plain,
+                                reads.transposed && !slot.derived.transposed};
   const UnitLayout& layout = layout_.units[unit];
   std::vector<fp8::Tensor> transposes;
   bool cast_any = false;
@@ -174,7 +175,11 @@ absl::Status GatherPool::DeriveFp8(int unit, Orientations reads, Stream& stream)
   }
   ABSL_RETURN_IF_ERROR(cast_any ? casts_.Mark(stream) : absl::OkStatus());
   ABSL_RETURN_IF_ERROR(fp8::TransposeAll(stream, transposes));
-  return cast_any || !transposes.empty() ? slot.ready.Mark(stream) : absl::OkStatus();
+  const bool queued = cast_any || !transposes.empty();
+  ABSL_RETURN_IF_ERROR(queued ? slot.ready.Mark(stream) : absl::OkStatus());
+  slot.derived.plain |= reads.plain;
+  slot.derived.transposed |= reads.transposed;
+  return absl::OkStatus();
 }
 
 absl::Status GatherPool::Open(int unit, Direction direction, Orientations reads,

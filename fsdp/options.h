@@ -122,8 +122,8 @@ struct BackwardOptions {
   // For input gradients now and weight gradients later. Until `Pass::Resume`, the pass holds the
   // weights but has no gradient buffer, and does not count towards `max_open_passes`.
   bool paused = false;
-  // Whether the pass may run forward products. If not, it gets only the transposes of quantised
-  // weights, which spares it half of their casts under `kRowwise`, `kMxfp8` and the FP4 recipes.
+  // Whether the pass may run forward products. If not, its quantised weights lack their `bytes`.
+  // After a new gather, that spares `kRowwise`, `kMxfp8` and the FP4 recipes a cast of each weight.
   bool recomputes = true;
 };
 

@@ -239,7 +239,8 @@ class TileCaster {
     }
   }
 
-  // A cast prefetches the next tile. Where no cast follows, `prefetch` does so here.
+  // The cast of the rows prefetches the next tile. Where none follows their measuring, `prefetch`
+  // does so here. Columns alone gain under 1% of a step from prefetching.
   HWY_NOINLINE void Measure(bool prefetch) {
     WithActivationType(args_.source.dtype, [&]<typename T>(T) SHARD8_LAMBDA {
       const T* const tile = args_.source.as<T>() + first_;

@@ -149,7 +149,7 @@ void ExpectWeight(const Bench& bench, const fsdp::Fp8Weight& weight, const Float
                          recipe, Role::kWeight));
 }
 
-// Each letter is a pass: forward, backward, or backward with recomputation.
+// Each letter is a pass on a stream of its own: forward, backward, or backward with recomputation.
 TEST_CASE("Passes that share a gather get the orientations that they read, in any order") {
   const Scaling scaling = GENERATE(from_range(kScalings), Scaling::kNvfp4, Scaling::kMxfp4);
   const std::string order = GENERATE("fb", "bf", "br");
@@ -160,18 +160,22 @@ TEST_CASE("Passes that share a gather get the orientations that they read, in an
     values[5] = -100;
     fp8::Recipe recipe = RecipeOn(rank.device(), scaling);
     recipe.keep_bf16 = keep_bf16;
+    const std::array<Bench, 2> streams = {Bench(rank.device()), Bench(rank.device())};
     const Toy toy(rank, Holding(values, recipe, 48), {.max_open_passes = 2, .allow_unused = true});
     fsdp::Step step = toy.Begin(2);
     std::vector<fsdp::Pass> passes;
     for (int round = 0; round < 2; ++round) {
       const char kind = order[round];
-      passes.push_back(kind == 'f' ? toy.Forward(step, 0, round)
-                                   : toy.Backward(step, 0, round, {.recomputes = kind == 'r'}));
+      const Bench& bench = streams[round];
+      const MicrobatchId microbatch = step.microbatch(round);
+      passes.push_back(Must(kind == 'f' ? step.Forward(UnitId(0), microbatch, bench.stream())
+                                        : step.Backward(UnitId(0), microbatch, bench.stream(),
+                                                        {.recomputes = kind == 'r'})));
       const fp8::Tensor tensor = passes.back().fp8_weight(0).tensor;
       Expect(tensor.bytes.empty() == (kind == 'b') && tensor.transposed.empty() == (kind == 'f'));
       Expect(passes.back().param(0).empty() == (kind == 'b' && !keep_bf16));
-      Expect(std::bit_cast<float>(StateOf(rank, tensor).amax) == 100);
-      for (const fsdp::Pass& pass : passes) ExpectWeight(rank, pass.fp8_weight(0), values);
+      Expect(std::bit_cast<float>(StateOf(bench, tensor).amax) == 100);
+      for (const fsdp::Pass& pass : passes) ExpectWeight(bench, pass.fp8_weight(0), values);
     }
     toy.Finish(step);
   });

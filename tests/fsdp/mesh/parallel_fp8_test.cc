@@ -88,18 +88,28 @@ TEST_CASE("The parts of a weight are cast as the whole is") {
     whole.tensor_dim.reset();
     const fsdp::ParamSpec other =
         InFp8(RandomMatrix("other", 16, 16), {.scaling = fp8::Scaling::kCurrent});
-    const Toy toy(rank, {{"unit", {cut, whole, other}}}, {}, comm::MeshShape{.tensor_ranks = 2});
+    const Toy toy(rank, {{"unit", {cut, whole, other}}}, {.allow_unused = true},
+                  comm::MeshShape{.tensor_ranks = 2});
     Must(toy.shards().WriteTrainable(rank.stream()).status());  // Only `other` is cast again.
-    const fsdp::Pass pass = Must(toy.shards().Evaluate(UnitId(0), rank.stream()));
+    const auto expect_part = [&](View part, View of_whole, int along) {
+      const auto bytes = [&](View view) {
+        const std::vector<uint8_t> raw = rank.GetRaw<uint8_t>(view);
+        return Floats(raw.begin(), raw.end());
+      };
+      cut.shape[1] = of_whole.bytes() / 256;  // FP4 has two elements in a byte.
+      cut.tensor_dim = along;
+      ExpectEqual(bytes(part), PartOf(cut, bytes(of_whole), toy.mesh()));
+    };
+    fsdp::Step step = toy.Begin();
+    fsdp::Pass pass = toy.Forward(step, 0);
     const fp8::Tensor part = pass.fp8_weight(0).tensor;
     Expect(part.rows == (dim == 0 ? 128 : 256) && part.cols == (dim == 0 ? 256 : 128));
-    const auto bytes = [&](View view) {
-      const std::vector<uint8_t> raw = rank.GetRaw<uint8_t>(view);
-      return Floats(raw.begin(), raw.end());
-    };
-    const Floats all = bytes(pass.fp8_weight(1).tensor.bytes);
-    cut.shape[1] = std::ssize(all) / 256;  // FP4 has two elements in a byte.
-    ExpectEqual(bytes(part.bytes), PartOf(cut, all, toy.mesh()));
+    expect_part(part.bytes, pass.fp8_weight(1).tensor.bytes, dim);
+    Must(pass.Close());
+    pass = toy.Backward(step, 0, 0, {.recomputes = false});
+    expect_part(pass.fp8_weight(0).tensor.transposed, pass.fp8_weight(1).tensor.transposed,
+                1 - dim);
+    toy.Finish(step);
   });
 }
 
