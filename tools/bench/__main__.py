@@ -53,7 +53,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 def schedule(groups: list[Group], with_peer: bool, unit: Bf16Unit) -> list[Run]:
     """Each run once, however many groups need it, and next to those that it is compared with."""
     runs = {run for group in groups for run in group.runs if with_peer or not run.is_peer}
-    if unit is Bf16Unit.NONE:  # There PyTorch's BF16 would take hours.
+    if unit is Bf16Unit.NONE:  # There PyTorch's BF16 is 7 times slower than FP32.
         runs = {run for run in runs if not (run.is_peer and run.precision == "bf16")}
     names = list(WORKLOADS)
     return sorted(
