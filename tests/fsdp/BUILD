@@ -57,10 +57,16 @@ suites(
             srcs = ["long_run_test.cc"],
             back_ends = ["cpu"],
         ),
+        suite(
+            name = "retry",
+            srcs = ["retry_test.cc"],
+            back_ends = ["cpu"],
+        ),
     ],
     deps = [
         ":toy",
         "//device:split_mix",
+        "//device/cpu",
         "//fsdp",
         "//fsdp:optimizer_kernels",
         "//tests/fp8:probes",
