@@ -56,6 +56,11 @@ Quantized ReadMatrix(const Bench& bench, const fp8::Tensor& tensor, View bytes, 
   return result;
 }
 
+void ExpectSame(const Quantized& actual, const Quantized& expected, Where where) {
+  ExpectEqual(actual.inverse_scales, expected.inverse_scales, where);
+  ExpectEqual(actual.codes, expected.codes, where);
+}
+
 }  // namespace
 
 Floats Quantized::Values() const {
@@ -108,17 +113,14 @@ Quantized ReadTransposed(const Bench& bench, const fp8::Tensor& tensor) {
 
 void ExpectCast(const Bench& bench, const fp8::Tensor& tensor, const Floats& values,
                 Scaling scaling, Role role, Where where) {
-  const auto expect_same = [&](const Quantized& actual, const Quantized& expected) {
-    ExpectEqual(actual.inverse_scales, expected.inverse_scales, where);
-    ExpectEqual(actual.codes, expected.codes, where);
-  };
-  Expect(!tensor.bytes.empty() || !tensor.transposed.empty(), where);
-  if (!tensor.bytes.empty()) {
-    expect_same(Read(bench, tensor), Quantize(values, tensor.rows, scaling, role));
-  }
-  if (tensor.transposed.empty()) return;
-  expect_same(ReadTransposed(bench, tensor),
-              QuantizeTransposed(values, tensor.rows, scaling, role));
+  ExpectSame(Read(bench, tensor), Quantize(values, tensor.rows, scaling, role), where);
+  if (!tensor.transposed.empty()) ExpectTranspose(bench, tensor, values, scaling, role, where);
+}
+
+void ExpectTranspose(const Bench& bench, const fp8::Tensor& tensor, const Floats& values,
+                     Scaling scaling, Role role, Where where) {
+  ExpectSame(ReadTransposed(bench, tensor), QuantizeTransposed(values, tensor.rows, scaling, role),
+             where);
 }
 
 Floats Uneven(int64_t rows, int64_t cols, uint32_t seed) {

@@ -28,9 +28,12 @@ Quantized QuantizeTransposed(Floats values, int64_t rows, fp8::Scaling scaling, 
 Quantized Read(const Bench& bench, const fp8::Tensor& tensor);
 Quantized ReadTransposed(const Bench& bench, const fp8::Tensor& tensor);
 
-// Holds a cast of `values` to the reference, in each orientation that it has.
+// Holds a cast of `values` to the reference, and its transpose if it has one.
 void ExpectCast(const Bench& bench, const fp8::Tensor& tensor, const Floats& values,
                 fp8::Scaling scaling, fp8::Role role, Where where = Where::current());
+// The same for the transpose alone.
+void ExpectTranspose(const Bench& bench, const fp8::Tensor& tensor, const Floats& values,
+                     fp8::Scaling scaling, fp8::Role role, Where where = Where::current());
 
 // Normal values whose size varies by 2^12 along each dimension, so that no two modes agree.
 Floats Uneven(int64_t rows, int64_t cols, uint32_t seed);

@@ -140,7 +140,12 @@ void ExpectWeight(const Bench& bench, const fsdp::Fp8Weight& weight, const Float
   const fp8::Recipe& recipe = weight.recipe();
   const fp8::Tensor& tensor = weight.tensor;
   const Floats values = AsGathered(masters, recipe);
-  if (!recipe.is_fp4()) return ExpectCast(bench, tensor, values, recipe.scaling, Role::kWeight);
+  Expect(!tensor.bytes.empty() || !tensor.transposed.empty());
+  if (!recipe.is_fp4()) {
+    return tensor.bytes.empty()
+               ? ExpectTranspose(bench, tensor, values, recipe.scaling, Role::kWeight)
+               : ExpectCast(bench, tensor, values, recipe.scaling, Role::kWeight);
+  }
   Expect(tensor.bytes.empty() ||
          ReadFp4(bench, tensor, false) == QuantizeFp4(values, tensor.rows, recipe, Role::kWeight));
   Expect(tensor.transposed.empty() ||
