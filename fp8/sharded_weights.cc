@@ -196,7 +196,7 @@ absl::Status ShardedWeights::CastPiece(Stream& stream, int weight, int64_t first
 absl::Status ShardedWeights::CastGathered(Stream& stream, ProductId product, View gathered,
                                           const Tensor& to, bool first) {
   const int weight = product.value();
-  ABSL_RETURN_IF_ERROR(first ? ClearStates(stream, weight, 1) : absl::OkStatus());
+  ABSL_RETURN_IF_ERROR(first ? ClearState(stream, to) : absl::OkStatus());
   return scaler_.CastPart(stream, {product, Role::kWeight}, gathered,
                           scaler_.TargetOf(scaler_.product_count() + weight, to, &to.state->amax),
                           weights_[weight].whole_amax);
